@@ -1,0 +1,99 @@
+// The graph IR: torch-level calls in execution order, stored in one array and linked by index.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "graph/tensor_meta.h"
+#include "python/ref.h"
+
+namespace torchtrace {
+
+using NodeId = int;
+
+// An argument of a call: another node's value, a Python constant, or a structure of arguments.
+struct Argument {
+  enum class Kind : std::uint8_t { Node, Constant, Tuple, List, Slice, Dict };
+  Kind kind = Kind::Constant;
+  NodeId node = -1;
+  Ref constant{};
+  std::vector<Argument> items{};  // a slice has three; a dict alternates keys and values
+
+  static Argument of_node(NodeId node) { return {.kind = Kind::Node, .node = node}; }
+  static Argument of_constant(Ref constant) { return {.constant = std::move(constant)}; }
+  static Argument of_items(Kind kind, std::vector<Argument> items) {
+    return {.kind = kind, .items = std::move(items)};
+  }
+};
+
+struct Keyword {
+  Ref name;
+  Argument value;
+};
+
+// One frame of the user's stack at an operation. Nodes share the frames of their callers.
+struct Origin {
+  std::shared_ptr<const Origin> caller;
+  Ref filename;
+  Ref function;
+  int line = 0;
+  // Set where the frame is the call of an nn.Module: its path, as in "L['self'].layers.0", and class name.
+  std::string module_path{};
+  std::string module_class{};
+};
+
+struct Effects {
+  bool mutates = false;           // writes to a tensor that it was given
+  bool is_random = false;         // draws from a generator
+  bool sets_mode = false;         // changes grad mode, autocast or the like
+  bool can_fail_on_data = false;  // may raise for some values, such as an index out of range
+  bool operator==(const Effects&) const = default;
+};
+
+struct Node {
+  // The kinds of torch.fx. An Output has one argument: in a traced graph, a flat tuple of nodes.
+  enum class Kind : std::uint8_t { Input, CallFunction, CallMethod, CallModule, GetAttr, Output };
+  Kind kind = Kind::CallFunction;
+  Ref target{};  // the callable of a CallFunction; otherwise a name
+  std::vector<Argument> args{};
+  std::vector<Keyword> kwargs{};
+  std::optional<TensorMeta> meta{};  // if the value is a tensor: as it is just after this node
+  Effects effects{};
+  std::shared_ptr<const Origin> origin{};
+};
+
+// Nodes only use earlier nodes. Inputs may stand anywhere; their order is that of the graph's parameters.
+class Graph {
+ public:
+  NodeId add(Node node) {
+    nodes_.push_back(std::move(node));
+    return static_cast<NodeId>(nodes_.size()) - 1;
+  }
+  const Node& operator[](NodeId id) const { return nodes_[id]; }
+  Node& operator[](NodeId id) { return nodes_[id]; }
+  const std::vector<Node>& nodes() const { return nodes_; }
+  int size() const { return static_cast<int>(nodes_.size()); }
+  // How many nodes are calls.
+  int operation_count() const;
+
+ private:
+  std::vector<Node> nodes_;
+};
+
+// Calls visit(NodeId) for each use of a node, left to right.
+template <typename Visit>
+void for_each_use(const Argument& argument, Visit&& visit) {
+  if (argument.kind == Argument::Kind::Node) visit(argument.node);
+  for (const Argument& item : argument.items) for_each_use(item, visit);
+}
+template <typename Visit>
+void for_each_use(const Node& node, Visit&& visit) {
+  for (const Argument& argument : node.args) for_each_use(argument, visit);
+  for (const Keyword& keyword : node.kwargs) for_each_use(keyword.value, visit);
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,28 @@
+// What is known of a tensor without its data. Free of LibTorch's headers.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+namespace torchtrace {
+
+struct TensorMeta {
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;
+  std::int8_t dtype = 0;        // a c10::ScalarType
+  std::int8_t device_type = 0;  // a c10::DeviceType
+  std::int8_t device_index = -1;
+  bool requires_grad = false;
+  bool is_leaf = true;
+  bool is_inference = false;
+  bool is_conj = false;
+  bool is_neg = false;
+
+  bool operator==(const TensorMeta&) const = default;
+};
+
+// As in "float32[2, 3] strides (3, 1) cpu requires_grad".
+std::string to_string(const TensorMeta& meta);
+
+}  // namespace torchtrace

@@ -1,0 +1,59 @@
+// What a torch-level call would return and do, found without running it on anybody's data.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "graph/graph.h"
+
+namespace torchtrace {
+
+// A call's operands are its uses of nodes, numbered in the order of for_each_use.
+struct Operand {
+  const TensorMeta* tensor = nullptr;  // as it is at the call; null for a number
+  PyObject* number = nullptr;          // an example of a graph input that is a Python int, float or bool
+};
+
+struct Outcome {
+  enum class Kind : std::uint8_t { Tensor, Constant, Sequence };
+  Kind kind = Kind::Constant;
+  TensorMeta meta{};
+  int same_as = -1;  // the operand that this tensor is, as from x.add_(1) or x.contiguous()
+  int view_of = -1;  // the operand whose memory it shares
+  Ref object{};      // the constant, or the sequence's type (tuple, list, torch.return_types.max)
+  std::vector<Outcome> items{};
+};
+
+struct Refusal {
+  enum class Kind : std::uint8_t { ReadsData, DataDependentShape, Raises, Unsupported };
+  Kind kind = Kind::Unsupported;
+  std::string message;
+};
+
+struct Lowering;
+
+struct Inference {
+  std::optional<Refusal> refusal;  // if set, nothing else is
+  Outcome outcome;
+  Effects effects;
+  std::vector<int> written;  // the operands whose data it changes
+  // Operands whose own metadata it changes (unsqueeze_, or add_ of something that requires grad).
+  std::vector<std::pair<int, TensorMeta>> changed;
+  bool runs_kernels = false;  // false for a question about metadata, such as x.size(0)
+  // Whether all of the above holds for any other values of the operands that are numbers, of the same types.
+  bool holds_for_any_number = false;
+  std::shared_ptr<const Lowering> lowering;  // its ATen operations, for the executor
+};
+
+// For a CallFunction or CallMethod node, under the current modes. Memoised; uses of one node are one tensor.
+// It draws no random numbers and imports nothing. Attribute reads such as x.T come as getattr(x, "T").
+std::shared_ptr<const Inference> infer(const Node& call, std::span<const Operand> operands);
+
+// Forgets what infer has memoised.
+void clear_inferences();
+
+}  // namespace torchtrace

@@ -1,0 +1,3 @@
+"""Capture PyTorch programs as graphs."""
+
+import torch  # noqa: F401
