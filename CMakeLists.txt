@@ -1,39 +1,42 @@
 cmake_minimum_required(VERSION 3.24)
-project(torchtrace LANGUAGES CXX)
+project(torchtrace LANGUAGES NONE)
 
-set(CMAKE_CXX_STANDARD 20)
-set(CMAKE_CXX_STANDARD_REQUIRED ON)
-set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
-set(CMAKE_POSITION_INDEPENDENT_CODE ON)
-set(CMAKE_CXX_VISIBILITY_PRESET hidden)
-set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
-find_program(CMAKE_CXX_COMPILER_LAUNCHER ccache)
+option(TORCHTRACE_TESTS "Define the unit_tests target, which needs Catch2" ON)
+set(TORCHTRACE_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/torchtrace" CACHE PATH "Where the extension module goes")
 
-find_package(Python REQUIRED COMPONENTS Interpreter Development.Module Development.Embed)
-find_package(spdlog REQUIRED)
-find_package(Catch2 REQUIRED)
-set(TORCH ${Python_SITEARCH}/torch)
+include(cmake/compiler.cmake)
+include(cmake/python.cmake)
+include(cmake/torch.cmake)
+include(cmake/fetch.cmake)
+include(cmake/spdlog.cmake)
 
 add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers)
 include_directories(csrc)
 
-file(GLOB_RECURSE core CONFIGURE_DEPENDS csrc/*.cpp)
-list(FILTER core EXCLUDE REGEX "csrc/(bindings|tensor|executor|log)/")
-file(GLOB_RECURSE with_torch CONFIGURE_DEPENDS csrc/tensor/*.cpp csrc/executor/*.cpp)
-file(GLOB with_spdlog CONFIGURE_DEPENDS csrc/log/*.cpp)
-file(GLOB bindings CONFIGURE_DEPENDS csrc/bindings/*.cpp)
-set_source_files_properties(${with_torch} PROPERTIES COMPILE_OPTIONS
-  "-isystem${TORCH}/include;-isystem${TORCH}/include/torch/csrc/api/include")
+# Three groups of sources, so that each sees only its own third-party headers: torch and spdlog may
+# come with different versions of fmt.
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/tensor/*.cpp csrc/tensor/*.h csrc/executor/*.cpp)
+file(GLOB_RECURSE log_sources CONFIGURE_DEPENDS csrc/log/*.cpp csrc/log/*.h)
+file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
+list(REMOVE_ITEM core_sources ${torch_sources} ${log_sources} ${binding_sources})
 
-add_library(core STATIC ${core} ${with_torch} ${with_spdlog})
-target_link_directories(core PUBLIC ${TORCH}/lib)
-target_link_libraries(core PUBLIC Python::Module spdlog::spdlog c10 torch_cpu torch_python)
+add_library(with_torch OBJECT ${torch_sources})
+target_link_libraries(with_torch PRIVATE Python::Module torch_headers)
 
-Python_add_library(_C MODULE WITH_SOABI ${bindings})
+add_library(with_spdlog OBJECT ${log_sources})
+target_link_libraries(with_spdlog PRIVATE Python::Module spdlog_headers)
+set_target_properties(with_torch with_spdlog PROPERTIES LINKER_LANGUAGE CXX)
+
+add_library(core STATIC ${core_sources})
+target_link_libraries(core PUBLIC Python::Module torch_libraries PRIVATE with_torch with_spdlog)
+
+Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(_C PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,core>)
-set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${PROJECT_SOURCE_DIR}/torchtrace)
+# No search path: torch is imported first, and the loader reuses its libraries wherever they are.
+set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${TORCHTRACE_OUTPUT_DIR}" SKIP_BUILD_RPATH ON)
+stamp_with_torch_version(_C)
 
-file(GLOB tests CONFIGURE_DEPENDS tests/cpp/*.cpp)
-add_executable(unit_tests EXCLUDE_FROM_ALL ${tests})
-target_link_libraries(unit_tests PRIVATE core Python::Python Catch2::Catch2)
-target_compile_definitions(unit_tests PRIVATE TEST_PYTHON="${Python_EXECUTABLE}" TEST_ROOT="${PROJECT_SOURCE_DIR}")
+if(TORCHTRACE_TESTS)
+  include(cmake/unit_tests.cmake)
+endif()

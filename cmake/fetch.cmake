@@ -1,0 +1,22 @@
+include(FetchContent)
+
+# Adds a pinned source archive to the build and sets <name>_FETCHED. The download is done apart from
+# FetchContent, which would stop with pages of log where the caller has a remedy to offer.
+function(try_fetch name url sha256)
+  set(archive "${PROJECT_BINARY_DIR}/downloads/${sha256}.tar.gz")
+  if(NOT EXISTS "${archive}")
+    message(STATUS "Downloading ${url}")
+    file(DOWNLOAD "${url}" "${archive}.part" STATUS status INACTIVITY_TIMEOUT 30 TLS_VERIFY ON)
+    list(GET status 0 error)
+    if(error)
+      set(${name}_FETCHED FALSE PARENT_SCOPE)
+      return()
+    endif()
+    file(RENAME "${archive}.part" "${archive}")
+  endif()
+  FetchContent_Declare(${name} URL "${archive}" URL_HASH SHA256=${sha256})
+  FetchContent_MakeAvailable(${name})
+  FetchContent_GetProperties(${name} SOURCE_DIR sources)
+  set_property(DIRECTORY "${sources}" PROPERTY EXCLUDE_FROM_ALL ON)
+  set(${name}_FETCHED TRUE PARENT_SCOPE)
+endfunction()
