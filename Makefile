@@ -1,0 +1,97 @@
+# Every target sets up what it needs. `make help` lists them.
+PYTHON ?= python3
+CONDA ?= micromamba
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torchtrace-dev
+
+# The other Pythons, each with another release of conda-forge's CPU torch.
+VERSIONS := 3.12 3.13 3.14
+TORCH_FOR_3.12 := 2.13
+TORCH_FOR_3.13 := 2.14.1
+TORCH_FOR_3.14 := 2.10
+
+BIN := $(CURDIR)/.venv/bin
+VENV := .venv/.complete
+CONDA_ENV = $(CACHE)/python$(VERSION)
+CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' | sort)
+
+export PATH := $(BIN):$(PATH)
+
+# $(call configure,PYTHON,FOLDER) and $(call compile,FOLDER,TARGET)
+configure = $(BIN)/cmake -S . -B $(2) -G Ninja -DPython_EXECUTABLE=$(1) --log-level=WARNING
+compile = $(BIN)/cmake --build $(1) --parallel $(JOBS) --target $(2)
+
+.PHONY: help demo build test test-slow test-python test-pythons test-install lint format benchmark clean
+.PHONY: configure build-python system-packages
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
+
+demo: build ## Run the first example
+	$(BIN)/python examples/stubs.py
+
+build: configure ## Build the extension into torchtrace/
+	$(call compile,build/dev,_C)
+
+test: configure ## Run the C++ and the Python tests
+	$(call compile,build/dev,_C unit_tests)
+	build/dev/unit_tests
+	$(BIN)/python -m pytest $(PYTEST_ARGS)
+
+test-slow: build ## Run the tests that take minutes or download a model
+	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
+
+test-python: build-python ## Run the tests on VERSION=3.12, 3.13 or 3.14
+	$(call compile,build/python$(VERSION),unit_tests)
+	build/python$(VERSION)/unit_tests
+	$(CONDA_ENV)/bin/python -m pytest $(PYTEST_ARGS)
+
+test-pythons: ## Run the tests on each of those versions
+	for version in $(VERSIONS); do $(MAKE) test-python VERSION=$$version || exit; done
+
+test-install: $(VENV) system-packages ## Install in each supported way, or in WAYS="wheel uv"
+	CONDA=$(CONDA) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python tools/check_installs.py $(WAYS)
+
+lint: configure ## Check formatting, types and common mistakes
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
+
+format: $(VENV) ## Format all code
+	$(BIN)/ruff check --select I --fix --quiet .
+	$(BIN)/ruff format .
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+benchmark: build ## Compare the cost of capture with torch.compile's
+	$(BIN)/python benchmarks/compare.py capture MODELS --require first_call=10 overhead=3
+
+clean: ## Remove what was built; keep the environments
+	rm -rf build dist *.egg-info torchtrace/*.so torchtrace/*.so.torch
+
+configure: $(VENV) system-packages
+	$(call configure,$(BIN)/python,build/dev)
+
+build-python: $(VENV) system-packages $(CONDA_ENV)/.complete
+	$(call configure,$(CONDA_ENV)/bin/python,build/python$(VERSION))
+	$(call compile,build/python$(VERSION),_C)
+
+system-packages:
+	@bash tools/install_system_packages.sh
+
+# The .pth file lets .venv's Python import the checkout from any folder.
+$(VENV): requirements-dev.txt
+	@$(PYTHON) -c 'import runpy, sys; sys.exit(runpy.run_path("torchtrace/_compatibility.py")["python_problem"]())'
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
+	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/checkout.pth"
+	touch $@
+
+$(CONDA_ENV)/.complete:
+	$(if $(TORCH_FOR_$(VERSION)),,$(error Set VERSION to one of $(VERSIONS)))
+	$(if $(shell command -v $(CONDA)),,$(error $(CONDA) is not installed. Install it, or set CONDA=conda))
+	rm -rf "$(CONDA_ENV)"
+	$(CONDA) create --quiet --yes --prefix "$(CONDA_ENV)" --override-channels --channel conda-forge \
+	  python=$(VERSION) "pytorch=$(TORCH_FOR_$(VERSION))=cpu_*" numpy pip pytest
+	touch $@
