@@ -1,0 +1,20 @@
+"""Runs the conformance cases under pytest, each in a forked child, so that a crash fails one test."""
+
+import pytest
+from run import fault_in_child, load_cases
+
+import torchtrace  # noqa: F401 (imported once, for all the children)
+
+# The files of cases/ that must pass. `python run.py` runs the others too.
+CASE_FILES = [
+    "basics",
+]
+
+
+# The children use one thread, so they never wait for a pool that the fork left behind.
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+@pytest.mark.parametrize("backend", ["eager", "native"])
+@pytest.mark.parametrize("case", load_cases(CASE_FILES), ids=lambda case: case.name)
+def test_matches_eager(case, backend):
+    if message := fault_in_child(case, "torchtrace", backend, verbose=True):
+        pytest.fail(message, pytrace=False)
