@@ -1,6 +1,7 @@
 """Builds the extension by driving CMakeLists.txt. The package's metadata is in pyproject.toml."""
 
 import os
+import shlex
 import shutil
 import subprocess
 import sys
@@ -31,6 +32,7 @@ class CMakeBuild(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DTORCHTRACE_OUTPUT_DIR={package}",
             "-DTORCHTRACE_TESTS=OFF",
+            *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         )
         # Ninja's default, two more jobs than cores, only costs memory on LibTorch's headers.
         jobs = os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(os.cpu_count() or 1)

@@ -81,8 +81,8 @@ def _locate_torch() -> str | None:
     chosen = os.environ.get("TORCHTRACE_PYTHON")
     if chosen:
         return _torch_of(chosen) or sys.exit(
-            f"TORCHTRACE_PYTHON is {chosen}, which is not a Python {sys.version_info[0]}.{sys.version_info[1]} "
-            "with torch installed. Set it to the Python of the environment that you install into."
+            f"TORCHTRACE_PYTHON is {chosen}, which has no torch or is another version of Python. "
+            "Set it to the Python of the environment that you install into."
         )
     spec = find_spec("torch")
     visible = spec.origin if spec else None
@@ -120,7 +120,9 @@ def main() -> None:
     check_platform()
     torch = find_torch()
     if torch is None:
-        sys.exit(f"torch is not installed for {sys.executable}. Install it first: pip install '{TESTED_TORCH}'")
+        sys.exit(
+            f"torch is not installed for {sys.executable}. Install it first: pip install '{TESTED_TORCH}'"
+        )
     print(torch.folder, torch.version, torch.commit, sep=";")
 
 
