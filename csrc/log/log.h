@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -34,11 +36,11 @@ struct SettingsError : std::exception {
   std::string message;
 };
 
-// Throws SettingsError.
+// All three throw SettingsError, and are safe in any thread and after a fork.
 bool enabled(Topic topic);
 // Does nothing unless the topic is enabled.
 void write(Topic topic, const std::string& message, const std::vector<Field>& fields = {});
-// Replaces the enabled topics with a comma-separated list.
+// Replaces the enabled topics with a comma-separated list, and reads the file and format settings again.
 void set_topics(std::string_view topics);
 
 }  // namespace torchtrace::log
