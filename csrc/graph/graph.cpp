@@ -1,6 +1,9 @@
 #include "graph/graph.h"
 
 #include <algorithm>
+#include <stdexcept>
+
+#include "python/objects.h"
 
 namespace torchtrace {
 
@@ -9,6 +12,27 @@ int Graph::operation_count() const {
     return node.kind == Node::Kind::CallFunction || node.kind == Node::Kind::CallMethod ||
            node.kind == Node::Kind::CallModule;
   }));
+}
+
+Ref make_structure(const Argument& structure, std::span<const Ref> values) {
+  switch (structure.kind) {
+    case Argument::Kind::Tuple:
+      if (!structure.constant) return torchtrace::make_tuple(values);
+      return steal_or_throw(PyObject_CallObject(structure.constant, torchtrace::make_tuple(values)));
+    case Argument::Kind::List: return make_list(values);
+    case Argument::Kind::Slice:
+      if (values.size() != 3) break;
+      return steal_or_throw(PySlice_New(values[0], values[1], values[2]));
+    case Argument::Kind::Dict: {
+      if (values.size() % 2 != 0) break;
+      Ref dict = steal_or_throw(PyDict_New());
+      for (std::size_t i = 0; i < values.size(); i += 2)
+        check(PyDict_SetItem(dict, values[i], values[i + 1]));
+      return dict;
+    }
+    default: break;
+  }
+  throw std::logic_error("malformed structure in a graph");
 }
 
 }  // namespace torchtrace

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
 #include <utility>
 #include <vector>
@@ -20,7 +21,7 @@ struct Argument {
   enum class Kind : std::uint8_t { Node, Constant, Tuple, List, Slice, Dict };
   Kind kind = Kind::Constant;
   NodeId node = -1;
-  Ref constant{};
+  Ref constant{};                 // on a Tuple: the class of a named tuple, or null
   std::vector<Argument> items{};  // a slice has three; a dict alternates keys and values
 
   static Argument of_node(NodeId node) { return {.kind = Kind::Node, .node = node}; }
@@ -44,6 +45,7 @@ struct Origin {
   // Set where the frame is the call of an nn.Module: its path, as in "L['self'].layers.0", and class name.
   std::string module_path{};
   std::string module_class{};
+  Ref module_type{};  // a weak reference to that class, or null
 };
 
 struct Effects {
@@ -83,6 +85,9 @@ class Graph {
  private:
   std::vector<Node> nodes_;
 };
+
+// The Python tuple, list, slice or dict that `structure` describes, given the values of its items.
+Ref make_structure(const Argument& structure, std::span<const Ref> values);
 
 // Calls visit(NodeId) for each use of a node, left to right.
 template <typename Visit>

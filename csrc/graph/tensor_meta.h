@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <vector>
 
 namespace torchtrace {
@@ -24,5 +25,12 @@ struct TensorMeta {
 
 // As in "float32[2, 3] strides (3, 1) cpu requires_grad".
 std::string to_string(const TensorMeta& meta);
+
+// PyTorch's own spellings: "float32"; "cpu" or "cuda:1".
+std::string dtype_name(const TensorMeta& meta);
+std::string device_name(const TensorMeta& meta);
+// Their inverses. False, with `meta` unchanged, for a name that is not known.
+bool set_dtype(TensorMeta& meta, std::string_view name);
+bool set_device(TensorMeta& meta, std::string_view name);
 
 }  // namespace torchtrace

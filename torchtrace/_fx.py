@@ -1,0 +1,145 @@
+"""The Python half of `csrc/graph/to_fx.cpp`: the graph under construction, and its `GraphModule`."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import linecache
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import torch
+from torch import fx
+from torch.fx._lazy_graph_module import _LazyGraphModule
+from torch.fx.graph import CodeGen, PythonCode, _custom_builtins
+from torch.fx.immutable_collections import immutable_dict
+
+from torchtrace import _fx_meta, _fx_targets
+
+Replay = Callable[[torch.nn.Module, tuple[Any, ...]], Any]
+
+_CONSTANT_PREFIX = "_torchtrace_constant"
+
+
+class TracedGraphModule(_LazyGraphModule):
+    """A `GraphModule` that generates its code only when somebody needs it.
+
+    Until then `forward` replays the graph's calls from C++. Dynamo's graphs have the same base class, so
+    the parts of PyTorch that need real code know to ask for it. After `recompile()` all is as in any
+    other `GraphModule`.
+    """
+
+    # FX gives each module a class of its own, so these are per module, and out of reach of copy and pickle.
+    _make_replay: ClassVar[Callable[[fx.GraphModule], Replay] | None] = None
+    _replay: ClassVar[tuple[Replay, int] | None] = None
+    _is_under_construction: ClassVar[bool] = False
+
+    @classmethod
+    def create(
+        cls, attributes: dict[str, Any], graph: fx.Graph, make_replay: Callable[[fx.GraphModule], Replay]
+    ) -> TracedGraphModule:
+        module = cls.__new__(cls)
+        own_class = type(module)
+        own_class._is_under_construction = True
+        own_class.__init__(module, attributes, graph)
+        own_class._is_under_construction = False
+        own_class._make_replay = make_replay
+        return module
+
+    def _lazy_forward(self, *args: Any, **kwargs: Any) -> Any:
+        replay = self._replay or self._prepare_replay()
+        if replay is not None and len(args) == replay[1] and not kwargs:
+            return replay[0](self, args)
+        self.real_recompile()
+        return type(self).forward(self, *args, **kwargs)
+
+    forward = _lazy_forward
+
+    def _prepare_replay(self) -> tuple[Replay, int] | None:
+        """The replay of the graph as it is at the first call, and how many inputs it takes."""
+        own_class = type(self)
+        make_replay, own_class._make_replay = own_class._make_replay, None
+        codegen = self.graph._codegen
+        if make_replay is None or type(codegen) is not CodeGen or codegen._body_transformer is not None:
+            return None
+        parameters = self.graph.find_nodes(op="placeholder", sort=False)
+        if all(node.target.isidentifier() for node in parameters):
+            own_class._replay = make_replay(self), len(parameters)
+        return own_class._replay
+
+    def recompile(self) -> PythonCode | None:  # type: ignore[override]
+        return None if self._is_under_construction else self._real_recompile()
+
+    def _real_recompile(self) -> PythonCode:
+        python_code = super()._real_recompile()
+        own_class = type(self)
+        own_class._make_replay = own_class._replay = None
+        code = own_class.forward.__code__
+        if code.co_filename.startswith("<eval_with_key>"):
+            weakref.finalize(code, _forget_source, code.co_filename)
+        return python_code
+
+
+def _forget_source(filename: str) -> None:
+    """FX keeps the source of everything that it ever generated."""
+    fx.graph_module._loader.eval_cache.pop(filename, None)
+    linecache.cache.pop(filename, None)
+
+
+def is_held_constant(path: str) -> bool:
+    """Whether a `get_attr` node reads a constant that has no spelling in source code."""
+    return path.startswith(_CONSTANT_PREFIX)
+
+
+class Builder:
+    """One conversion. C++ makes the nodes and links them with `insert`; `finish` does the bookkeeping.
+
+    `Graph.create_node` would do the same in five times as long.
+    """
+
+    node_type = fx.Node
+    meta_type = _fx_meta.LazyMeta
+    size_type = torch.Size
+    key_sets = _fx_meta.KEY_SETS
+    targets = _fx_targets
+    no_keywords: ClassVar[dict[str, Any]] = immutable_dict()
+    literal_types = frozenset({torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme})
+    reserved_names = frozenset({"self", *keyword.kwlist, *vars(builtins), *_custom_builtins})
+
+    def __init__(self, read_tensor: _fx_meta.TensorReader, read_frames: _fx_meta.FramesReader) -> None:
+        self.graph = fx.Graph()
+        self.insert = self.graph._root._prepend
+        self.notes = _fx_meta.Notes(read_tensor, read_frames)
+        self.constants: dict[str, Any] = {}
+
+    def hold(self, constant: object) -> str:
+        """Makes a constant an attribute of the module, and returns its name."""
+        name = f"{_CONSTANT_PREFIX}{len(self.constants)}"
+        self.constants[name] = constant
+        return name
+
+    @staticmethod
+    def is_keyword(name: object) -> bool:
+        return isinstance(name, str) and keyword.iskeyword(name)
+
+    @staticmethod
+    def protect(mode_setter: object) -> None:
+        """Keeps `eliminate_dead_code` from dropping calls of such as `torch.set_autocast_enabled`."""
+        if isinstance(mode_setter, types.BuiltinFunctionType):
+            fx.node.has_side_effect(mode_setter)
+
+    def finish(
+        self, nodes_by_id: list[fx.Node], make_replay: Callable[[fx.GraphModule], Replay]
+    ) -> fx.GraphModule:
+        graph = self.graph
+        self.notes.nodes = nodes_by_id
+        names = {node: node.name for node in graph.nodes}
+        graph._len = len(names)
+        graph._graph_namespace._obj_to_name.update(names)
+        graph._graph_namespace._used_names.update(names.values())
+        index = graph._find_nodes_lookup_table.insert
+        for node in names:
+            index(node)
+        return TracedGraphModule.create(self.constants, graph, make_replay)
