@@ -29,5 +29,8 @@ target_link_libraries(unit_tests PRIVATE core Python::Python Catch2::Catch2)
 target_compile_definitions(unit_tests PRIVATE TEST_PYTHON="${Python_EXECUTABLE}" TEST_ROOT="${PROJECT_SOURCE_DIR}")
 # Optimizing Catch2's macros takes longer than running them.
 target_compile_options(unit_tests PRIVATE -O0)
-# conda-forge's torch uses a newer libstdc++ than the linker sees; the loader finds it beside LibTorch.
-target_link_options(unit_tests PRIVATE $<$<PLATFORM_ID:Linux>:LINKER:--allow-shlib-undefined>)
+# For conda-forge's torch. It uses a newer libstdc++ than the linker sees, and it finds that and MKL
+# through the executable's search path, which libraries inherit only in its older form (DT_RPATH).
+if(CMAKE_SYSTEM_NAME STREQUAL Linux)
+  target_link_options(unit_tests PRIVATE LINKER:--allow-shlib-undefined LINKER:--disable-new-dtags)
+endif()
