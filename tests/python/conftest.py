@@ -15,6 +15,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("transformers"):
+        pytest.importorskip("transformers")
+
+
 @pytest.fixture(autouse=True)
 def fresh_state():
     torchtrace.reset()
