@@ -22,7 +22,7 @@ configure = $(BIN)/cmake -S . -B $(2) -G Ninja -DPython_EXECUTABLE=$(1) --log-le
 compile = $(BIN)/cmake --build $(1) --parallel $(JOBS) --target $(2)
 
 .PHONY: help demo build test test-slow test-python test-pythons test-install lint format benchmark clean
-.PHONY: configure build-python system-packages
+.PHONY: lint-python lint-cpp configure build-python system-packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
@@ -52,10 +52,14 @@ test-pythons: ## Run the tests on each of those versions
 test-install: $(VENV) system-packages ## Install in each supported way, or in WAYS="wheel uv"
 	CONDA=$(CONDA) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python tools/check_installs.py $(WAYS)
 
-lint: configure ## Check formatting, types and common mistakes
+lint: lint-python lint-cpp ## Check formatting, types and common mistakes
+
+lint-python: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint-cpp: configure
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
 
