@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+ROOT = Path(__file__).resolve().parents[1]
 OLDEST_TORCH = (2, 10)
 FIRST_UNTESTED_TORCH = (2, 15)
 TESTED_TORCH = "torch>={}.{},<{}.{}".format(*OLDEST_TORCH, *FIRST_UNTESTED_TORCH)
@@ -45,7 +46,7 @@ class Torch:
 
 
 def check_platform() -> None:
-    compatibility = runpy.run_path(str(Path(__file__).parents[1] / "torchtrace" / "_compatibility.py"))
+    compatibility = runpy.run_path(str(ROOT / "torchtrace" / "_compatibility.py"))
     problem = compatibility["python_problem"]()
     if problem:
         sys.exit(problem)
@@ -90,23 +91,21 @@ def _locate_torch() -> str | None:
     if "pip-build-env-" in os.environ.get("PYTHONPATH", ""):
         return _torch_of(sys.executable) or visible
     # uv and `python -m build` build in a new environment, which knows nothing of the target.
-    return visible or _torch_of(_activated_python())
+    return visible or _torch_of(_likely_target())
 
 
-def _activated_python() -> str | None:
-    """The Python of the first virtual or conda environment on PATH, other than the build's own."""
+def _likely_target() -> str:
+    """The Python of the activated virtual or conda environment, else of .venv: uv's own order."""
     for folder in map(Path, os.get_exec_path()):
         prefix = folder.parent
         is_environment = (prefix / "pyvenv.cfg").exists() or (prefix / "conda-meta").exists()
         if is_environment and prefix.resolve() != Path(sys.prefix).resolve():
             return str(folder / "python")
-    return None
+    return str(ROOT / ".venv" / "bin" / "python")
 
 
-def _torch_of(python: str | None) -> str | None:
+def _torch_of(python: str) -> str | None:
     """Where that Python, if it has this one's version, imports torch from when nothing isolates it."""
-    if python is None:
-        return None
     env = {key: value for key, value in os.environ.items() if key not in ("PYTHONPATH", "PYTHONNOUSERSITE")}
     command = [python, "-c", PROBE, sys.implementation.cache_tag]
     try:

@@ -125,6 +125,13 @@ def uv(trial: Trial) -> None:
     trial.run("uv", "pip", "install", "--no-cache", ".", cwd=trial.source)
 
 
+def uv_named(trial: Trial) -> None:
+    trial.make_venv(TORCH, "uv")
+    trial.env["TORCHTRACE_PYTHON"] = str(trial.python)
+    install = ("pip", "install", "--no-cache", "--python", trial.python, ".")
+    trial.run(trial.python.with_name("uv"), *install, cwd=trial.source)
+
+
 def conda(trial: Trial) -> None:
     channel = ("--override-channels", "--channel", "conda-forge")
     program = os.environ.get("CONDA", "micromamba")
@@ -139,7 +146,8 @@ def no_torch(trial: Trial) -> None:
 
 
 WAYS: dict[str, Callable[[Trial], None]] = {
-    way.__name__: way for way in (plain, no_spdlog, editable, git, sdist, wheel, uv, conda, no_torch)
+    way.__name__: way
+    for way in (plain, no_spdlog, editable, git, sdist, wheel, uv, uv_named, conda, no_torch)
 }
 
 

@@ -12,19 +12,28 @@ from torchtrace._compatibility import python_problem
 _PACKAGE = os.path.dirname(__file__)
 _LIBRARY = os.path.join(_PACKAGE, "_C" + EXTENSION_SUFFIXES[0])
 _STAMP = _LIBRARY + ".torch"  # written by the build: the version and the commit of its torch
-_REBUILD = "in torchtrace's source folder, run `pip install --force-reinstall --no-deps .`"
+_ROOT = os.path.dirname(_PACKAGE)
+
+
+def _in_source_folder() -> bool:
+    return os.path.exists(os.path.join(_ROOT, "csrc"))
+
+
+def _how_to_build() -> str:
+    if _in_source_folder():
+        return f"run `pip install -e .` in {_ROOT}"
+    return "run `pip install --force-reinstall --no-deps .` in torchtrace's source folder"
 
 
 def _not_built() -> str:
-    root = os.path.dirname(_PACKAGE)
     python = "Python {}.{}".format(*sys.version_info)
-    if os.path.exists(os.path.join(root, "CMakeLists.txt")):
+    if _in_source_folder():
         return (
             f"torchtrace was imported from its source folder, {_PACKAGE}, which is not built for {python}. "
-            f"If you have installed it, run Python from another folder than {root}. "
-            "Otherwise run `pip install -e .` there."
+            f"If you have installed it, run Python from another folder than {_ROOT}. "
+            f"Otherwise, {_how_to_build()}."
         )
-    return f"torchtrace in {_PACKAGE} is not built for {python}. To build it, {_REBUILD}."
+    return f"torchtrace in {_PACKAGE} is not built for {python}. To build it, {_how_to_build()}."
 
 
 def _build_problem() -> str | None:
@@ -38,7 +47,8 @@ def _build_problem() -> str | None:
     if (version, commit) == (torch.__version__, torch.git_version):
         return None
     installed = f"torch {torch.__version__}" if version != torch.__version__ else "another build of it"
-    return f"torchtrace was built for torch {version}, but {installed} is installed. To rebuild, {_REBUILD}."
+    problem = f"torchtrace was built for torch {version}, but {installed} is installed."
+    return f"{problem} To rebuild it, {_how_to_build()}."
 
 
 def _load() -> None:

@@ -62,7 +62,7 @@ def test_free_threaded_python(unbuilt_package):
 
 
 def test_unbuilt_source_folder(unbuilt_package):
-    (unbuilt_package.parent / "CMakeLists.txt").touch()
+    (unbuilt_package.parent / "csrc").mkdir()
     message = import_failure(unbuilt_package)
     assert "run Python from another folder" in message
     assert "pip install -e ." in message
@@ -109,8 +109,8 @@ def pip_isolation(folder):
     return {"PYTHONPATH": site, "PYTHONNOUSERSITE": 1}
 
 
-def find_torch(python, **variables):
-    return run(python, ROOT / "build_support" / "target.py", **variables)[1]
+def find_torch(python, **options):
+    return run(python, ROOT / "build_support" / "target.py", **options)[1]
 
 
 def test_pip_builds_against_the_hidden_torch(tmp_path):
@@ -145,8 +145,11 @@ def test_old_torch_is_refused_and_not_replaced(tmp_path):
 )
 def test_requirement_admits_the_installed_torch(tmp_path, installed, requirement):
     script = "import target; print(target.runtime_requirement(target.find_torch()))"
-    python = environment(tmp_path, installed)
-    assert run(python, "-c", script, cwd=ROOT / "build_support", PATH="") == (0, requirement)
+    python = environment(tmp_path / "target", installed)
+    assert run(python, "-c", script, cwd=ROOT / "build_support", **pip_isolation(tmp_path)) == (
+        0,
+        requirement,
+    )
 
 
 def configure_failure(folder, *options, **variables):
