@@ -194,4 +194,4 @@ def test_fetched_archive_is_checked_and_added(tmp_path, intact):
         try_fetch(library "{archive.as_uri()}" {digest})
     """)
     status, output = run("cmake", "-S", tmp_path, "-B", tmp_path / "build")
-    assert (status == 0, "library-added" in output) == (intact, intact), output
+    assert (status, "library-added" in output) == (0, intact), output
