@@ -14,7 +14,8 @@ struct Code {
   std::vector<Instruction> instructions;
   std::vector<Ref> local_names;  // parameters first, free variables last
   int free_count = 0;
-  // A generator's handler that only turns StopIteration into RuntimeError is left out of `instructions`.
+  // Unreachable code is left out of `instructions`, as is a generator's handler that only turns StopIteration
+  // into RuntimeError.
 
   // Positional and keyword-only parameters, *args and **kwargs.
   int parameter_count() const;
@@ -26,5 +27,11 @@ const Code& decode(PyObject* code);
 
 // How many items the instruction pushes less how many it pops, when it jumps or when it does not.
 int stack_effect(const Instruction& instruction, bool jumps);
+
+// Whether the next instruction can run after this one.
+bool op_falls_through(Op op);
+
+// "LoadAttr" for Op::LoadAttr.
+const char* op_name(Op op);
 
 }  // namespace torchtrace

@@ -166,9 +166,10 @@ struct Instruction {
   int arg = 0;
   PyObject* object = nullptr;  // kept alive by the Code
   int target = -1;             // for jumps, an index into Code::instructions
-  int offset = 0;              // in bytes, as `dis` shows it
+  int offset = 0;              // in bytes, as `dis` shows it; the parts of a split opcode share theirs
   Position position{};
   Handler handler{};
+  std::uint8_t opcode = 0;  // for Untraceable, the real opcode; `arg` is then its real argument
 };
 
 }  // namespace torchtrace

@@ -1,0 +1,191 @@
+#include "bytecode/verify.h"
+
+#include <stdexcept>
+#include <string>
+
+#include "bytecode/code.h"
+#include "bytecode/ops.h"
+
+namespace torchtrace {
+namespace {
+
+constexpr SlotKinds kObjectOrNull = kObjectSlot | kNullSlot;
+constexpr SlotKinds kAnySlot = kObjectOrNull | kLastiSlot;
+
+bool can_fail(Op op) {
+  switch (op) {
+    case Op::Nop:
+    case Op::PopTop:
+    case Op::PushNull:
+    case Op::Copy:
+    case Op::Swap:
+    case Op::LoadConst:
+    case Op::TakeLocal:
+    case Op::StoreLocal:
+    case Op::Jump:
+    case Op::Return:
+    case Op::PushExcInfo:
+    case Op::PopExcept: return false;
+    default: return true;
+  }
+}
+
+class Verifier {
+ public:
+  explicit Verifier(std::span<const Instruction> instructions)
+      : instructions_(instructions), stacks_(instructions.size()) {}
+
+  std::vector<std::optional<StackKinds>> run(const StackKinds& initial) && {
+    if (instructions_.empty()) throw std::logic_error("invalid bytecode: there are no instructions");
+    reach(0, initial);
+    while (!pending_.empty()) {
+      index_ = pending_.back();
+      pending_.pop_back();
+      stack_ = stacks_[index_].value_or(StackKinds{});
+      step(instructions_[index_]);
+    }
+    return std::move(stacks_);
+  }
+
+ private:
+  [[noreturn]] void fail(const std::string& problem) const {
+    const Instruction& instruction = instructions_[index_];
+    throw std::logic_error("invalid bytecode: " + std::string(op_name(instruction.op)) + " " +
+                           std::to_string(instruction.arg) + " (instruction " + std::to_string(index_) +
+                           ", line " + std::to_string(instruction.position.line) + ", stack depth " +
+                           std::to_string(stack_.size()) + ") " + problem);
+  }
+
+  void reach(int index, const StackKinds& stack) {
+    if (index >= std::ssize(stacks_)) fail("runs off the end of the code");
+    std::optional<StackKinds>& known = stacks_[index];
+    if (!known) {
+      known = stack;
+      pending_.push_back(index);
+      return;
+    }
+    if (known->size() != stack.size()) {
+      fail("leads to instruction " + std::to_string(index) + " with depth " + std::to_string(stack.size()) +
+           ", but another path has " + std::to_string(known->size()));
+    }
+    bool widened = false;
+    for (std::size_t slot = 0; slot < stack.size(); ++slot) {
+      widened |= (stack[slot] & ~(*known)[slot]) != 0;
+      (*known)[slot] |= stack[slot];
+    }
+    if (widened) pending_.push_back(index);
+  }
+
+  // The slot that is `depth` from the top, where 1 is the top.
+  SlotKinds& expect(int depth, SlotKinds allowed = kObjectSlot) {
+    if (depth < 1 || depth > std::ssize(stack_)) fail("reaches outside the stack");
+    SlotKinds& slot = stack_[stack_.size() - depth];
+    if ((slot & ~allowed) != 0) {
+      const char* found = (slot & ~allowed & kNullSlot) != 0 ? "a null" : "no null";
+      fail(std::string("may find ") + ((slot & ~allowed & kLastiSlot) != 0 ? "a lasti" : found) +
+           " in item " + std::to_string(depth));
+    }
+    return slot;
+  }
+
+  void expect_objects(int first, int last) {
+    for (int depth = first; depth <= last; ++depth) expect(depth);
+  }
+
+  void expect_call_slots(int above, SlotKinds beside_callee) {
+    expect(above + (kNullAboveCallee ? 2 : 1));
+    expect(above + (kNullAboveCallee ? 1 : 2), beside_callee);
+  }
+
+  void check_operands(const Instruction& instruction, int pops) {
+    const int arg = instruction.arg;
+    switch (instruction.op) {
+      case Op::PopTop: expect(1, kAnySlot); return;
+      case Op::StoreLocal: expect(1, kObjectOrNull); return;
+      case Op::Call:
+        expect_objects(1, arg);
+        expect_call_slots(arg, kObjectOrNull);
+        return;
+      case Op::CallUnpacked:
+        if (arg == 1) expect(1, kAlwaysKeywordsSlot ? kObjectOrNull : kObjectSlot);
+        expect(arg + 1);
+        expect_call_slots(arg + 1, kNullSlot);
+        return;
+      case Op::Copy:
+        if (expect(arg, kAnySlot) != kNullSlot) expect(arg);
+        break;
+      case Op::ListAppend:
+      case Op::ListExtend:
+      case Op::SetAdd:
+      case Op::SetUpdate:
+      case Op::DictAdd:
+      case Op::DictUpdate: expect(pops + arg); break;
+      case Op::DictMerge:
+        expect(pops + arg);
+        expect(pops + arg + (kNullAboveCallee ? 3 : 2));  // its error message names the callee
+        break;
+      case Op::WithExceptStart:
+        expect(1);
+        expect(kExitDepth);
+        break;
+      case Op::Return:
+        if (stack_.size() > 1) fail("leaves items on the stack");
+        break;
+      default: break;
+    }
+    expect_objects(1, pops);
+  }
+
+  void reach_handler(const Instruction& instruction, int pops) {
+    const Handler& handler = instruction.handler;
+    if (!handler.exists()) return;
+    if (can_fail(instruction.op) && handler.depth > std::ssize(stack_) - pops) {
+      fail("may fail with less on the stack than its handler's depth, " + std::to_string(handler.depth));
+    }
+    if (!is_handled(instruction, stack_)) return;
+    StackKinds stack(stack_.begin(), stack_.begin() + handler.depth);
+    if (handler.pushes_lasti) stack.push_back(kLastiSlot);
+    stack.push_back(kObjectSlot);
+    reach(handler.target, stack);
+  }
+
+  StackKinds stack_after(const Instruction& instruction, bool jumps) {
+    const auto [pops, pushes] = stack_use(instruction, jumps);
+    StackKinds stack(stack_.begin(), stack_.end() - pops);
+    stack.resize(stack.size() + pushes, kObjectSlot);
+    switch (instruction.op) {
+      case Op::PushNull: stack.back() = kNullSlot; break;
+      case Op::TakeLocal: stack.back() = kObjectOrNull; break;
+      case Op::Copy: stack.back() = expect(instruction.arg, kAnySlot); break;
+      case Op::Swap:
+        expect(instruction.arg, kAnySlot);
+        std::swap(stack.back(), stack[stack.size() - instruction.arg]);
+        break;
+      default: break;
+    }
+    return stack;
+  }
+
+  void step(const Instruction& instruction) {
+    const int pops = stack_use(instruction, false).pops;
+    check_operands(instruction, pops);
+    reach_handler(instruction, pops);
+    if (instruction.target >= 0) reach(instruction.target, stack_after(instruction, true));
+    if (op_falls_through(instruction.op)) reach(index_ + 1, stack_after(instruction, false));
+  }
+
+  std::span<const Instruction> instructions_;
+  std::vector<std::optional<StackKinds>> stacks_;
+  std::vector<int> pending_;
+  int index_ = 0;
+  StackKinds stack_;  // before the instruction at index_
+};
+
+}  // namespace
+
+std::vector<std::optional<StackKinds>> verify_stacks(std::span<const Instruction> instructions,
+                                                     const StackKinds& initial) {
+  return Verifier(instructions).run(initial);
+}
+
+}  // namespace torchtrace
