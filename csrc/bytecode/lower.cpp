@@ -70,15 +70,15 @@ class Lowerer {
 
   Lowered run() && {
     write_prologue();
-    const std::vector<bool> is_loop_head = find_loop_heads();
     for (; index_ < std::ssize(ops_); ++index_) {
       const std::optional<StackKinds>& stack = stacks_[index_];
       if (!stack) continue;
       const Instruction& instruction = ops_[index_];
       position_ = instruction.position;
       handler_ = is_handled(instruction, *stack) ? instruction.handler : Handler{};
-      // Until 3.12, a signal during a backward jump goes to the handler of whatever precedes its target.
-      if (is_loop_head[index_]) add("NOP"_op);
+      // CPython sometimes takes the handler of the code unit before an instruction: until 3.12 for a signal
+      // on a backward jump to it, from 3.13 on for an exception out of a Python function that it calls.
+      if (handler_ != raw_.back().handler) add("NOP"_op);
       bind(index_);
       write(instruction, *stack);
     }
@@ -93,15 +93,6 @@ class Lowerer {
   [[noreturn]] void fail(const std::string& problem) const {
     throw std::logic_error("invalid bytecode: " + std::string(op_name(ops_[index_].op)) + " (instruction " +
                            std::to_string(index_) + ") " + problem);
-  }
-
-  std::vector<bool> find_loop_heads() const {
-    std::vector<bool> heads(ops_.size());
-    for (int index = 0; index < std::ssize(ops_); ++index) {
-      const int target = ops_[index].target;
-      if (stacks_[index] && target >= 0 && target <= index) heads[target] = true;
-    }
-    return heads;
   }
 
   // Each Op's index is also its label.

@@ -2,6 +2,7 @@
 
 #include <stdexcept>
 #include <string>
+#include <unordered_map>
 
 #include "bytecode/code.h"
 #include "bytecode/ops.h"
@@ -11,6 +12,9 @@ namespace {
 
 constexpr SlotKinds kObjectOrNull = kObjectSlot | kNullSlot;
 constexpr SlotKinds kAnySlot = kObjectOrNull | kLastiSlot;
+
+// What the variables that TakeLocal moves to the stack may hold. No other variable can put a null there.
+using LocalKinds = std::vector<SlotKinds>;
 
 bool can_fail(Op op) {
   switch (op) {
@@ -30,18 +34,32 @@ bool can_fail(Op op) {
   }
 }
 
+// Adds the possibilities of `other` to `kinds`, and tells whether any was new.
+bool widen(std::vector<SlotKinds>& kinds, const std::vector<SlotKinds>& other) {
+  bool widened = false;
+  for (std::size_t slot = 0; slot < kinds.size(); ++slot) {
+    widened |= (other[slot] & ~kinds[slot]) != 0;
+    kinds[slot] |= other[slot];
+  }
+  return widened;
+}
+
 class Verifier {
  public:
   explicit Verifier(std::span<const Instruction> instructions)
-      : instructions_(instructions), stacks_(instructions.size()) {}
+      : instructions_(instructions), stacks_(instructions.size()), locals_(instructions.size()) {
+    for (const Instruction& instruction : instructions) {
+      if (instruction.op == Op::TakeLocal) followed_.emplace(instruction.arg, followed_.size());
+    }
+  }
 
   std::vector<std::optional<StackKinds>> run(const StackKinds& initial) && {
     if (instructions_.empty()) throw std::logic_error("invalid bytecode: there are no instructions");
-    reach(0, initial);
+    reach(0, initial, LocalKinds(followed_.size(), kObjectOrNull));
     while (!pending_.empty()) {
       index_ = pending_.back();
       pending_.pop_back();
-      stack_ = stacks_[index_].value_or(StackKinds{});
+      stack_ = *stacks_[index_];
       step(instructions_[index_]);
     }
     return std::move(stacks_);
@@ -56,11 +74,12 @@ class Verifier {
                            std::to_string(stack_.size()) + ") " + problem);
   }
 
-  void reach(int index, const StackKinds& stack) {
+  void reach(int index, const StackKinds& stack, const LocalKinds& locals) {
     if (index >= std::ssize(stacks_)) fail("runs off the end of the code");
     std::optional<StackKinds>& known = stacks_[index];
     if (!known) {
       known = stack;
+      locals_[index] = locals;
       pending_.push_back(index);
       return;
     }
@@ -68,12 +87,8 @@ class Verifier {
       fail("leads to instruction " + std::to_string(index) + " with depth " + std::to_string(stack.size()) +
            ", but another path has " + std::to_string(known->size()));
     }
-    bool widened = false;
-    for (std::size_t slot = 0; slot < stack.size(); ++slot) {
-      widened |= (stack[slot] & ~(*known)[slot]) != 0;
-      (*known)[slot] |= stack[slot];
-    }
-    if (widened) pending_.push_back(index);
+    const bool stack_widened = widen(*known, stack);
+    if (widen(locals_[index], locals) || stack_widened) pending_.push_back(index);
   }
 
   // The slot that is `depth` from the top, where 1 is the top.
@@ -146,7 +161,7 @@ class Verifier {
     StackKinds stack(stack_.begin(), stack_.begin() + handler.depth);
     if (handler.pushes_lasti) stack.push_back(kLastiSlot);
     stack.push_back(kObjectSlot);
-    reach(handler.target, stack);
+    reach(handler.target, stack, locals_[index_]);
   }
 
   StackKinds stack_after(const Instruction& instruction, bool jumps) {
@@ -155,7 +170,7 @@ class Verifier {
     stack.resize(stack.size() + pushes, kObjectSlot);
     switch (instruction.op) {
       case Op::PushNull: stack.back() = kNullSlot; break;
-      case Op::TakeLocal: stack.back() = kObjectOrNull; break;
+      case Op::TakeLocal: stack.back() = locals_[index_][followed_.at(instruction.arg)]; break;
       case Op::Copy: stack.back() = expect(instruction.arg, kAnySlot); break;
       case Op::Swap:
         expect(instruction.arg, kAnySlot);
@@ -166,16 +181,30 @@ class Verifier {
     return stack;
   }
 
+  LocalKinds locals_after(const Instruction& instruction) const {
+    LocalKinds locals = locals_[index_];
+    const auto entry = followed_.find(instruction.arg);
+    if (entry == followed_.end()) return locals;
+    SlotKinds& local = locals[entry->second];
+    if (instruction.op == Op::StoreLocal) local = stack_.back();
+    if (instruction.op == Op::MakeCell) local = kObjectSlot;
+    if (instruction.op == Op::TakeLocal || instruction.op == Op::DeleteLocal) local = kObjectOrNull;
+    return locals;
+  }
+
   void step(const Instruction& instruction) {
     const int pops = stack_use(instruction, false).pops;
     check_operands(instruction, pops);
     reach_handler(instruction, pops);
-    if (instruction.target >= 0) reach(instruction.target, stack_after(instruction, true));
-    if (op_falls_through(instruction.op)) reach(index_ + 1, stack_after(instruction, false));
+    const LocalKinds locals = locals_after(instruction);
+    if (instruction.target >= 0) reach(instruction.target, stack_after(instruction, true), locals);
+    if (op_falls_through(instruction.op)) reach(index_ + 1, stack_after(instruction, false), locals);
   }
 
   std::span<const Instruction> instructions_;
   std::vector<std::optional<StackKinds>> stacks_;
+  std::vector<LocalKinds> locals_;
+  std::unordered_map<int, std::size_t> followed_;  // where LocalKinds has each variable
   std::vector<int> pending_;
   int index_ = 0;
   StackKinds stack_;  // before the instruction at index_

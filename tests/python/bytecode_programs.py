@@ -7,7 +7,6 @@ import contextlib
 import sys
 
 PROGRAMS = []
-counter = 0
 
 
 def program(function):
@@ -96,7 +95,7 @@ def containers(log):
     a, *rest, z = items = [1, 2, 3, 4, 5]
     items[1:3] = [9]
     del items[0], items[::2]
-    table = {"a": a, "z": z, **{"b": rest[a:]}}
+    table = {"a": a, "z": z, **dict.fromkeys("b", rest[a:])}
     table[a] = {a, z, *rest}
     (p, q), r = (a, z), rest[::-1]
     return items, table, (*rest, a), [*rest, a], p, q, r, {a: z}, {1, 2, 3}
@@ -107,10 +106,8 @@ def attributes_and_globals(log):
     global counter
     counter = 5
     point = Point(counter, 2)
-    del counter
     point.x += 1
-    del point.y
-    counter = 0
+    del point.y, counter
     return vars(point)
 
 
@@ -147,7 +144,7 @@ def loops(log):
 def comprehensions(log):
     x = "outer"
     log.append([x * y for x in range(3) if x for y in range(x)])
-    log.append({x: {y for y in range(x)} for x in range(2)})
+    log.append({x: {-y for y in range(x)} for x in range(2)})
     log.append([f() for f in [lambda: z for z in range(2)]])  # noqa: B023
     with contextlib.suppress(ZeroDivisionError):
         log.append([1 / x for x in (1, 0)])
@@ -206,6 +203,34 @@ def exceptions(log):
         return sys.exc_info()
     finally:
         log.append("last")
+
+
+class Failing:
+    """Its methods come to run without a C call in between, and then exceptions unwind another way."""
+
+    def __getitem__(self, key):
+        raise KeyError(key)
+
+    @property
+    def attribute(self):
+        raise KeyError
+
+    def items(self):
+        yield self[0]
+
+
+@program
+def exceptions_from_python_frames(log):
+    failing = Failing()
+    with Manager(log, swallow=True):
+        failing[1]
+    with Manager(log, swallow=True):
+        log.append(failing.attribute)
+    with Manager(log, swallow=True):
+        Failing.__getitem__(*[failing, 2])
+    with Manager(log, swallow=True):
+        for item in failing.items():
+            log.append(item)
 
 
 @program

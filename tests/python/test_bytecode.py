@@ -1,6 +1,8 @@
 """The decoder, the assembler and the writer of stand-in code."""
 
+import bisect
 import dis
+import functools
 import inspect
 import itertools
 import sys
@@ -62,12 +64,26 @@ def has_dead_code(code):
     return any(i.opname == "PUSH_EXC_INFO" and i.offset not in targets for i in dis.get_instructions(code))
 
 
+def listing(code):
+    """Instructions and exception table, with indices for offsets."""
+    real = [i for i in dis.get_instructions(code) if i.opname != "EXTENDED_ARG"]
+    index = functools.partial(bisect.bisect_left, [i.offset for i in real])
+    return (
+        [(i.opname, index(i.argval) if i.opcode in dis.hasjrel else i.arg, i.positions) for i in real],
+        [(*map(index, entry[:3]), *entry[3:]) for entry in dis._parse_exception_table(code)],
+    )
+
+
 def test_standard_library_round_trips(standard_library):
     for code in standard_library:
         again = _C._reassemble(code)
-        assert again.co_code == code.co_code, code
-        assert again.co_exceptiontable == code.co_exceptiontable, code
-        assert list(again.co_positions()) == list(code.co_positions()), code
+        if len(again.co_code) < len(code.co_code):
+            # The compiler may give a jump an EXTENDED_ARG that it needs only because it has one.
+            assert listing(again) == listing(code), code
+        else:
+            assert again.co_code == code.co_code, code
+            assert again.co_exceptiontable == code.co_exceptiontable, code
+            assert list(again.co_positions()) == list(code.co_positions()), code
         if again.co_stacksize != code.co_stacksize:
             assert again.co_stacksize < code.co_stacksize and has_dead_code(code), code
 
@@ -112,7 +128,7 @@ def test_delegation_is_one_instruction_under_the_users_handler():
         try:
             yield from items
         except KeyError:
-            pass
+            return
 
     instructions = decode(generator.__code__)
     (plain,) = (i for i in instructions if i.op == "Yield")
@@ -256,6 +272,17 @@ def test_new_code_can_use_the_bodys_handler():
     index = ops(original).index("LoadAttr")
     steps = [("use_handler_of", index), emit("LoadConst", 0, 0), emit("Binary", 11), emit("Return")]
     assert write(*steps, original=original)(1) == "handled"
+
+
+def test_a_handler_covers_exactly_its_instructions():
+    def fail():
+        raise KeyError
+
+    load = [emit("PopTop"), emit("LoadConst", 0, fail), ("prepare_call",)]
+    call = [emit("Call", 0), emit("Return"), ("bind", 0), ("clear_handler",), emit("Return")]
+    assert isinstance(write(*load, ("set_handler", 0, 0), *call)(None), KeyError)
+    with pytest.raises(KeyError):
+        write(("set_handler", 0, 0), *load, ("clear_handler",), *call)(None)
 
 
 def test_locals_start_unbound():
