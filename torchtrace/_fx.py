@@ -36,6 +36,9 @@ class TracedGraphModule(_LazyGraphModule):
     _replay: ClassVar[tuple[Replay, int] | None] = None
     _is_under_construction: ClassVar[bool] = False
 
+    # TorchScript compiles every property that is not listed here, and the lazy `code` is beyond it.
+    __jit_unused_properties__ = [*fx.GraphModule.__jit_unused_properties__, "code"]  # noqa: RUF012
+
     @classmethod
     def create(
         cls, attributes: dict[str, Any], graph: fx.Graph, make_replay: Callable[[fx.GraphModule], Replay]
@@ -106,6 +109,7 @@ class Builder:
     targets = _fx_targets
     no_keywords: ClassVar[dict[str, Any]] = immutable_dict()
     literal_types = frozenset({torch.dtype, torch.device, torch.layout, torch.memory_format, torch.qscheme})
+    python_keywords = frozenset(keyword.kwlist)
     reserved_names = frozenset({"self", *keyword.kwlist, *vars(builtins), *_custom_builtins})
 
     def __init__(self, read_tensor: _fx_meta.TensorReader, read_frames: _fx_meta.FramesReader) -> None:
@@ -119,10 +123,6 @@ class Builder:
         name = f"{_CONSTANT_PREFIX}{len(self.constants)}"
         self.constants[name] = constant
         return name
-
-    @staticmethod
-    def is_keyword(name: object) -> bool:
-        return isinstance(name, str) and keyword.iskeyword(name)
 
     @staticmethod
     def protect(mode_setter: object) -> None:

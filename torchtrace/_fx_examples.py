@@ -47,7 +47,7 @@ class Examples:
             tensor = torch.empty_strided(sizes, strides, dtype=getattr(torch, dtype), device=device)
             tensor.requires_grad_(requires_grad)
             if not is_leaf:
-                tensor = _Computed.apply(tensor)
+                tensor = _Computed.apply(tensor)  # type: ignore[no-untyped-call]
             if is_conj:
                 torch._C._set_conj(tensor, True)
             if is_neg:
@@ -63,10 +63,13 @@ class Examples:
             and isinstance(user.args[1], int)
             and "tensor_meta" in user.meta
         }
-        try:
-            result = self._call(node)
-        except Exception:  # A user's function, say, that needs real data.
-            return tuple(items.get(index) for index in range(max(items) + 1)) if items else None
+        result = None
+        # A call without operands has nothing fake to act on, and might change something real.
+        if node.all_input_nodes:
+            with contextlib.suppress(Exception):  # A user's function, say, that needs real data.
+                result = self._call(node)
+        if result is None and items:
+            return tuple(items.get(index) for index in range(max(items) + 1))
         if not items or not isinstance(result, tuple | list):
             return result
         # What the tracer saw is the better answer: the modes may have been different there.

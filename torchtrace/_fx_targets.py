@@ -1,6 +1,6 @@
 """How a call's target is put in an FX node, so that FX's generated code calls that very target.
 
-`csrc/graph/to_fx.cpp` asks once per target: for `usual`, and for the other two where a call needs them.
+`csrc/graph/to_fx.cpp` asks once per target: for `usual`, and for another way where a call needs them.
 """
 
 from __future__ import annotations
@@ -51,10 +51,25 @@ def aliased(target: Function) -> Spelling:
     def alias(*args: Any, **kwargs: Any) -> Any:
         return target(*args, **kwargs)
 
-    name = re.sub(r"\W", "", str(getattr(target, "__name__", type(target).__name__)), flags=re.ASCII)
-    alias.__name__ = alias.__qualname__ = name
     vars(alias)["_alias_of"] = target
-    return alias, _node_name(name), Syntax.CALL, True
+    return _stand_in(alias, target)
+
+
+def with_keywords_in_dict(target: Function | str) -> Spelling:
+    """For keywords that source code can't have, such as `from`: they come as one more argument."""
+
+    def call(*args: Any) -> Any:
+        if isinstance(target, str):
+            return getattr(args[0], target)(*args[1:-1], **args[-1])
+        return target(*args[:-1], **args[-1])
+
+    return _stand_in(call, target)
+
+
+def _stand_in(function: Function, target: Function | str) -> Spelling:
+    name = target if isinstance(target, str) else str(getattr(target, "__name__", type(target).__name__))
+    function.__name__ = function.__qualname__ = re.sub(r"\W", "", name, flags=re.ASCII)
+    return function, _node_name(function.__name__), Syntax.CALL, True
 
 
 def out_of_place(target: Function) -> Spelling:

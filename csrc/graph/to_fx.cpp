@@ -105,11 +105,13 @@ class Converter {
     std::vector<Ref> args = convert_all(node.args);
     if (!args.empty() && needs_brackets(node, spelling.syntax, args.front()))
       args.front() = lift(args.front());
-    const Ref kwargs = node.kwargs.empty() ? no_keywords_ : steal_or_throw(PyDict_New());
+    Ref kwargs = node.kwargs.empty() ? no_keywords_ : steal_or_throw(PyDict_New());
     for (const Keyword& keyword : node.kwargs) {
       check(PyDict_SetItem(kwargs, keyword.name, convert(keyword.value)));
     }
-    converted_[id] = append(op_of(node.kind), spelling.target, names_.take(spelling.name),
+    if (has_odd_keyword(node)) args.push_back(std::exchange(kwargs, no_keywords_));
+    const Node::Kind kind = has_odd_keyword(node) ? Node::Kind::CallFunction : node.kind;
+    converted_[id] = append(op_of(kind), spelling.target, names_.take(spelling.name),
                             torchtrace::make_tuple(args), kwargs);
     if (node.kind == Node::Kind::Output) return;
     if (node.effects.sets_mode) call_python(attribute(builder_, "protect"), spelling.target);
@@ -124,6 +126,7 @@ class Converter {
   const Spelling& spelling_for(NodeId id) {
     const Node& node = graph_[id];
     if (node.kind == Node::Kind::Output) return spell("output"_py, "usual"_py);
+    if (has_odd_keyword(node)) return spell(node.target, "with_keywords_in_dict"_py);
     const Spelling& usual = spell(node.target, "usual"_py);
     if (node.kind != Node::Kind::CallFunction || node.args.empty()) return usual;
     const Argument& first = node.args.front();
@@ -138,15 +141,26 @@ class Converter {
       }
       // FX writes `a[i] = b; setitem = a`, but the value is None.
       case Syntax::SetItem: return last_user_[id] < 0 ? usual : spell(node.target, "aliased"_py);
-      case Syntax::Attribute: return names_keyword(node) ? spell(node.target, "aliased"_py) : usual;
+      case Syntax::Attribute: return reads_odd_attribute(node) ? spell(node.target, "aliased"_py) : usual;
       default: return usual;
     }
   }
 
-  // Whether this getattr is for a name such as "class", which can't follow a dot.
-  bool names_keyword(const Node& node) const {
-    if (node.args.size() != 2 || node.args[1].kind != Argument::Kind::Constant) return false;
-    return call_python(attribute(builder_, "is_keyword"), node.args[1].constant) == Py_True;
+  // Whether source code can have this name after a dot or before an equals sign. Not so `from`, and not
+  // so a name that the compiler would normalize to other characters.
+  bool is_plain_name(PyObject* name) const {
+    return PyUnicode_Check(name) && PyUnicode_IS_ASCII(name) && PyUnicode_IsIdentifier(name) == 1 &&
+           check(PySet_Contains(python_keywords_, name)) == 0;
+  }
+
+  bool reads_odd_attribute(const Node& node) const {
+    return node.args.size() == 2 && node.args[1].kind == Argument::Kind::Constant &&
+           !is_plain_name(node.args[1].constant);
+  }
+
+  bool has_odd_keyword(const Node& node) const {
+    return node.kind != Node::Kind::CallModule &&
+           std::ranges::any_of(node.kwargs, [&](const Keyword& each) { return !is_plain_name(each.name); });
   }
 
   // `way` names a function of _fx_targets.py.
@@ -223,6 +237,7 @@ class Converter {
   Ref literal_types_ = attribute(builder_, "literal_types");
   Ref key_sets_ = attribute(builder_, "key_sets");
   Ref no_keywords_ = attribute(builder_, "no_keywords");
+  Ref python_keywords_ = attribute(builder_, "python_keywords");
   Ref targets_ = attribute(builder_, "targets");
   Identifiers names_{attribute(builder_, "reserved_names")};
   // Both are keyed by objects that graph_ keeps alive.
