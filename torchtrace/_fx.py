@@ -34,6 +34,7 @@ class TracedGraphModule(_LazyGraphModule):
     # FX gives each module a class of its own, so these are per module, and out of reach of copy and pickle.
     _make_replay: ClassVar[Callable[[fx.GraphModule], Replay] | None] = None
     _replay: ClassVar[tuple[Replay, int] | None] = None
+    _instance: ClassVar[weakref.ref[TracedGraphModule]]
     _is_under_construction: ClassVar[bool] = False
 
     # TorchScript compiles every property that is not listed here, and the lazy `code` is beyond it.
@@ -49,9 +50,13 @@ class TracedGraphModule(_LazyGraphModule):
         own_class.__init__(module, attributes, graph)
         own_class._is_under_construction = False
         own_class._make_replay = make_replay
+        own_class._instance = weakref.ref(module)
         return module
 
     def _lazy_forward(self, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # Dynamo can only trace real code.
+            _generate_code(type(self))
+            return type(self).forward(self, *args, **kwargs)
         replay = self._replay or self._prepare_replay()
         if replay is not None and len(args) == replay[1] and not kwargs:
             return replay[0](self, args)
@@ -83,6 +88,16 @@ class TracedGraphModule(_LazyGraphModule):
         if code.co_filename.startswith("<eval_with_key>"):
             weakref.finalize(code, _forget_source, code.co_filename)
         return python_code
+
+
+def _generate_code(own_class: type[TracedGraphModule]) -> None:
+    """Takes the module's class, since older Dynamos can pass only constants to such a function."""
+    if module := own_class._instance():
+        module.real_recompile()
+
+
+# As `torch.compiler.assume_constant_result` would, without importing Dynamo: it then makes this call itself.
+vars(_generate_code)["_dynamo_marked_constant"] = True
 
 
 def _forget_source(filename: str) -> None:

@@ -39,7 +39,7 @@ bool looks_like_marker(PyObject* text) { return repr_of(text).find("# COUNTER") 
 }  // namespace
 
 std::string Identifiers::take(std::string_view wish) {
-  const std::string base = as_identifier(wish);
+  std::string base = as_identifier(wish);
   const auto [entry, is_new] = last_suffix_.try_emplace(base, 0);
   if (is_new && check(PySet_Contains(reserved_, make_str(base))) == 0 && taken_.insert(base).second)
     return base;

@@ -230,7 +230,7 @@ class Parser {
 
   Ref resolve(std::string_view path) const {
     const std::string root(path.substr(0, path.find('.')));
-    const Ref object = resolve_root(root);
+    Ref object = resolve_root(root);
     if (root.size() == path.size()) return object;
     return call_python(
         call_python(imported("operator", "attrgetter"), make_str(path.substr(root.size() + 1))), object);

@@ -41,8 +41,8 @@ TEST_CASE("a graph prints as it was written") {
            "%1 = builtins.getattr %0, 'T'; %2 = torch._C.TensorBase.add %0, %1; return",
            "%0 = rand 2 : float32[2] strides (1,) cuda:1 requires_grad non_leaf inference conj neg; return",
            "%1 = .f %0 !mutates !random !sets_mode !can_fail; return",
-           "return nan, -nan, -inf, -0.0, 1e-07, 1e+30, -7, 0x100000000000000000, builtins.complex(-0.0, "
-           "nan)",
+           "return nan, -nan, -inf, -0.0, 1e-07, 1e+30, -7, 0x100000000000000000",
+           "return builtins.complex(-0.0, nan)",
            R"(return 'a;b', "it's", '\n\\', b'\x00', builtins.range(0, 3, 1), builtins.float)",
            "return torch.int8, torch.channels_last, torch.device('cuda:1'), torch.Size([2, 3])",
            "return http.HTTPStatus.OK",

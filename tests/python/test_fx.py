@@ -279,6 +279,7 @@ def aot_eager(gm, inputs):
         pytest.param(lambda gm, _: fx.symbolic_trace(gm), id="symbolic_trace"),
         pytest.param(lambda gm, _: pickle.loads(pickle.dumps(gm)), id="pickle"),
         pytest.param(lambda gm, _: copy.copy(gm), id="copy"),
+        pytest.param(lambda gm, _: torch.compile(gm, backend="eager", fullgraph=True), id="dynamo"),
         aot_eager,
     ],
 )
