@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -47,7 +47,7 @@ class Examples:
             tensor = torch.empty_strided(sizes, strides, dtype=getattr(torch, dtype), device=device)
             tensor.requires_grad_(requires_grad)
             if not is_leaf:
-                tensor = _Computed.apply(tensor)  # type: ignore[no-untyped-call]
+                tensor = _with_history(tensor)
             if is_conj:
                 torch._C._set_conj(tensor, True)
             if is_neg:
@@ -100,3 +100,6 @@ class _Computed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> torch.Tensor:
         return gradients[0]
+
+
+_with_history: Callable[[torch.Tensor], torch.Tensor] = _Computed.apply
