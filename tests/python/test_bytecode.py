@@ -33,6 +33,7 @@ UNTRACEABLE = {
     "LOAD_FROM_DICT_OR_GLOBALS",
     "BUILD_INTERPOLATION",  # template strings
     "BUILD_TEMPLATE",
+    "GET_AITER",  # the start of an async generator expression
 }
 
 each_program = pytest.mark.parametrize("program", PROGRAMS, ids=lambda program: program.__name__)
