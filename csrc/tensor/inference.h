@@ -45,13 +45,17 @@ struct Inference {
   std::vector<std::pair<int, TensorMeta>> changed;
   bool runs_kernels = false;  // false for a question about metadata, such as x.size(0)
   // Whether all of the above holds for any other values of the operands that are numbers, of the same types.
+  // An int must fit in 64 bits.
   bool holds_for_any_number = false;
-  std::shared_ptr<const Lowering> lowering;  // its ATen operations, for the executor
+  std::shared_ptr<const Lowering> lowering;  // its ATen operations, for the executor; null if it needs Python
 };
 
 // For a CallFunction or CallMethod node, under the current modes. Memoised; uses of one node are one tensor.
 // It draws no random numbers and imports nothing. Attribute reads such as x.T come as getattr(x, "T").
 std::shared_ptr<const Inference> infer(const Node& call, std::span<const Operand> operands);
+
+// The same, but null for a call that involves code other than PyTorch's, which inferring would have to run.
+std::shared_ptr<const Inference> infer_if_pytorch(const Node& call, std::span<const Operand> operands);
 
 // Forgets what infer has memoised.
 void clear_inferences();

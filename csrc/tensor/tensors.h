@@ -13,6 +13,8 @@
 namespace torchtrace {
 
 bool is_tensor_type(PyTypeObject* type);
+// A torch.Tensor or nn.Parameter, and no subclass that could override operations.
+bool is_plain_tensor(PyObject* object);
 
 // Nothing for what TensorMeta can't describe: a tensor that is sparse, nested, quantized, named, wrapped by
 // torch.func, dual, or of a class with __torch_dispatch__. Runs no Python code.
@@ -38,6 +40,9 @@ Modes current_modes();
 void restore_modes(const Modes& modes);
 // As in "grad on, autocast cpu bfloat16, default dtype float32".
 std::string to_string(const Modes& modes);
+bool is_autocasting(const Modes& modes);
+// Whether it is one of the C functions that torch.no_grad and torch.autocast are made of.
+bool is_mode_setter(PyObject* callable);
 
 // The default generators of the CPU and of initialized accelerators, as they were when this was made.
 class RandomState {

@@ -1,0 +1,16 @@
+// Results of the operators that have no meta function in C++, at a cost that doesn't grow with their size.
+#pragma once
+
+#include <optional>
+
+#include "tensor/operators.h"
+
+namespace torchtrace {
+
+// Nothing if there is no rule, or if the arguments are unusual or invalid: the real kernel judges those.
+std::optional<Stack> apply_shape_rule(const OperatorCall& call);
+
+// For empty and empty_strided, through which kernels make their results; nothing for other operators.
+std::optional<Stack> allocate_dataless(const OperatorCall& call);
+
+}  // namespace torchtrace
