@@ -1,0 +1,159 @@
+// The Python callable that holds a graph and its plans.
+#include "executor/executor.h"
+
+#include <structmember.h>
+
+#include <cstddef>
+#include <memory>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "executor/plan.h"
+#include "executor/run.h"
+#include "python/objects.h"
+
+namespace torchtrace {
+namespace {
+
+// Inputs of yet other kinds are interpreted, which costs less than a plan that is used once.
+constexpr std::size_t kPlanLimit = 64;
+
+void check_count(const Script& script, std::size_t given) {
+  if (given == script.inputs.size()) return;
+  throw_python(PyExc_TypeError, "the graph takes " + std::to_string(script.inputs.size()) + " inputs but " +
+                                    std::to_string(given) + " were given");
+}
+
+struct Executor {
+  Script script;
+  bool is_guarded;
+  // Only ever appended to, under the GIL, so a running call's plan stays where it is.
+  std::vector<std::unique_ptr<const Plan>> plans{};
+
+  // Null if the call must be interpreted.
+  const Plan* plan_for(std::span<PyObject* const> arguments) {
+    if (is_guarded && !plans.empty()) return plans.front().get();
+    const Modes modes = current_modes();
+    if (modes.intercepted) return nullptr;
+    for (const auto& plan : plans) {
+      if (plan->modes == modes && fits(script, *plan, arguments)) return plan.get();
+    }
+    if (plans.size() >= kPlanLimit) return nullptr;
+    auto plan = std::make_unique<const Plan>(make_plan(script, arguments));
+    return plans.emplace_back(std::move(plan)).get();
+  }
+};
+
+struct NativeCallable {
+  PyObject_HEAD vectorcallfunc vectorcall;
+  Executor* executor;
+  int operations;
+  int python_operations;
+  Py_ssize_t unplanned_calls;
+};
+
+NativeCallable& as_callable(PyObject* self) { return *reinterpret_cast<NativeCallable*>(self); }
+
+PyObject* call(PyObject* self, PyObject* const* args, std::size_t count, PyObject* keywords) {
+  return at_boundary([&] {
+    NativeCallable& callable = as_callable(self);
+    if (callable.executor == nullptr)
+      throw_python(PyExc_ReferenceError, "the graph has been garbage collected");
+    if (keywords != nullptr && PyTuple_GET_SIZE(keywords) > 0) {
+      throw_python(PyExc_TypeError, "the graph takes its inputs by position");
+    }
+    const std::span arguments(args, static_cast<std::size_t>(PyVectorcall_NARGS(count)));
+    const Script& script = callable.executor->script;
+    check_count(script, arguments.size());
+    const Plan* plan = callable.executor->plan_for(arguments);
+    RunResult result =
+        plan != nullptr ? run_plan(script, *plan, arguments) : RunResult{interpret(script, arguments), false};
+    if (!result.followed_plan) ++callable.unplanned_calls;
+    return std::move(result.value);
+  });
+}
+
+int traverse_argument(const Argument& argument, visitproc visit, void* arg) {
+  Py_VISIT(argument.constant.get());
+  for (const Argument& item : argument.items) {
+    if (const int status = traverse_argument(item, visit, arg)) return status;
+  }
+  return 0;
+}
+
+// The module, and functions that the graph calls, may well refer back to this callable.
+int traverse(PyObject* self, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(self));
+  const Executor* executor = as_callable(self).executor;
+  if (executor == nullptr) return 0;
+  Py_VISIT(executor->script.owner.get());
+  for (const Node& node : executor->script.graph.nodes()) {
+    Py_VISIT(node.target.get());
+    for (const Argument& argument : node.args) {
+      if (const int status = traverse_argument(argument, visit, arg)) return status;
+    }
+    for (const Keyword& keyword : node.kwargs) {
+      if (const int status = traverse_argument(keyword.value, visit, arg)) return status;
+    }
+  }
+  return 0;
+}
+
+int clear(PyObject* self) {
+  delete std::exchange(as_callable(self).executor, nullptr);
+  return 0;
+}
+
+void deallocate(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  PyObject_GC_UnTrack(self);
+  clear(self);
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+PyTypeObject* callable_type() {
+  static PyMemberDef members[] = {
+      {"__vectorcalloffset__", T_PYSSIZET, offsetof(NativeCallable, vectorcall), READONLY, nullptr},
+      {"operations", T_INT, offsetof(NativeCallable, operations), READONLY, "The graph's calls."},
+      {"python_operations", T_INT, offsetof(NativeCallable, python_operations), READONLY,
+       "Those that go through Python, for inputs like the examples."},
+      {"unplanned_calls", T_PYSSIZET, offsetof(NativeCallable, unplanned_calls), READONLY,
+       "How many calls had no plan or left it, and finished through Python."},
+      {}};
+  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+                                {Py_tp_clear, reinterpret_cast<void*>(clear)},
+                                {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
+                                {Py_tp_members, members},
+                                {}};
+  static PyType_Spec spec = {.name = "torchtrace._C.NativeGraph",
+                             .basicsize = sizeof(NativeCallable),
+                             .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
+                                      Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
+                             .slots = slots};
+  static PyTypeObject* const type = as_type(steal_or_throw(PyType_FromSpec(&spec)).release());
+  return type;
+}
+
+}  // namespace
+
+NativeGraph compile_native(const Graph& graph, PyObject* owner, std::span<PyObject* const> examples,
+                           bool guarded) {
+  auto executor = std::make_unique<Executor>(Executor{Script(graph, owner), guarded});
+  check_count(executor->script, examples.size());
+  const Plan* plan = executor->plan_for(examples);
+  const int operations = graph.operation_count();
+  const int python_operations = plan != nullptr ? plan->python_operations : operations;
+
+  Ref object = steal_or_throw(PyType_GenericAlloc(callable_type(), 0));
+  NativeCallable& callable = as_callable(object);
+  callable.vectorcall = call;
+  callable.executor = executor.release();
+  callable.operations = operations;
+  callable.python_operations = python_operations;
+  return {std::move(object), operations, python_operations};
+}
+
+}  // namespace torchtrace
