@@ -172,7 +172,12 @@ class Run {
     const int* slots = step.registers.data();
     for (const AtenCall& call : step.program->calls) {
       for (const Parameter& parameter : call.parameters) stack_.push_back(argument_for(parameter, slots));
-      call.op.callBoxed(stack_);
+      if (call.skipped_keys.empty()) {
+        call.op.callBoxed(stack_);
+      } else {
+        const c10::impl::ExcludeDispatchKeyGuard skip(call.skipped_keys);
+        call.op.callBoxed(stack_);
+      }
       std::size_t count = 0;
       const auto keep = [&](c10::IValue tensor) {
         const int slot = call.results.at(count++);

@@ -27,6 +27,8 @@ struct Parameter {
 struct AtenCall {
   c10::OperatorHandle op;
   std::vector<Parameter> parameters;
+  c10::DispatchKeySet
+      skipped_keys{};           // the binding turned these off around the call, as factories do autograd
   std::vector<int> results{};   // a slot for each tensor returned, lists flattened; -1 if it isn't wanted
   std::vector<int> released{};  // the slots that nothing later reads
 };

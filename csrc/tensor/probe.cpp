@@ -79,6 +79,7 @@ Probe::Probe(std::span<const at::Tensor> operands)
   c10::impl::tls_set_dispatch_key_included(kAboveAutograd, true);
   c10::impl::tls_set_dispatch_key_included(kBelowAutograd, true);
   modes_ = current_modes();
+  excluded_keys_ = c10::impl::tls_local_dispatch_key_set().excluded_;
 
   // Autograd, autocast and lazy conjugation call kernels of their own, which would then run twice.
   if (is_autocasting(modes_)) decomposed_.give_up();
@@ -121,7 +122,8 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
   const OperatorFacts& facts = *call.facts;
   called_custom_operator_ |= !facts.is_aten;
   checks_data_ |= facts.checks_data;
-  if (called_custom_operator_ || changed_modes()) as_called_.give_up();
+  const c10::DispatchKeySet skipped_keys = c10::impl::tls_local_dispatch_key_set().excluded_ - excluded_keys_;
+  if (called_custom_operator_ || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
   const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kAboveAutograd);
 
   return watching_for_failure([&] {
@@ -133,7 +135,7 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
     for (const int index : facts.written) for_each_tensor(call.args[index], refuse_if_real);
     if (call.op.hasTag(at::Tag::inplace_view)) for_each_tensor(call.args[0], refuse_if_real);
 
-    as_called_.begin(call);
+    as_called_.begin(call, skipped_keys);
     // torch.tensor() announces the real tensor that it has filled. From here on its data is in the way.
     if (facts.name == "lift_fresh" && !is_dataless(call.tensor(0))) {
       call.args[0] = make_dataless(plain_meta(call.tensor(0)));

@@ -54,6 +54,7 @@ class Probe {
   Probe* outer_;
   Modes outer_modes_;
   Modes modes_;
+  c10::DispatchKeySet excluded_keys_;
   bool were_hooks_off_;
   c10::impl::ForceDispatchKeyGuard outer_keys_;
   at::DisableRecordFunctionGuard no_profiling_;

@@ -131,12 +131,12 @@ int Recorder::define(const at::Tensor& tensor) {
   return program_.slot_count++;
 }
 
-void Recorder::begin(const OperatorCall& call) {
+void Recorder::begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys) {
   if (!is_faithful_) return;
   std::vector<Parameter> parameters;
   parameters.reserve(call.args.size());
   for (const c10::IValue& value : call.args) parameters.push_back(parameter_for(value, call));
-  program_.calls.push_back({call.op, std::move(parameters)});
+  program_.calls.push_back({call.op, std::move(parameters), skipped_keys});
 }
 
 void Recorder::end(const OperatorCall& call, const Stack& results) {

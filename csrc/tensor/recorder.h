@@ -15,7 +15,7 @@ class Recorder {
   // An operand that is a number is an undefined tensor here.
   Recorder(std::span<const at::Tensor> operands, bool is_above_autograd);
 
-  void begin(const OperatorCall& call);
+  void begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys = {});
   void end(const OperatorCall& call, const Stack& results);
   // Something happened that replaying the operators would not do.
   void give_up() { is_faithful_ = false; }
