@@ -279,13 +279,26 @@ class Planner {
   std::set<int> exposed_lists_;           // the cells of the lists that other code may have changed
 };
 
+// invoke_subgraph(body, identifier, *operands) can only be differentiated under AOTAutograd.
+void call_subgraph_directly(Node& node) {
+  static PyObject* const higher_order = imported("torch._ops", "HigherOrderOperator").release();
+  if (node.kind != Node::Kind::CallFunction ||
+      !PyObject_TypeCheck(node.target.get(), as_type(higher_order)) || node.args.size() < 2 ||
+      str_of(attribute(node.target, "__name__")) != "invoke_subgraph") {
+    return;
+  }
+  node.target = imported("operator", "call");
+  node.args.erase(node.args.begin() + 1);
+}
+
 }  // namespace
 
 Script::Script(Graph source, PyObject* module)
     : graph(std::move(source)), owner(Ref::create(module)), last_use(graph.size()) {
   std::iota(last_use.begin(), last_use.end(), 0);
   for (NodeId id = 0; id < graph.size() && output < 0; ++id) {
-    const Node& node = graph[id];
+    Node& node = graph[id];
+    call_subgraph_directly(node);
     for_each_use(node, [&](NodeId used) {
       if (used < 0 || used >= id)
         throw_python(PyExc_ValueError, "a node of the graph is used before it is defined");

@@ -232,6 +232,8 @@ bool fits(const Script& script, const Plan& plan, std::span<PyObject* const> arg
   for (std::size_t i = 0; i < arguments.size(); ++i) {
     const Place& place = plan.places[script.inputs[i]];
     if (place.kind == Kind::Number && !is_number_like(arguments[i], place)) return false;
+    // The plan would be right, but slower than one of its own.
+    if (place.kind == Kind::Object && is_plain_tensor(arguments[i]) && describe(arguments[i])) return false;
     if (place.kind == Kind::Tensor &&
         !(is_plain_tensor(arguments[i]) && matches(arguments[i], *expectation++->meta))) {
       return false;

@@ -127,6 +127,9 @@ class Experiment {
       if (std::ranges::any_of(probe.findings().written, is_own)) inference.written.push_back(i);
       std::optional<TensorMeta> now = describe(tensor);
       if (!now) refuse(target_.name + " turns its argument into an unusual tensor");
+      // Not every storage can grow, and an argument that is also read must keep its shape.
+      inference.effects.can_fail_on_data |=
+          now->sizes != operands_[i].tensor->sizes && !inference.written.empty();
       if (*now != *operands_[i].tensor) inference.changed.emplace_back(i, *std::move(now));
     }
     inference.effects.mutates = !inference.written.empty() || !inference.changed.empty();
@@ -159,6 +162,8 @@ bool can_fail_on_numbers(const Program& program, std::span<const Operand> operan
     const std::string name = facts_of(call.op)->name;
     const bool is_total = name == "add" || name == "sub" || name == "rsub" || name == "mul" ||
                           name == "true_divide" || (name == "div" && call.parameters.size() == 2);
+    if (name == "eq" || name == "ne" || name == "lt" || name == "le" || name == "gt" || name == "ge")
+      continue;
     for (const Parameter& parameter : call.parameters) {
       const bool is_number = parameter.slot >= 0 && parameter.slot < std::ssize(operands) &&
                              operands[parameter.slot].tensor == nullptr;

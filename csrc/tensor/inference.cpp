@@ -110,6 +110,8 @@ class Key {
     } else if (PySlice_Check(value)) {
       const auto* slice = reinterpret_cast<PySliceObject*>(value);
       for (PyObject* bound : {slice->start, slice->stop, slice->step}) add_value(bound);
+    } else if (is_numpy_number(value)) {
+      add_value(call_python(attribute(value, "item")));
     } else if (is_device(value)) {
       add(PyObject_Hash(value));  // a device's hash is its type and index, side by side
     } else {

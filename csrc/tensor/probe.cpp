@@ -16,6 +16,32 @@ namespace {
 
 thread_local Probe* active_probe = nullptr;
 
+// Two switches for the whole process, which stay thrown while any thread probes. Guarded by the GIL.
+class ProcessSwitches {
+ public:
+  void enter() {
+    if (probes_++ > 0) return;
+    // Otherwise a probe would use up the warnings that are given only once.
+    warned_always_ = c10::WarningUtils::get_warnAlways();
+    c10::WarningUtils::set_warnAlways(true);
+    // A finalizer that ran in the middle of a probe would have its tensor operations simulated.
+    collected_garbage_ = PyGC_Disable() != 0;
+  }
+
+  void leave() {
+    if (--probes_ > 0) return;
+    c10::WarningUtils::set_warnAlways(warned_always_);
+    if (collected_garbage_) PyGC_Enable();
+  }
+
+ private:
+  int probes_ = 0;
+  bool warned_always_ = false;
+  bool collected_garbage_ = false;
+};
+
+ProcessSwitches process_switches;
+
 // A kernel warns again when it really runs.
 struct IgnoreWarnings : c10::WarningHandler {
   void process(const c10::Warning& /*warning*/) override {}
@@ -36,6 +62,17 @@ OperatorCall pop_call(const c10::OperatorHandle& op, Stack& stack) {
 
 void push_results(Stack results, Stack& stack) {
   stack.insert(stack.end(), std::make_move_iterator(results.begin()), std::make_move_iterator(results.end()));
+}
+
+// torch.tensor() announces the real tensor that it has filled, which may be written next. And a parameter
+// that a function closes over must not become part of the probe's autograd graph.
+Stack with_stand_ins(const OperatorCall& call) {
+  return map_tensors(call.args, [&](const at::Tensor& tensor) {
+    if (is_dataless(tensor)) return tensor;
+    const std::optional<TensorMeta> meta = describe(tensor);
+    if (!meta) throw Refused(Refusal::Kind::Unsupported, "it uses an unusual tensor that was not passed in");
+    return meta->requires_grad || call.facts->name == "lift_fresh" ? make_dataless(*meta) : tensor;
+  });
 }
 
 // one_hot reads its indices only to check them, once it is told how many classes there are.
@@ -75,6 +112,7 @@ Probe::Probe(std::span<const at::Tensor> operands)
       outer_modes_(current_modes()),
       // Activation checkpointing, for one, would count the tensors that the probe saves for backward.
       were_hooks_off_(at::SavedTensorDefaultHooks::set_tracing(true)) {
+  process_switches.enter();
   at::autocast::set_autocast_cache_enabled(false);
   c10::impl::tls_set_dispatch_key_included(kAboveAutograd, true);
   c10::impl::tls_set_dispatch_key_included(kBelowAutograd, true);
@@ -94,6 +132,7 @@ Probe::Probe(std::span<const at::Tensor> operands)
 Probe::~Probe() {
   restore_modes(outer_modes_);
   at::SavedTensorDefaultHooks::set_tracing(were_hooks_off_);
+  process_switches.leave();
   active_probe = outer_;
 }
 
@@ -136,10 +175,7 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
     if (call.op.hasTag(at::Tag::inplace_view)) for_each_tensor(call.args[0], refuse_if_real);
 
     as_called_.begin(call, skipped_keys);
-    // torch.tensor() announces the real tensor that it has filled. From here on its data is in the way.
-    if (facts.name == "lift_fresh" && !is_dataless(call.tensor(0))) {
-      call.args[0] = make_dataless(plain_meta(call.tensor(0)));
-    }
+    call.args = with_stand_ins(call);
     std::optional<Stack> results = skip_range_check(call);
     if (results) {
       reached_kernels_ = true;
@@ -184,7 +220,8 @@ std::optional<Lowering> Probe::lower(std::span<const at::Tensor> operands,
   std::optional<Program> as_called = as_called_.finish(operands, results);
   if (!as_called) return std::nullopt;
   for (const AtenCall& call : as_called->calls) {
-    if (call.op.schema().name() == "aten::requires_grad_") decomposed_.give_up();
+    if (!call.skipped_keys.empty() || call.op.schema().name() == "aten::requires_grad_")
+      decomposed_.give_up();
   }
   return Lowering{*std::move(as_called), decomposed_.finish(operands, results)};
 }

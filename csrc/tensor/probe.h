@@ -58,8 +58,6 @@ class Probe {
   bool were_hooks_off_;
   c10::impl::ForceDispatchKeyGuard outer_keys_;
   at::DisableRecordFunctionGuard no_profiling_;
-  // Otherwise the probe would use up a warning that is given only once.
-  c10::WarningUtils::WarnAlways warn_always_;
 };
 
 }  // namespace torchtrace

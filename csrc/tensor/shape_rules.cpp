@@ -110,6 +110,15 @@ Results index_select(const OperatorCall& call) {
   return run_on_miniatures(call, {shape});
 }
 
+// (repeats, output_size) -> indices
+Results repeat_interleave(const OperatorCall& call) {
+  const at::Tensor& repeats = call.tensor(0);
+  const std::int64_t size = call.args[1].toInt();
+  const bool is_index = repeats.scalar_type() == c10::kLong || repeats.scalar_type() == c10::kInt;
+  if (!is_index || repeats.dim() != 1 || repeats.numel() == 0 || size < 0) return std::nullopt;
+  return Stack{make_dataless({size}, repeats.scalar_type(), repeats.device(), c10::MemoryFormat::Contiguous)};
+}
+
 // (input, normalized_shape, weight, bias, eps) -> (output, mean, rstd)
 Results layer_norm(const OperatorCall& call) {
   const Shape shape = shape_of(call.tensor(0));
@@ -317,6 +326,7 @@ constexpr ShapeRule kShapeRules[] = {
     {"reflection_pad1d", pad},
     {"reflection_pad2d", pad},
     {"reflection_pad3d", pad},
+    {"repeat_interleave", repeat_interleave},
     {"replication_pad1d", pad},
     {"replication_pad2d", pad},
     {"replication_pad3d", pad},

@@ -84,13 +84,15 @@ Stack written_arguments(const OperatorCall& call) {
   return written;
 }
 
-// Meta functions leave it to the kernel to reject a dtype, and every kernel takes these.
+// Meta functions leave it to the kernel to reject a dtype or a mix of devices. Every kernel takes these.
 bool has_only_common_dtypes(const OperatorCall& call) {
-  std::optional<c10::ScalarType> common;
+  const at::Tensor* first = nullptr;
   return !any_tensor(call.args, [&](const at::Tensor& tensor) {
     if (is_wrapped_number(tensor)) return false;
-    if (!common) common = tensor.scalar_type();
-    return tensor.scalar_type() != *common || (*common != c10::kFloat && *common != c10::kDouble);
+    if (first == nullptr) first = &tensor;
+    const c10::ScalarType dtype = tensor.scalar_type();
+    return (dtype != c10::kFloat && dtype != c10::kDouble) || dtype != first->scalar_type() ||
+           tensor.device() != first->device();
   });
 }
 
@@ -289,7 +291,13 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
   }
   if (size > kAffordable)
     refuse(Refusal::Kind::Unsupported, call, "has no shape rule and is too large to try");
-  return run_on_scratch(call);
+  try {
+    return run_on_scratch(call);
+  } catch (const c10::Error&) {
+    if (!facts.checks_data) throw;
+    refuse(Refusal::Kind::Unsupported, call,
+           "rejects its arguments, or the values that were made up for them");
+  }
 }
 
 }  // namespace torchtrace

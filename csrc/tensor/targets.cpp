@@ -104,6 +104,12 @@ bool needs_real_tensor(const Node& call, const Target& target) {
   return target.kind != Target::Kind::Foreign && is_listed(kNeedRealTensor, target.name);
 }
 
+bool is_numpy_number(PyObject* object) {
+  constexpr std::string_view kTypes[] = {"numpy.float32", "numpy.float64", "numpy.int32", "numpy.int64"};
+  return !PyType_HasFeature(Py_TYPE(object), Py_TPFLAGS_HEAPTYPE) &&
+         is_listed(kTypes, Py_TYPE(object)->tp_name);
+}
+
 bool is_plain_constant(PyObject* object) {
   static const auto torch_types = [] {
     std::vector<PyObject*> types;
@@ -126,6 +132,7 @@ bool is_plain_constant(PyObject* object) {
     return is_plain_constant(slice->start) && is_plain_constant(slice->stop) &&
            is_plain_constant(slice->step);
   }
+  if (is_numpy_number(object)) return true;
   // These three also stand for dtypes.
   if (object == as_object(&PyFloat_Type) || object == as_object(&PyLong_Type) ||
       object == as_object(&PyBool_Type)) {

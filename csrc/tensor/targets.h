@@ -29,6 +29,7 @@ bool is_question(const Target& target);
 // Whether it would do harm, or answer wrongly, on a tensor that only has the right TensorMeta.
 bool needs_real_tensor(const Node& call, const Target& target);
 
+bool is_numpy_number(PyObject* object);
 // Whether the object is immutable, and either means nothing but its value or is one of a fixed few.
 bool is_plain_constant(PyObject* object);
 
