@@ -1,6 +1,6 @@
 #include "tensor/tensors.h"
 
-#include <ATen/ops/_unsafe_view_ops.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/python_variable.h>
 
@@ -161,7 +161,7 @@ at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, std::int64_
     // This operation gives a history without reading data, and autograd doesn't count it as a view.
     const c10::impl::ForceDispatchKeyGuard only_autograd(c10::default_included_set,
                                                          c10::default_excluded_set);
-    tensor = at::_ops::_unsafe_view::call(tensor, tensor.sym_sizes());
+    tensor = at::_unsafe_view(tensor, meta.sizes);
     tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, offset);
   }
   if (meta.is_conj) tensor._set_conj(true);
