@@ -4,6 +4,8 @@
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 
+#include <algorithm>
+#include <array>
 #include <utility>
 
 #include "tensor/autocast.h"
@@ -62,6 +64,14 @@ OperatorCall pop_call(const c10::OperatorHandle& op, Stack& stack) {
 
 void push_results(Stack results, Stack& stack) {
   stack.insert(stack.end(), std::make_move_iterator(results.begin()), std::make_move_iterator(results.end()));
+}
+
+bool names_current_device(const OperatorCall& call) {
+  return std::ranges::any_of(call.args, [](const c10::IValue& value) {
+    if (!value.isDevice()) return false;
+    const c10::Device device = value.toDevice();
+    return !device.has_index() && !device.is_cpu() && !device.is_meta();
+  });
 }
 
 // torch.tensor() announces the real tensor that it has filled, which may be written next. And a parameter
@@ -159,10 +169,11 @@ Stack Probe::watching_for_failure(Run run) {
 
 Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
   const OperatorFacts& facts = *call.facts;
-  called_custom_operator_ |= !facts.is_aten;
+  is_repeatable_ &= facts.is_aten && !names_current_device(call);
+  if (!is_repeatable_) decomposed_.give_up();
   checks_data_ |= facts.checks_data;
   const c10::DispatchKeySet skipped_keys = c10::impl::tls_local_dispatch_key_set().excluded_ - excluded_keys_;
-  if (called_custom_operator_ || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
+  if (!facts.is_aten || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
   const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kAboveAutograd);
 
   return watching_for_failure([&] {

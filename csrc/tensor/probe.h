@@ -29,7 +29,8 @@ class Probe {
   bool reached_kernels() const { return reached_kernels_; }
   // Whether an operator that was called directly can fail for some values or storage offsets.
   bool checks_data() const { return checks_data_; }
-  bool called_custom_operator() const { return called_custom_operator_; }
+  // False if the answer may change: a custom operator can be redefined, and "cuda" can come to mean another.
+  bool is_repeatable() const { return is_repeatable_; }
   bool changed_modes() const { return current_modes() != modes_; }
 
   std::optional<Lowering> lower(std::span<const at::Tensor> operands, std::span<const at::Tensor> results);
@@ -49,7 +50,7 @@ class Probe {
   int kernel_depth_ = 0;
   bool reached_kernels_ = false;
   bool checks_data_ = false;
-  bool called_custom_operator_ = false;
+  bool is_repeatable_ = true;
 
   Probe* outer_;
   Modes outer_modes_;

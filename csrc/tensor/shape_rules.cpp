@@ -110,6 +110,20 @@ Results index_select(const OperatorCall& call) {
   return run_on_miniatures(call, {shape});
 }
 
+// (left, right, offsets, bias, out_dtype). Only for rows that are dealt out to a stack of matrices.
+Results grouped_mm(const OperatorCall& call) {
+  constexpr std::int64_t kRowAlignment = 16;  // bytes; the kernels pad other rows, or reject them
+  const at::Tensor& left = call.tensor(0);
+  const at::Tensor& right = call.tensor(1);
+  if (left.dim() != 2 || right.dim() != 3 || !is_given(call.args[2]) || !call.args[4].isNone() ||
+      left.size(1) != right.size(1) || left.scalar_type() != right.scalar_type() ||
+      right.size(2) * left.element_size() % kRowAlignment != 0) {
+    return std::nullopt;
+  }
+  return Stack{make_dataless({left.size(0), right.size(2)}, left.scalar_type(), left.device(),
+                             c10::MemoryFormat::Contiguous)};
+}
+
 // (repeats, output_size) -> indices
 Results repeat_interleave(const OperatorCall& call) {
   const at::Tensor& repeats = call.tensor(0);
@@ -300,6 +314,7 @@ struct ShapeRule {
 constexpr ShapeRule kShapeRules[] = {
     {"_adaptive_avg_pool2d", adaptive_pool},
     {"_adaptive_avg_pool3d", adaptive_pool},
+    {"_grouped_mm", grouped_mm},
     {"_logcumsumexp", same_shape},
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
     {"_weight_norm_interface", weight_norm},
@@ -344,7 +359,11 @@ std::optional<Stack> apply_shape_rule(const OperatorCall& call) {
   for (const ShapeRule& rule : kShapeRules) {
     if (rule.name == facts.name && rule.form == facts.form) return rule.apply(call);
   }
-  return facts.is_elementwise ? elementwise(call) : std::nullopt;
+  return std::nullopt;
+}
+
+std::optional<Stack> apply_elementwise_rule(const OperatorCall& call) {
+  return call.facts->is_elementwise ? elementwise(call) : std::nullopt;
 }
 
 std::optional<Stack> allocate_dataless(const OperatorCall& call) {

@@ -9,6 +9,8 @@ namespace torchtrace {
 
 // Nothing if there is no rule, or if the arguments are unusual or invalid: the real kernel judges those.
 std::optional<Stack> apply_shape_rule(const OperatorCall& call);
+// The same, by the one rule that all elementwise operators share.
+std::optional<Stack> apply_elementwise_rule(const OperatorCall& call);
 
 // For empty and empty_strided, through which kernels make their results; nothing for other operators.
 std::optional<Stack> allocate_dataless(const OperatorCall& call);

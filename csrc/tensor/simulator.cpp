@@ -165,11 +165,7 @@ Stack Simulator::compute(const OperatorCall& call) {
   if (has_dynamic_shape(call)) {
     refuse(Refusal::Kind::DataDependentShape, call, "returns a shape that depends on a tensor's values");
   }
-  if (std::optional<Stack> tensor = allocate_dataless(call)) {
-    findings_.used_current_device |=
-        !call.device().has_index() && tensor->front().toTensor().device().has_index();
-    return *std::move(tensor);
-  }
+  if (std::optional<Stack> tensor = allocate_dataless(call)) return *std::move(tensor);
   if (facts.form == Form::View) return run_own_kernel(call);
   if (is_on_meta_device(call)) {
     const c10::impl::ExcludeDispatchKeyGuard real_kernels(kProbeKeys);
@@ -185,7 +181,7 @@ Stack Simulator::run_fake_implementation(const OperatorCall& call) {
     refuse(Refusal::Kind::Unsupported, call, "has no fake implementation");
   }
   if (!returns_only_tensors(call)) refuse(Refusal::Kind::Unsupported, call, "returns more than tensors");
-  findings_.ran_custom_operator = true;
+
   findings_.effects.is_random = true;
   findings_.effects.can_fail_on_data = true;
   Stack results = call.args;
@@ -264,15 +260,12 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
   // Made-up indices or masks could fail where the real ones don't, and the result is known anyway.
   if (facts.form == Form::InPlace && facts.checks_data) return call.written_results();
 
-  const bool calls_other_operators = facts.delegates || !has_device_kernel(call);
-  const bool rule_comes_first = !calls_other_operators || facts.name == "convolution" || facts.name == "copy";
-  const auto by_rule = [&] {
-    std::optional<Stack> results = apply_shape_rule(call);
-    findings_.has_estimates |= results && facts.form != Form::InPlace;
+  const auto estimated = [&](Stack results) {
+    findings_.has_estimates |= facts.form != Form::InPlace;
     return results;
   };
-  if (std::optional<Stack> results = rule_comes_first ? by_rule() : std::nullopt) return *std::move(results);
-  if (calls_other_operators) {
+  if (std::optional<Stack> results = apply_shape_rule(call)) return estimated(*std::move(results));
+  if (facts.delegates || !has_device_kernel(call)) {
     try {
       return without_data(call, run_own_kernel(call));
     } catch (const Refused&) {
@@ -282,7 +275,7 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
       if (error.msg().find(kDataNeeded) == std::string::npos) throw;
     }
   }
-  if (std::optional<Stack> results = rule_comes_first ? std::nullopt : by_rule()) return *std::move(results);
+  if (std::optional<Stack> results = apply_elementwise_rule(call)) return estimated(*std::move(results));
 
   const std::int64_t size = footprint(call);
   if (facts.form == Form::InPlace && size > kSmall) {

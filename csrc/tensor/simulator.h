@@ -17,8 +17,6 @@ class Simulator {
     std::vector<c10::Storage> written;
     // Whether a layout came from anything but PyTorch's own code run at the real sizes.
     bool has_estimates = false;
-    bool ran_custom_operator = false;
-    bool used_current_device = false;
   };
 
   // Throws Refused, or what the kernel would throw. The operators that kernels call come back here.
