@@ -33,7 +33,7 @@ constexpr std::string_view kDynamicShape[] = {
 constexpr std::string_view kCheckingData[] = {
     "_assert*", "_cholesky*", "_ctc_loss", "_embedding_bag*", "_functional_assert*", "_histogramdd*",
     "_grouped_mm", "_index_put_impl", "_linalg_check_errors", "_linalg_eig*", "_linalg_svd", "_unsafe_index*",
-    "_unsafe_masked_index*", "as_strided", "binary_cross_entropy", "binomial", "cholesky*", "embedding*",
+    "_unsafe_masked_index*", "as_strided*", "binary_cross_entropy", "binomial", "cholesky*", "embedding*",
     "fake_quantize*", "fractional_max_pool*", "gather", "histc", "histogram", "index*", "linalg_eig*",
     "linalg_ldl_solve", "linalg_lu_solve", "linalg_pinv", "lu_unpack", "masked_scatter", "max_unpool*",
     "multi_margin_loss", "multilabel_margin_loss*", "multinomial", "nll_loss*", "one_hot", "poisson", "put",

@@ -11,7 +11,7 @@
 #include "tensor/autocast.h"
 #include "tensor/dataless.h"
 #include "tensor/probe_keys.h"
-#include "tensor/scratch.h"
+#include "tensor/shape_rules.h"
 
 namespace torchtrace {
 namespace {
@@ -83,16 +83,6 @@ Stack with_stand_ins(const OperatorCall& call) {
     if (!meta) throw Refused(Refusal::Kind::Unsupported, "it uses an unusual tensor that was not passed in");
     return meta->requires_grad || call.facts->name == "lift_fresh" ? make_dataless(*meta) : tensor;
   });
-}
-
-// one_hot reads its indices only to check them, once it is told how many classes there are.
-std::optional<Stack> skip_range_check(const OperatorCall& call) {
-  if (call.facts->name != "one_hot" || call.args[1].toInt() <= 0) return std::nullopt;
-  const at::Tensor& indices = call.tensor(0);
-  if (indices.scalar_type() != c10::kLong) return std::nullopt;
-  Shape shape = indices.sizes().vec();
-  shape.push_back(call.args[1].toInt());
-  return Stack{make_dataless(shape, c10::kLong, indices.device(), c10::MemoryFormat::Contiguous)};
 }
 
 }  // namespace
@@ -187,7 +177,7 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
 
     as_called_.begin(call, skipped_keys);
     call.args = with_stand_ins(call);
-    std::optional<Stack> results = skip_range_check(call);
+    std::optional<Stack> results = apply_composite_rule(call);
     if (results) {
       reached_kernels_ = true;
       decomposed_.give_up();

@@ -21,7 +21,7 @@ Stack run_on_scratch(const OperatorCall& call);
 // the real sizes of the results. Nothing if the kernel throws or its layout can't be scaled back up.
 std::optional<Stack> run_on_miniatures(const OperatorCall& call, const std::vector<Shape>& shapes);
 
-// Whether the kernel accepts these dtypes, tried with one element in each tensor.
+// Whether the kernel accepts these dtypes and options, tried with one element in each tensor.
 bool runs_on_single_elements(const OperatorCall& call);
 
 // Gives an out= argument the layout of the result that it is to hold, unless it has the right sizes.

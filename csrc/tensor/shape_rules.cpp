@@ -5,6 +5,7 @@
 
 #include <ATen/native/ConvUtils.h>
 #include <c10/core/DefaultDtype.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
@@ -122,6 +123,13 @@ Results grouped_mm(const OperatorCall& call) {
   }
   return Stack{make_dataless({left.size(0), right.size(2)}, left.scalar_type(), left.device(),
                              c10::MemoryFormat::Contiguous)};
+}
+
+// The number of rows in the table, which can be huge, decides nothing about the results.
+Results embedding_bag(const OperatorCall& call) {
+  const at::Tensor& table = call.tensor(0);
+  if (table.dim() != 2 || table.size(0) <= 2) return std::nullopt;
+  return run_on_scratch(with_argument(call, 0, table.slice(0, 0, 2)));
 }
 
 // (repeats, output_size) -> indices
@@ -305,6 +313,26 @@ Results arange(const OperatorCall& call) {
   return fill_out(call, with_argument(call, 1, start + 2 * step), {(length + step - 1) / step});
 }
 
+// Once it is told how many classes there are, it reads its indices only to check them.
+Results one_hot(const OperatorCall& call) {
+  const at::Tensor& indices = call.tensor(0);
+  if (call.args[1].toInt() <= 0 || indices.scalar_type() != c10::kLong) return std::nullopt;
+  Shape shape = shape_of(indices);
+  shape.push_back(call.args[1].toInt());
+  return Stack{make_dataless(shape, c10::kLong, indices.device(), c10::MemoryFormat::Contiguous)};
+}
+
+// On the CPU it has a shortcut for when nobody will need the indices.
+Results max_pool1d(const OperatorCall& call) {
+  const at::Tensor& input = call.tensor(0);
+  const bool needs_indices = input.requires_grad() && c10::GradMode::is_enabled();
+  if (needs_indices || !input.is_cpu() || !input.is_floating_point()) return std::nullopt;
+  Stack stack = call.args;
+  c10::Dispatcher::singleton().findSchemaOrThrow("aten::max_pool1d_with_indices", "").callBoxed(stack);
+  return Stack{make_dataless(stack[0].toTensor().sizes(), input.scalar_type(), input.device(),
+                             c10::MemoryFormat::Contiguous)};
+}
+
 struct ShapeRule {
   std::string_view name;
   Results (*apply)(const OperatorCall&);
@@ -314,6 +342,8 @@ struct ShapeRule {
 constexpr ShapeRule kShapeRules[] = {
     {"_adaptive_avg_pool2d", adaptive_pool},
     {"_adaptive_avg_pool3d", adaptive_pool},
+    {"_embedding_bag", embedding_bag},
+    {"_embedding_bag_forward_only", embedding_bag},
     {"_grouped_mm", grouped_mm},
     {"_logcumsumexp", same_shape},
     {"_scaled_dot_product_flash_attention_for_cpu", attention},
@@ -364,6 +394,11 @@ std::optional<Stack> apply_shape_rule(const OperatorCall& call) {
 
 std::optional<Stack> apply_elementwise_rule(const OperatorCall& call) {
   return call.facts->is_elementwise ? elementwise(call) : std::nullopt;
+}
+
+std::optional<Stack> apply_composite_rule(const OperatorCall& call) {
+  if (call.facts->name == "one_hot") return one_hot(call);
+  return call.facts->name == "max_pool1d" ? max_pool1d(call) : std::nullopt;
 }
 
 std::optional<Stack> allocate_dataless(const OperatorCall& call) {

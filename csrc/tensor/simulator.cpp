@@ -84,8 +84,9 @@ Stack written_arguments(const OperatorCall& call) {
   return written;
 }
 
-// Meta functions leave it to the kernel to reject a dtype or a mix of devices. Every kernel takes these.
-bool has_only_common_dtypes(const OperatorCall& call) {
+// Meta functions leave it to the kernel to reject a dtype, a mix of devices or the name of a variant.
+bool suits_every_kernel(const OperatorCall& call) {
+  if (std::ranges::any_of(call.args, &c10::IValue::isString)) return false;
   const at::Tensor* first = nullptr;
   return !any_tensor(call.args, [&](const at::Tensor& tensor) {
     if (is_wrapped_number(tensor)) return false;
@@ -249,7 +250,7 @@ std::optional<Stack> Simulator::run_structured(const OperatorCall& call) {
   } else {
     return std::nullopt;
   }
-  if (facts.checks_data || has_only_common_dtypes(call) || runs_on_single_elements(call)) return results;
+  if (facts.checks_data || suits_every_kernel(call) || runs_on_single_elements(call)) return results;
   if (footprint(call) <= kSmall) return run_on_scratch(call);
   findings_.effects.can_fail_on_data = true;
   return results;

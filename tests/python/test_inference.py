@@ -297,6 +297,8 @@ def test_huge_tensors_cost_nothing():
         (torch.flip, image, (0,)),
         (torch.abs, image),
         (torch.max, image),
+        (F.embedding_bag, ints(2, 3), torch.ones(()).expand(10**9, 64)),
+        (F.max_pool1d, image[0], 2),
         (torch.eye, 10**6),
         (torch.arange, 10**12),
     ]

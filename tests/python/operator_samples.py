@@ -1,0 +1,204 @@
+"""Compares torchtrace with eager on the samples of PyTorch's operator database, and prints JSON.
+
+    python tests/python/operator_samples.py traced --samples 3 --only add linalg.inv
+
+It is a program of its own because importing the database freezes `torch.backends` for the whole process.
+"""
+
+import argparse
+import contextlib
+import itertools
+import json
+import warnings
+
+import torch
+from graphs import describe, graph_of
+from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+import torchtrace
+from torchtrace import _C
+
+MODES = {"inference": torch.inference_mode, "autocast": lambda: torch.autocast("cpu")}
+VARIANTS = ["traced", "plain", "strided", "gradients", "integers", "in_place", "out", *MODES]
+
+
+class NotCapturedError(Exception):
+    pass
+
+
+def tensors_in(value):
+    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, torch.Tensor)]
+
+
+def copy_of(arguments):
+    """With the same strides, offsets and repeated tensors."""
+    copies = {}
+
+    def copy(tensor):
+        if id(tensor) not in copies:
+            memory = tensor.untyped_storage().clone()
+            fresh = tensor.new_empty(0).set_(memory, tensor.storage_offset(), tensor.shape, tensor.stride())
+            copies[id(tensor)] = fresh.requires_grad_(tensor.requires_grad)
+        return copies[id(tensor)]
+
+    def walk(value):
+        if type(value) in (tuple, list):
+            return type(value)(map(walk, value))
+        if isinstance(value, dict):
+            return {key: walk(item) for key, item in value.items()}
+        return copy(value) if isinstance(value, torch.Tensor) else value
+
+    return walk(arguments)
+
+
+def restrided(tensor):
+    if tensor.dim() == 4:
+        return tensor.contiguous(memory_format=torch.channels_last)
+    return tensor.transpose(0, -1).contiguous().transpose(0, -1) if tensor.dim() > 1 else tensor
+
+
+def layouts(value):
+    """When this is traced, it returns what the trace believed."""
+    if isinstance(value, torch.Tensor):
+        return value.shape, value.stride(), value.dtype
+    if isinstance(value, (tuple, list)):
+        return [layouts(item) for item in value]
+    return None
+
+
+def aliasing(results, inputs):
+    """For each tensor: whether it is an input, and whether it shares the memory of one."""
+    storages = {tensor.untyped_storage()._cdata for tensor in inputs}
+    return [
+        (any(result is tensor for tensor in inputs), result.untyped_storage()._cdata in storages)
+        for result in tensors_in(results)
+    ]
+
+
+def inferred_aliasing(outcome):
+    if isinstance(outcome, dict):
+        return [(outcome["same_as"] >= 0, outcome["view_of"] >= 0)]
+    return [pair for item in outcome for pair in inferred_aliasing(item)] if isinstance(outcome, list) else []
+
+
+def run_traced(target, args, kwargs, expected):
+    def call(*args, **kwargs):
+        result = target(*args, **kwargs)
+        return result, layouts(result)
+
+    torchtrace.reset()
+    try:
+        result, believed = torchtrace.optimize("native", nopython=True, dynamic=False)(call)(*args, **kwargs)
+    except torchtrace.GraphBreakError as error:
+        raise NotCapturedError(str(error)) from None
+    assert believed == layouts(expected.result), f"believed {believed}, not {layouts(expected.result)}"
+    return result
+
+
+def run_inferred(target, args, kwargs, expected):
+    module, inputs = graph_of(target, *args, **kwargs)
+    inferred = _C._infer(module, inputs)
+    if inferred["refusal"]:
+        raise NotCapturedError(inferred["message"])
+    believed, real = describe(inferred["outcome"]), describe(expected.result)
+    assert believed == real, f"believed {believed}, not {real}"
+    assert inferred_aliasing(inferred["outcome"]) == expected.aliasing, "believed other aliasing"
+    return _C.native_backend(module, inputs)(*inputs)
+
+
+class Observation:
+    """All that a call returned and did, on its own copy of the arguments."""
+
+    def __init__(self, run, args, kwargs):
+        args, kwargs = copy_of((args, kwargs))
+        self.inputs = tensors_in((args, kwargs))
+        torch.manual_seed(0)
+        self.result = run(args, kwargs)
+        self.next_random = torch.rand(())
+        is_strided = all(tensor.layout == torch.strided for tensor in tensors_in(self.result))
+        self.aliasing = aliasing(self.result, self.inputs) if is_strided else None
+
+
+def compare(op, target, args, kwargs, runner):
+    try:
+        expected = Observation(lambda args, kwargs: target(*args, **kwargs), args, kwargs)
+    except (AssertionError, RuntimeError, TypeError, ValueError, IndexError):
+        return False  # not a valid call in this variant, or on this machine
+    actual = Observation(lambda args, kwargs: runner(target, args, kwargs, expected), args, kwargs)
+    assert describe(actual.result) == describe(expected.result), "returned other metadata or constants"
+    assert actual.aliasing == expected.aliasing, "returned other aliases"
+    assert actual.next_random == expected.next_random, "drew other random numbers"
+    histories = [[type(tensor.grad_fn) for tensor in tensors_in(side.result)] for side in (actual, expected)]
+    assert histories[0] == histories[1], "returned another history"
+    if "empty" not in op.name and "resize" not in op.name:  # those return uninitialized memory
+        values = [tensors_in((side.result, side.inputs)) for side in (actual, expected)]
+        torch.testing.assert_close(*values, rtol=0, atol=0, equal_nan=True)
+    return True
+
+
+def calls_of(op, variant, count):
+    dtype = torch.int64 if variant == "integers" else torch.float32
+    target = op.inplace_variant if variant == "in_place" else op.op
+    if (
+        target is None
+        or dtype not in op.supported_dtypes("cpu")
+        or (variant == "out" and not op.supports_out)
+    ):
+        return
+    torch.manual_seed(0)
+    requires_grad = variant == "gradients" and op.supports_autograd
+    samples = list(
+        itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=requires_grad), count and 12 * count)
+    )
+    for sample in samples[:: max(1, len(samples) // count) if count else 1]:
+        args, kwargs = (sample.input, *sample.args), sample.kwargs
+        if any(tensor.layout != torch.strided for tensor in tensors_in((args, kwargs))):
+            continue
+        if variant == "strided":
+            args = tuple(restrided(arg) if isinstance(arg, torch.Tensor) else arg for arg in args)
+        if variant == "out":
+            result = target(*args, **kwargs)
+            result = tuple(result) if isinstance(result, tuple) else result
+            kwargs = {**kwargs, "out": tree_map_only(torch.Tensor, lambda t: t.new_empty(0), result)}
+        yield target, args, kwargs
+
+
+def survey(variant, operators, count):
+    report = {"operators": 0, "samples": 0, "not_captured": {}, "wrong": {}}
+    runner = run_traced if variant == "traced" else run_inferred
+    for op in operators:
+        samples = 0
+        for target, args, kwargs in calls_of(op, variant, count):
+            was_valid = True
+            try:
+                with MODES.get(variant, contextlib.nullcontext)():
+                    was_valid = compare(op, target, args, kwargs, runner)
+            except NotCapturedError as error:
+                report["not_captured"][op.full_name] = str(error).strip().splitlines()[0]
+            except Exception as error:
+                report["wrong"][op.full_name] = f"{type(error).__name__}: {error}"
+            samples += was_valid
+        report["operators"] += samples > 0
+        report["samples"] += samples
+    return report
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("variants", nargs="+", choices=VARIANTS)
+    parser.add_argument("--samples", type=int, help="about this many for each operator, instead of all")
+    parser.add_argument("--only", nargs="+", metavar="OPERATOR")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    operators = [op for op in op_db if not options.only or op.full_name in options.only]
+    print(
+        json.dumps(
+            {variant: survey(variant, operators, options.samples) for variant in options.variants}, indent=1
+        )
+    )
+
+
+if __name__ == "__main__":
+    main()
