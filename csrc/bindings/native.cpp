@@ -44,6 +44,7 @@ Ref to_python(const Outcome& outcome) {
                       {"view_of", make_int(outcome.view_of)}});
   }
   std::vector<Ref> items;
+  items.reserve(outcome.items.size());
   for (const Outcome& item : outcome.items) items.push_back(to_python(item));
   return make_list(items);
 }
@@ -56,6 +57,8 @@ Ref to_python(const Inference& inference) {
   }
   std::vector<Ref> written;
   std::vector<Ref> changed;
+  written.reserve(inference.written.size());
+  changed.reserve(inference.changed.size());
   for (const int operand : inference.written) written.push_back(make_int(operand));
   for (const auto& [operand, meta] : inference.changed) {
     changed.push_back(make_tuple({make_int(operand), make_str(to_string(meta))}));

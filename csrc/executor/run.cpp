@@ -92,7 +92,10 @@ class Run {
         bool is_on_course = true;
         run_as_binding([&] {
           const WithoutGil released;
-          while (step != end && step->program != nullptr && (is_on_course = run_natively(*step))) ++step;
+          for (; step != end && step->program != nullptr; ++step) {
+            is_on_course = run_natively(*step);
+            if (!is_on_course) break;
+          }
         });
         if (!is_on_course) return abandon_after(step->node, value_of(step->node));
       } else {

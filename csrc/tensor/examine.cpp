@@ -23,8 +23,6 @@ bool is_sequence(PyObject* object) {
 }
 
 Refusal refusal_for(const PythonError& error) {
-  // An interrupt is not the call's doing.
-  if (!error.matches(PyExc_Exception)) throw error;
   const std::string message = error.what();
   if (message.find(kDataNeeded) != std::string::npos)
     return {Refusal::Kind::ReadsData, std::string(kDataNeeded)};
@@ -60,8 +58,9 @@ class Experiment {
 
     const bool is_foreign = target_.kind == Target::Kind::Foreign;
     const bool has_tensors = std::ranges::any_of(tensors_, &at::Tensor::defined);
-    if (!is_foreign && has_tensors && results_.empty() && !probe.reached_kernels() && !is_question(target_)) {
-      refuse(target_.name + " reads or changes more of a tensor than its metadata");
+    const bool is_understood = is_question(target_) || (target_.is_python_builtin && !has_tensors);
+    if (!is_foreign && results_.empty() && !probe.reached_kernels() && !is_understood) {
+      refuse(target_.name + " reads or changes more than a tensor's metadata");
     }
     inference.runs_kernels =
         is_foreign || probe.reached_kernels() || !inference.changed.empty() || made_tensor_;
@@ -240,6 +239,8 @@ Examination examine(const Node& call, const Target& target, std::span<const Oper
   } catch (const Refused& refused) {
     refusal = {refused.kind, refused.what()};
   } catch (const PythonError& error) {
+    // An interrupt is not the call's doing.
+    if (!error.matches(PyExc_Exception)) throw;
     refusal = refusal_for(error);
   } catch (const c10::Error& error) {
     refusal = {Refusal::Kind::Unsupported, error.msg()};

@@ -11,13 +11,13 @@ namespace {
 
 // clang-format off
 constexpr std::string_view kQuestions[] = {
-    "__len__", "can_cast", "dense_dim", "device", "dim", "dim_order", "dtype", "element_size", "get_device",
-    "is_complex", "is_conj", "is_contiguous", "is_cpu", "is_cuda", "is_floating_point", "is_inference",
-    "is_ipu", "is_leaf", "is_maia", "is_meta", "is_mkldnn", "is_mps", "is_mtia", "is_neg", "is_nested",
-    "is_quantized", "is_same_size", "is_signed", "is_sparse", "is_sparse_csr", "is_vulkan", "is_xla",
-    "is_xpu", "itemsize", "layout", "len", "nbytes", "ndim", "ndimension", "nelement", "numel",
-    "promote_types", "requires_grad", "result_type", "shape", "size", "sparse_dim", "stride", "sym_numel",
-    "sym_size", "sym_stride", "type"};
+    "__len__", "broadcast_shapes", "can_cast", "dense_dim", "device", "dim", "dim_order", "dtype",
+    "element_size", "get_device", "is_complex", "is_conj", "is_contiguous", "is_cpu", "is_cuda",
+    "is_floating_point", "is_inference", "is_ipu", "is_leaf", "is_maia", "is_meta", "is_mkldnn", "is_mps",
+    "is_mtia", "is_neg", "is_nested", "is_quantized", "is_same_size", "is_signed", "is_sparse",
+    "is_sparse_csr", "is_vulkan", "is_xla", "is_xpu", "itemsize", "layout", "len", "nbytes", "ndim",
+    "ndimension", "nelement", "numel", "promote_types", "requires_grad", "result_type", "shape", "size",
+    "sparse_dim", "stride", "sym_numel", "sym_size", "sym_stride", "type"};
 
 constexpr std::string_view kViewAttributes[] = {"H", "T", "data", "imag", "mH", "mT", "real"};
 
@@ -28,7 +28,7 @@ constexpr std::string_view kTensorFunctionModules[] = {
     "torch._jit_internal", "torch._tensor", "torch.functional", "torch.nn.functional"};
 
 constexpr std::string_view kBindingModules[] = {
-    "_operator", "torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special"};
+    "torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special"};
 // clang-format on
 
 bool is_listed(std::span<const std::string_view> table, std::string_view name) {
@@ -50,6 +50,12 @@ bool reads_attribute(const Node& call) {
          call.args[1].kind == Argument::Kind::Constant && PyUnicode_Check(call.args[1].constant.get());
 }
 
+bool is_python_builtin(PyObject* callable, const std::string& name) {
+  const std::string module = PyCFunction_Check(callable) ? text_attribute(callable, "__module__") : "";
+  if (module == "builtins") return name == "abs" || name == "len" || name == "pow";
+  return module == "_operator" && name != "call";
+}
+
 bool is_binding(PyObject* callable, const std::string& name) {
   static PyObject* const tensor_base = imported("torch._C", "TensorBase").release();
   static PyObject* const functions = imported("torch._C", "_VariableFunctions").release();
@@ -61,10 +67,8 @@ bool is_binding(PyObject* callable, const std::string& name) {
     return as_object(PyDescr_TYPE(callable)) == tensor_base;
   }
   if (!PyCFunction_Check(callable)) return false;
-  const std::string module = text_attribute(callable, "__module__");
-  if (module == "builtins") return name == "abs" || name == "len" || name == "pow";
+  if (is_listed(kBindingModules, text_attribute(callable, "__module__"))) return true;
   // Functions that set global state, such as set_num_threads, also claim to be from "torch".
-  if (is_listed(kBindingModules, module)) return name != "call";
   return optional_attribute(functions, name.c_str()).get() == callable;
 }
 
@@ -93,6 +97,7 @@ Target classify(const Node& call, bool first_argument_is_tensor) {
   if (!callable || (is_method && !first_argument_is_tensor)) return {.name = str_of(call.target)};
 
   std::string name = is_method ? str_of(call.target) : text_attribute(callable, "__name__");
+  if (is_python_builtin(callable, name)) return {Target::Kind::Binding, std::move(name), true};
   if (is_binding(callable, name)) return {Target::Kind::Binding, name.substr(0, name.find('.'))};
   return {is_tensor_function(callable) ? Target::Kind::TorchPython : Target::Kind::Foreign, std::move(name)};
 }

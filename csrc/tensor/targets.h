@@ -17,7 +17,8 @@ struct Target {
     Foreign,      // anything else: it may have side effects, and depend on more than its arguments
   };
   Kind kind = Kind::Foreign;
-  std::string name;  // of the function, method or attribute
+  std::string name;                // of the function, method or attribute
+  bool is_python_builtin = false;  // such as operator.add or abs, which also take plain numbers
 };
 
 // Null if the node calls a method that tensors don't have.
