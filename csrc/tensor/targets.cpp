@@ -25,7 +25,7 @@ constexpr std::string_view kNeedRealTensor[] = {
     "backward", "record_stream", "share_memory_", "storage", "untyped_storage"};
 
 constexpr std::string_view kTensorFunctionModules[] = {
-    "torch._jit_internal", "torch._tensor", "torch.functional", "torch.nn.functional"};
+    "torch._jit_internal", "torch._tensor", "torch.functional", "torch.masked._ops", "torch.nn.functional"};
 
 constexpr std::string_view kBindingModules[] = {
     "torch._C._fft", "torch._C._linalg", "torch._C._nn", "torch._C._special"};

@@ -13,7 +13,7 @@ import warnings
 
 import torch
 from graphs import describe, graph_of
-from torch.testing._internal.common_methods_invocations import op_db
+from torch.testing._internal import common_methods_invocations as database
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import torchtrace
@@ -192,7 +192,9 @@ def main():
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
-    operators = [op for op in op_db if not options.only or op.full_name in options.only]
+    # The database reseeds around each random operator, which would hide a wrong number of draws.
+    database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
+    operators = [op for op in database.op_db if not options.only or op.full_name in options.only]
     print(
         json.dumps(
             {variant: survey(variant, operators, options.samples) for variant in options.variants}, indent=1
