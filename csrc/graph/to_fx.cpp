@@ -6,24 +6,11 @@
 #include "graph/fx_notes.h"
 #include "graph/fx_spelling.h"
 #include "graph/replay.h"
+#include "python/collector.h"
 #include "python/objects.h"
 
 namespace torchtrace {
 namespace {
-
-// The objects made here all survive, so a collection meanwhile would only waste time.
-class CollectorPause {
- public:
-  CollectorPause() = default;
-  CollectorPause(const CollectorPause&) = delete;
-  CollectorPause& operator=(const CollectorPause&) = delete;
-  ~CollectorPause() {
-    if (was_enabled_) PyGC_Enable();
-  }
-
- private:
-  bool was_enabled_ = PyGC_Disable() != 0;
-};
 
 // Mirrors Syntax in _fx_targets.py.
 enum class Syntax : std::uint8_t { Call, Power, Attribute, InPlace, InPlaceMatmul, SetItem };

@@ -1,0 +1,22 @@
+#pragma once
+
+#include "python/ref.h"
+
+namespace torchtrace {
+
+// Holds the garbage collector off while objects are made that all survive: a collection would only waste
+// time.
+class CollectorPause {
+ public:
+  CollectorPause() = default;
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  bool was_enabled_ = PyGC_Disable() != 0;
+};
+
+}  // namespace torchtrace
