@@ -1,0 +1,51 @@
+#include "trace/breaks.h"
+
+#include <algorithm>
+
+namespace torchtrace {
+namespace {
+
+struct Wording {
+  Reason reason;
+  const char* summary;
+  const char* hint;
+};
+
+constexpr Wording kWordings[] = {
+    {Reason::Requested, "graph_break() was called", "Remove the call to keep one graph."},
+    {Reason::Disabled, "call to a disabled function",
+     "Remove disable(), or move the call out of the optimized code."},
+    {Reason::BranchOnTensor, "branch on a tensor",
+     "Compute both sides and choose with torch.where, or branch on a Python value."},
+    {Reason::TensorData, "Python reads a tensor's data",
+     "Keep the value as a tensor, or read it after the optimized code."},
+    {Reason::DataDependentShape, "a shape depends on a tensor's data",
+     "Use a mask of fixed shape, with torch.where or masked_fill."},
+    {Reason::TensorOperation, "tensor operation that a graph can't hold",
+     "Move it out of the optimized code, or register it as a custom operator with a fake implementation."},
+    {Reason::OperationRaises, "a tensor operation raises",
+     "Run the function without optimize to see the error."},
+    {Reason::UnknownCall, "call with unknown effects",
+     "Move it out of the optimized code, or mark it with allow_in_graph if it only computes tensors."},
+    {Reason::FirstUse, "something is set up on its first use", "Run the function once before optimizing it."},
+    {Reason::OutsideIterator, "iteration that the trace can't look ahead in",
+     "Iterate over a list, tuple or range, or remove the break in the loop's body."},
+    {Reason::InspectsFrame, "the program inspects its frames", "Pass the values that it needs as arguments."},
+    {Reason::CannotRebuild, "an object made here has to outlive the graph",
+     "Use it up before the next break or return, for instance with list()."},
+    {Reason::Unsupported, "Python that can't be traced",
+     "Rewrite the line, or move it out of the optimized code."},
+    {Reason::Watched, "each step is being watched",
+     "Call the function outside the debugger, mode or transform."},
+    {Reason::Limit, "a limit was reached",
+     "Raise the limit in torchtrace.config, or optimize a smaller function."},
+};
+
+const Wording& wording_of(Reason reason) { return *std::ranges::find(kWordings, reason, &Wording::reason); }
+
+}  // namespace
+
+const char* summary_of(Reason reason) { return wording_of(reason).summary; }
+const char* hint_for(Reason reason) { return wording_of(reason).hint; }
+
+}  // namespace torchtrace

@@ -1,0 +1,113 @@
+#include "trace/builtins/builtin.h"
+
+#include <algorithm>
+#include <ranges>
+#include <string_view>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+
+namespace torchtrace {
+namespace {
+
+std::vector<Builtin>& all_rows() {
+  static std::vector<Builtin> rows;
+  return rows;
+}
+
+struct Treatment {
+  const Builtin* row = nullptr;
+  PyObject* stand_in = nullptr;
+};
+using Treatments = std::unordered_map<PyObject*, Treatment>;
+
+// Like getattr along the path, except that a class gives only the descriptor that it holds itself.
+Ref look_up(Ref object, std::string_view path) {
+  for (const auto part : std::views::split(path, '.')) {
+    const std::string name(part.begin(), part.end());
+    object = PyType_Check(object)
+                 ? Ref::create(PyDict_GetItemString(namespace_of(as_type(object)), name.c_str()))
+                 : optional_attribute(object, name.c_str());
+    if (!object) break;
+  }
+  return object;
+}
+
+// The callables in the table are never freed, so their addresses can't be reused.
+Treatments* gather_treatments() {
+  auto treatments = std::make_unique<Treatments>();
+  for (const Builtin& row : all_rows()) {
+    const Ref module = imported(row.module);
+    for (const auto path : std::views::split(std::string_view(row.paths), ' ')) {
+      if (Ref callable = look_up(module, {path.begin(), path.end()}))
+        (*treatments)[callable.release()].row = &row;
+    }
+  }
+  PyObject* stand_ins = global<"torchtrace._standins", "STAND_INS">();
+  PyObject* original = nullptr;
+  PyObject* stand_in = nullptr;
+  for (Py_ssize_t at = 0; PyDict_Next(stand_ins, &at, &original, &stand_in) != 0;) {
+    (*treatments)[original].stand_in = stand_in;
+  }
+  return treatments.release();
+}
+
+// Many C types have a wrapper of their own around a slot that they share.
+PyObject* canonical(PyObject* callable) {
+  void* slot = wrapped_slot(callable);
+  if (slot == reinterpret_cast<void*>(PyObject_GenericGetAttr) ||
+      slot == reinterpret_cast<void*>(PyObject_GenericSetAttr)) {
+    return find_in_mro(&PyBaseObject_Type, PyDescr_NAME(callable));
+  }
+  if (slot == reinterpret_cast<void*>(as_type(PyExc_BaseException)->tp_init)) {
+    return find_in_mro(as_type(PyExc_BaseException), "__init__"_py);
+  }
+  return slot == reinterpret_cast<void*>(PyObject_SelfIter) ? find_in_mro(&PyGen_Type, "__iter__"_py)
+                                                            : callable;
+}
+
+bool admits(const Builtin& row, const Args& args) {
+  const auto count = std::ssize(args.positional);
+  return count >= row.min_arity &&
+         (row.max_arity == Builtin::kAnyArguments || (count <= row.max_arity && args.keywords.empty()));
+}
+
+}  // namespace
+
+BuiltinTable::BuiltinTable(std::initializer_list<Builtin> rows) { all_rows().insert(all_rows().end(), rows); }
+
+Value* Invocation::keyword(PyObject* name) const {
+  const auto found = std::ranges::find(args.keywords, name, &std::pair<PyObject*, Value*>::first);
+  return found != args.keywords.end() ? found->second : nullptr;
+}
+
+Value* call_builtin(Trace& trace, Value* callee, const Args& args, bool is_direct) {
+  static const Treatments* treatments = nullptr;
+  if (treatments == nullptr) treatments = gather_treatments();
+  const auto found = treatments->find(canonical(callee->real));
+  if (found == treatments->end()) return nullptr;
+
+  PyObject* callable = trace.pin(callee);
+  const auto [row, stand_in] = found->second;
+  if (row != nullptr && admits(*row, args)) {
+    if (Value* result = row->trace({trace, callable, args, row->datum, is_direct})) return result;
+  }
+  if (stand_in == nullptr) return nullptr;
+  Value* result = call(trace, trace.known(stand_in), args);
+  // A generator that stands in for zip or its like must answer to that type.
+  if (result->kind == Value::Kind::Generator && result->type == &PyGen_Type && PyType_Check(callable) &&
+      as_type(callable)->tp_iternext != nullptr) {
+    result->type = as_type(callable);
+  }
+  return result;
+}
+
+Value* trace_pure(const Invocation& call) { return try_fold(call.trace, call.callee, call.args); }
+
+Value* trace_reading(const Invocation& call) {
+  if (!call.args.keywords.empty() || !std::ranges::all_of(call.args.positional, Trace::has_source))
+    return nullptr;
+  return call.trace.read_call(call.callee, call.args.positional);
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,146 @@
+// Objects written in C that wrap another callable.
+#include <algorithm>
+#include <ranges>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "trace/builtins/builtin.h"
+
+namespace torchtrace {
+namespace {
+
+Value* trace_partial(const Invocation& call) {
+  Trace& trace = call.trace;
+  if (type_of(call[0]) == as_type(call.callee)) return nullptr;  // CPython flattens these; see the stand-in
+  Value* partial = make_object(trace, as_type(call.callee), call.callee, call.args);
+  Dict* keywords = make_dict(trace);
+  for (const auto& [name, value] : call.args.keywords) dict_set(trace, keywords, trace.known(name), value);
+  set_field(trace, partial, "func"_py, call[0]);
+  set_field(trace, partial, "args"_py, trace.tuple(call.args.without_first().positional));
+  set_field(trace, partial, "keywords"_py, keywords);
+  return partial;
+}
+
+// Calls `function` with the wrapper's own `args` first. Serves partial and Optimized.
+Value* trace_call_with_prefix(const Invocation& call) {
+  Trace& trace = call.trace;
+  Args args = {items_of(trace, get_field(trace, call[0], "args"_py))};
+  const Ref placeholder = optional_attribute(global<"functools">(), "Placeholder");
+  if (placeholder && std::ranges::count(args.positional, Py_TYPE(placeholder.get()), &Value::type) > 0)
+    return nullptr;
+  std::ranges::copy(call.args.without_first().positional, std::back_inserter(args.positional));
+  if (call.datum != 0)
+    args.keywords = keywords_from(trace, require<Dict>(get_field(trace, call[0], "keywords"_py)));
+  for (const auto& keyword : call.args.keywords) {
+    const auto given = std::ranges::find(args.keywords, keyword.first, &std::pair<PyObject*, Value*>::first);
+    if (given != args.keywords.end()) {
+      *given = keyword;
+    } else {
+      args.keywords.push_back(keyword);
+    }
+  }
+  return torchtrace::call(trace, get_field(trace, call[0], "func"_py), args, call.is_direct);
+}
+
+Value* trace_call_self(const Invocation& call) {
+  return torchtrace::call(call.trace, call[0], call.args.without_first(), call.is_direct);
+}
+
+Value* trace_call_wrapped(const Invocation& call) {
+  return torchtrace::call(call.trace, get_field(call.trace, call[0], "__func__"_py),
+                          call.args.without_first(), call.is_direct);
+}
+
+// The key under which lru_cache files a call. `values` ends with those of the keywords.
+Ref cache_key(PyObject* marker, Positional names, Positional values) {
+  if (names.empty() && values.size() == 1 &&
+      (PyLong_CheckExact(values[0]) || PyUnicode_CheckExact(values[0]))) {
+    return Ref::create(values[0]);
+  }
+  std::vector<Ref> parts;
+  for (PyObject* value : values.first(values.size() - names.size())) parts.push_back(Ref::create(value));
+  if (!names.empty()) parts.push_back(Ref::create(marker));
+  for (std::size_t index = 0; index < names.size(); ++index) {
+    parts.push_back(Ref::create(names[index]));
+    parts.push_back(Ref::create(values.last(names.size())[index]));
+  }
+  return torchtrace::make_tuple(parts);
+}
+
+// call_memoized(wrapper, keyword names, *values)
+Ref call_memoized(Positional args) {
+  const auto names = tuple_items(args[1]);
+  return steal_or_throw(PyObject_Vectorcall(args[0], args.data() + 2, args.size() - 2 - names.size(),
+                                            names.empty() ? nullptr : args[1]));
+}
+
+// The same, but it raises rather than run the wrapped function.
+Ref memoized(Positional args) {
+  // The wrapper's last referents are its cache, the marker that precedes keywords, two types and its
+  // __dict__.
+  const auto parts = referents(args[0]) | std::views::reverse;
+  const auto marker =
+      std::ranges::find(parts, &PyBaseObject_Type, [](PyObject* part) { return Py_TYPE(part); });
+  const auto cache =
+      std::ranges::find(marker, parts.end(), &PyDict_Type, [](PyObject* part) { return Py_TYPE(part); });
+  if (cache == parts.end() ||
+      check(PyDict_Contains(*cache, cache_key(*marker, tuple_items(args[1]), args.subspan(2)))) == 0) {
+    throw_python(PyExc_KeyError, "not in the cache");
+  }
+  return call_memoized(args);
+}
+
+// A result that lru_cache holds is outside state like any other.
+Value* trace_lru_cache(const Invocation& call) {
+  Trace& trace = call.trace;
+  std::vector<Ref> names;
+  Values operands = call.args.positional;
+  for (const auto& [name, value] : call.args.keywords) {
+    names.push_back(Ref::create(name));
+    operands.push_back(value);
+  }
+  operands.insert(operands.begin() + 1, trace.known(torchtrace::make_tuple(names)));
+  std::vector<PyObject*> real;
+  for (Value*& operand : operands) {
+    if (!Trace::has_source(operand)) {
+      const Ref plain = to_plain(trace, operand);
+      if (!plain) return nullptr;
+      operand = trace.known(plain);
+    }
+    real.push_back(operand->real);
+  }
+  // The function runs once in a process, so when a break is not allowed it is run ahead of the graph.
+  if (!trace.settings.may_break) {
+    try {
+      call_memoized(real);
+    } catch (const PythonError& error) {
+      raise(trace, error);
+    }
+  }
+  if (Value* result = trace.read_call(native_function<memoized, 2>("memoized"), operands)) return result;
+  graph_break(Reason::FirstUse, "a call that lru_cache has not seen");
+}
+
+// pybind11's methods and static functions
+Value* trace_instance_method_get(const Invocation& call) {
+  Value* function = get_field(call.trace, call[0], "__func__"_py);
+  return is_none(call[1]) ? function : make_method(call.trace, function, call[1]);
+}
+
+const BuiltinTable table = {
+    {"functools", "partial", trace_partial, 1},
+    {"functools", "partial.__call__", trace_call_with_prefix, 1, Builtin::kAnyArguments, 1},
+    {"torchtrace._C", "Optimized.__call__", trace_call_with_prefix, 1},
+    {"functools", "partial.__get__",
+     [](const Invocation& call) -> Value* { return is_none(call[1]) ? call[0] : nullptr; }, 2, 3},
+    {"types", "FunctionType.__call__ MethodType.__call__ BuiltinFunctionType.__call__", trace_call_self, 1},
+    {"builtins", "staticmethod.__call__", trace_call_wrapped, 1},
+    {"functools", "_lru_cache_wrapper.__call__", trace_lru_cache, 1},
+    {"torchtrace._standins.intrinsics", "InstanceMethod.__get__", trace_instance_method_get, 2, 3},
+    {"weakref", "ref.__call__", trace_reading, 1, 1},
+    {"builtins", "callable",
+     [](const Invocation& call) { return call.trace.boolean(type_of(call[0])->tp_call != nullptr); }, 1, 1},
+};
+
+}  // namespace
+}  // namespace torchtrace

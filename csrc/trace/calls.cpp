@@ -1,0 +1,212 @@
+// Calls: what each kind of callable does, and the binding of arguments for inlined functions.
+#include <algorithm>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "python/parameters.h"
+#include "trace/builtins/builtin.h"
+#include "trace/interpreter.h"
+#include "trace/names.h"
+#include "trace/rules.h"
+#include "trace/tensors.h"
+
+namespace torchtrace {
+namespace {
+
+bool is_method_descriptor(PyObject* object) {
+  return Py_IS_TYPE(object, &PyMethodDescr_Type) || Py_IS_TYPE(object, &PyWrapperDescr_Type) ||
+         Py_IS_TYPE(object, &PyClassMethodDescr_Type);
+}
+
+std::string name_of(PyObject* callable) {
+  const bool has_name =
+      PyFunction_Check(callable) || PyCFunction_Check(callable) || is_method_descriptor(callable);
+  return has_name ? str_of(attribute(callable, "__qualname__")) + "()" : "a " + type_name(Py_TYPE(callable));
+}
+
+Value* default_for(Trace& trace, Value* function, const Code& code, int parameter) {
+  const int positional_count = code.object->co_argcount;
+  if (parameter >= positional_count) {
+    Dict* defaults = as<Dict>(get_field(trace, function, "__kwdefaults__"_py));
+    return defaults != nullptr ? dict_get(trace, defaults, trace.known(code.local_names[parameter]))
+                               : nullptr;
+  }
+  Tuple* defaults = as<Tuple>(get_field(trace, function, "__defaults__"_py));
+  const auto from_end = static_cast<std::size_t>(positional_count - parameter);
+  if (defaults == nullptr || from_end > items_of(trace, defaults).size()) return nullptr;
+  return defaults->items[defaults->items.size() - from_end];
+}
+
+void bind_arguments(Trace& trace, Frame& frame, Value* function, const Args& args) {
+  const Code& code = *frame.code;
+  const int given = static_cast<int>(args.positional.size());
+  const auto mismatch = [&] {
+    unsupported("arguments that don't fit " + str_of(code.object->co_qualname) + "()");
+  };
+  std::vector<PyObject*> names;
+  for (const auto& keyword : args.keywords) names.push_back(keyword.first);
+  const auto match = match_parameters(code.object, code.local_names, given, names);
+  if (!match) mismatch();
+
+  int parameter = 0;
+  for (const int argument : match->named) {
+    Value*& local = frame.locals[parameter];
+    if (argument == ParameterMatch::kNotGiven) {
+      local = default_for(trace, function, code, parameter);
+      if (local == nullptr) mismatch();
+    } else {
+      local = argument < given ? args.positional[argument] : args.keywords[argument - given].second;
+    }
+    ++parameter;
+  }
+  if (code.has_flag(CO_VARARGS)) {
+    const auto first_extra = args.positional.begin() + std::min(given, code.object->co_argcount);
+    frame.locals[parameter++] = trace.tuple({first_extra, args.positional.end()});
+  }
+  if (code.has_flag(CO_VARKEYWORDS)) {
+    Dict* extras = make_dict(trace);
+    for (const int argument : match->extra_keywords) {
+      dict_set(trace, extras, trace.known(args.keywords[argument - given].first),
+               args.keywords[argument - given].second);
+    }
+    frame.locals[parameter] = extras;
+  }
+}
+
+// An optimized module's inputs arrive as *args and **kwargs. Its forward has better names for them.
+void name_inputs(Trace& trace, const Frame& frame) {
+  for (const Frame* caller = frame.caller; caller != nullptr; caller = caller->caller) {
+    if (caller->owner != Owner::Plumbing) return;
+  }
+  for (int index = 0; index < frame.code->parameter_count(); ++index) {
+    name_local(trace, frame.locals[index], frame.code->local_names[index]);
+  }
+}
+
+Value* inline_call(Trace& trace, Value* function, const Args& args, bool is_direct) {
+  Frame& frame = *frame_for(trace, function);
+  if (frame.code->has_flag(CO_COROUTINE | CO_ASYNC_GENERATOR | CO_ITERABLE_COROUTINE))
+    unsupported("an async function");
+  bind_arguments(trace, frame, function, args);
+  const bool is_generator = frame.code->has_flag(CO_GENERATOR);
+  enter(trace, frame, is_direct && !is_generator);
+  name_inputs(trace, frame);
+  Value* result = run(trace).value;
+  if (!is_generator) {
+    frame.locals = Values();
+    frame.stack = Values();
+    return result;
+  }
+  auto* generator = trace.make<Generator>(&PyGen_Type);
+  generator->frame = &frame;
+  generator->handled_exception = trace.none();
+  return generator;
+}
+
+// A constant's operators know nothing of other kinds of object.
+bool is_foreign_to_constants(Value* operand) {
+  PyTypeObject* type = type_of(operand);
+  const auto extends = [&](PyTypeObject& base) { return PyType_IsSubtype(type, &base) != 0; };
+  return !extends(PyLong_Type) && !extends(PyFloat_Type) && !extends(PyComplex_Type) &&
+         !extends(PyUnicode_Type) &&
+         (type->tp_as_buffer == nullptr || type->tp_as_buffer->bf_getbuffer == nullptr);
+}
+
+Value* call_method_of_constant(Trace& trace, PyObject* descriptor, Args args) {
+  PyObject* name = PyDescr_NAME(descriptor);
+  if (Py_IS_TYPE(descriptor, &PyClassMethodDescr_Type)) return try_fold(trace, descriptor, args);
+  if (name == "join"_py && args.positional.size() == 2)
+    args.positional[1] = trace.tuple(collect(trace, args.positional[1]));
+  if (Value* result = try_fold(trace, descriptor, args)) return result;
+  const bool is_operator = Py_IS_TYPE(descriptor, &PyWrapperDescr_Type) && args.positional.size() == 2 &&
+                           name != "__contains__"_py && name != "__getitem__"_py &&
+                           (name != "__mod__"_py || PyDescr_TYPE(descriptor) != &PyUnicode_Type);
+  if (!is_operator || as<Constant>(args.positional[0]) == nullptr) return nullptr;
+  return as<Tensor>(args.positional[1]) != nullptr || is_foreign_to_constants(args.positional[1])
+             ? not_implemented(trace)
+             : nullptr;
+}
+
+Value* call_c_function(Trace& trace, PyObject* function, const Args& args) {
+  if (is_method_descriptor(function) && is_constant_type(PyDescr_TYPE(function))) {
+    if (Value* result = call_method_of_constant(trace, function, args)) return result;
+  }
+  PyObject* self = PyCFunction_Check(function) ? PyCFunction_GET_SELF(function) : nullptr;
+  const bool is_constructor =
+      self != nullptr && PyType_Check(self) && find_in_mro(as_type(self), "__new__"_py) == function;
+  if (is_constructor && !args.positional.empty() && as_class(args.positional[0]) != nullptr) {
+    return allocate(trace, as_type(self), as_class(args.positional[0]), args.without_first());
+  }
+  graph_break(Reason::UnknownCall, name_of(function));
+}
+
+Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
+  PyObject* callable = callee->real;
+  switch (const Role role = role_of(trace, callable)) {
+    case Role::Ordinary: return nullptr;
+    case Role::Operation:
+    case Role::Question: return call_torch(trace, trace.pin(callee), args, role == Role::Question);
+    case Role::Reading: {
+      Value* setting = trace_reading({trace, trace.pin(callee), args, 0, false});
+      return setting != nullptr && is_constant_type(setting->type) ? setting : nullptr;
+    }
+    case Role::ReadsData: graph_break(Reason::TensorData, name_of(callable));
+    case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));
+    case Role::Break: graph_break(Reason::Requested);
+  }
+  return nullptr;
+}
+
+}  // namespace
+
+Frame* frame_for(Trace& trace, Value* function) {
+  Frame* frame = trace.make_frame();
+  frame->code = &decode(trace.pin(get_field(trace, function, "__code__"_py)));
+  frame->globals = trace.pin(resolve(get_field(trace, function, "__globals__"_py)));
+  frame->owner = owner_of(*frame->code);
+  frame->locals.resize(frame->code->local_names.size());
+  if (frame->code->free_count > 0) {
+    const Values& cells = items_of(trace, get_field(trace, function, "__closure__"_py));
+    std::ranges::copy(cells, frame->locals.end() - frame->code->free_count);
+  }
+  return frame;
+}
+
+Value* call(Trace& trace, Value* callee, const Args& args, bool is_direct) {
+  check_stack();
+  callee = resolve(callee);
+  if (const Method* method = as<Method>(callee))
+    return call(trace, method->function, args.with_first(method->self), is_direct);
+  if (callee->is_outside()) {
+    if (Value* result = call_builtin(trace, callee, args, is_direct)) return result;
+    if (Value* result = call_by_role(trace, callee, args)) return result;
+    if (PyCFunction_Check(callee->real.get()) || is_method_descriptor(callee->real)) {
+      return call_c_function(trace, callee->real, args);
+    }
+  }
+  if (callee->type == &PyFunction_Type) return inline_call(trace, callee, args, is_direct);
+  Value* method = type_attribute(trace, callee->type, "__call__"_py);
+  if (method == nullptr) raise(trace, PyExc_TypeError, "'" + type_name(callee) + "' object is not callable");
+  return call(trace, bind(trace, method, callee, callee->type), args, is_direct);
+}
+
+Value* call_special(Trace& trace, Value* self, PyObject* name, const Values& args) {
+  Value* method = type_attribute(trace, type_of(self), name);
+  if (method == nullptr) return nullptr;
+  if (PyType_HasFeature(type_of(method), Py_TPFLAGS_METHOD_DESCRIPTOR) != 0)
+    return call(trace, method, Args{args}.with_first(self));
+  return call(trace, bind(trace, method, self, type_of(self)), {args});
+}
+
+std::vector<std::pair<PyObject*, Value*>> keywords_from(Trace& trace, Dict* dict) {
+  std::vector<std::pair<PyObject*, Value*>> keywords;
+  for (const auto [key, value] : entries_of(trace, dict)) keywords.emplace_back(name_from(trace, key), value);
+  return keywords;
+}
+
+Value* call_stand_in(Trace& trace, const char* name, Values args) {
+  return call(trace, trace.known(attribute(global<"torchtrace._standins.protocols">(), name)),
+              {std::move(args)});
+}
+
+}  // namespace torchtrace

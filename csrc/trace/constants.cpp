@@ -1,0 +1,139 @@
+// Between traced values and real Python data, and evaluation of pure functions while tracing.
+#include <algorithm>
+
+#include "python/frame_hook.h"
+#include "python/native_function.h"
+#include "trace/protocols.h"
+
+namespace torchtrace {
+namespace {
+
+bool is_plain_tuple_type(PyTypeObject* type) {
+  return type == &PyTuple_Type || type == global_type<"torch", "Size">();
+}
+
+Ref plain_tuple(Trace& trace, const Values& values) {
+  std::vector<Ref> items;
+  for (Value* value : Values(values)) {
+    if (!items.emplace_back(to_plain(trace, value))) return {};
+  }
+  return torchtrace::make_tuple(items);
+}
+
+Ref plain_dict(Trace& trace, Dict* dict) {
+  Ref result = steal_or_throw(PyDict_New());
+  for (const auto [key, value] : entries_of(trace, dict)) {
+    const Ref pair = plain_tuple(trace, {key, value});
+    if (!pair) return {};
+    check(PyDict_SetItem(result, tuple_items(pair)[0], tuple_items(pair)[1]));
+  }
+  return result;
+}
+
+Ref converted(PyTypeObject* type, const Ref& tuple) {
+  return !tuple || type == &PyTuple_Type ? tuple : call_python(as_object(type), tuple);
+}
+
+Values values_from(Trace& trace, PyObject* iterable) {
+  Values values;
+  const Ref items = steal_or_throw(PySequence_Tuple(iterable));
+  for (PyObject* item : tuple_items(items)) values.push_back(from_plain(trace, item));
+  return values;
+}
+
+// Leaves the computation to the guards, which do it on each call, if an argument varies.
+Value* fold_on_each_call(Trace& trace, PyObject* function, const Args& args) {
+  const auto is_constant = [](Value* value) { return as<Constant>(value) != nullptr; };
+  if (!args.keywords.empty() || !std::ranges::all_of(args.positional, is_constant) ||
+      std::ranges::none_of(args.positional, is_variable)) {
+    return nullptr;
+  }
+  Value* result = trace.read_call(function, args.positional);
+  return result != nullptr && is_constant_type(result->type) ? as_variable(result) : nullptr;
+}
+
+}  // namespace
+
+void check_stack() {
+  if (is_stack_low()) unsupported("recursion too deep to trace");
+}
+
+bool is_variable(Value* value) {
+  const Constant* constant = as<Constant>(value);
+  return constant != nullptr && constant->is_variable && !constant->is_pinned;
+}
+
+Value* as_variable(Value* unread) {
+  if (unread->kind == Value::Kind::Unread) static_cast<Unread*>(unread)->is_variable = true;
+  return unread;
+}
+
+bool is_enum_member(Value* value) {
+  return resolve(value)->is_outside() && PyType_IsSubtype(type_of(value), global_type<"enum", "Enum">()) != 0;
+}
+
+Ref to_plain(Trace& trace, Value* value) {
+  check_stack();
+  value = resolve(value);
+  PyTypeObject* type = value->type;
+  if (value->kind == Value::Kind::Constant || as_class(value) != nullptr || is_enum_member(value)) {
+    return Ref::create(trace.pin(value));
+  }
+  if (is_plain_tuple_type(type) || type == &PyList_Type)
+    return converted(type, plain_tuple(trace, items_of(trace, value)));
+  if (type == &PyDict_Type) return plain_dict(trace, require<Dict>(value));
+  if (type == &PySet_Type || type == &PyFrozenSet_Type) {
+    Set* set = require<Set>(value);
+    return plain_tuple(trace, items_of(trace, set)) ? Ref::create(keys_of(trace, set)) : Ref();
+  }
+  if (type == &PySlice_Type) {
+    const Ref parts =
+        plain_tuple(trace, {get_field(trace, value, "start"_py), get_field(trace, value, "stop"_py),
+                            get_field(trace, value, "step"_py)});
+    return parts ? steal_or_throw(PyObject_Call(as_object(type), parts, nullptr)) : Ref();
+  }
+  return {};
+}
+
+Value* from_plain(Trace& trace, PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  if (is_constant_type(type)) return trace.constant(Ref::create(object));
+  if (is_plain_tuple_type(type)) return trace.tuple(values_from(trace, object), type);
+  if (type == &PyList_Type) return trace.list(values_from(trace, object));
+  if (PyAnySet_CheckExact(object)) return make_set(trace, values_from(trace, object), type);
+  if (type == &PyDict_Type) {
+    Dict* dict = make_dict(trace);
+    PyObject* key = nullptr;
+    PyObject* value = nullptr;
+    for (Py_ssize_t at = 0; PyDict_Next(object, &at, &key, &value) != 0;) {
+      dict_set(trace, dict, from_plain(trace, key), from_plain(trace, value));
+    }
+    return dict;
+  }
+  if (PyType_Check(object) || PyObject_TypeCheck(object, (global_type<"enum", "Enum">())))
+    return trace.known(object);
+  unsupported("a result of type " + type_name(type));
+}
+
+Value* try_fold(Trace& trace, PyObject* function, const Args& args) {
+  if (Value* result = fold_on_each_call(trace, function, args)) return result;
+  const Ref positional = plain_tuple(trace, args.positional);
+  if (!positional) return nullptr;
+  Ref keywords;
+  for (const auto& [name, value] : args.keywords) {
+    const Ref plain = to_plain(trace, value);
+    if (!plain) return nullptr;
+    if (!keywords) keywords = steal_or_throw(PyDict_New());
+    check(PyDict_SetItem(keywords, name, plain));
+  }
+  const Ref result = Ref::steal(PyObject_Call(function, positional, keywords));
+  if (!result) raise(trace, PythonError());
+  return from_plain(trace, result);
+}
+
+Value* fold(Trace& trace, PyObject* function, const Args& args) {
+  if (Value* result = try_fold(trace, function, args)) return result;
+  unsupported(str_of(attribute(function, "__name__")) + "() of something that is not a constant");
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,145 @@
+// Generators: frames that are suspended at a StartGenerator, Yield or YieldFrom.
+#include "trace/builtins/builtin.h"
+#include "trace/interpreter.h"
+
+namespace torchtrace {
+namespace {
+
+using State = Generator::State;
+
+// Hands a suspended frame what it was waiting for. Returns what it yields at once, if it stays suspended.
+std::optional<Resumption> wake(Trace& trace, Frame& frame, Value* value, Value*& exception) {
+  if (frame.instruction().op != Op::YieldFrom) {
+    if (exception == nullptr) {
+      frame.stack.push_back(value);
+      ++frame.index;
+    }
+    return std::nullopt;
+  }
+  try {
+    const Resumption inner = delegate(trace, frame.stack.back(), value, exception);
+    if (!inner.has_returned) return inner;
+    exception = nullptr;
+    frame.stack.back() = inner.value;
+    ++frame.index;
+  } catch (const TracedException& raised) {
+    exception = raised.exception;
+  }
+  return std::nullopt;
+}
+
+Resumption resume(Trace& trace, Generator* generator, Value* value, Value* exception) {
+  if (generator->state == State::Running) unsupported("a generator that resumes itself");
+  if (generator->state == State::Finished) {
+    if (exception != nullptr) throw TracedException{exception};
+    return {trace.none(), true};
+  }
+  if (generator->state == State::Created && exception == nullptr && !is_none(value)) {
+    unsupported("sending to a generator that has not started");
+  }
+  Frame& frame = *generator->frame;
+  generator->state = State::Running;
+  trace.handled_exceptions.push_back(generator->handled_exception);
+  const auto leave = [&](State state) {
+    generator->state = state;
+    generator->handled_exception = trace.handled_exceptions.back();
+    trace.handled_exceptions.pop_back();
+    trace.frame = frame.caller;
+  };
+  enter(trace, frame, /*is_direct=*/false);
+  try {
+    const auto early = wake(trace, frame, value, exception);
+    const Resumption outcome = early ? *early : run(trace, exception);
+    leave(outcome.has_returned ? State::Finished : State::Suspended);
+    return outcome;
+  } catch (const TracedException& raised) {
+    leave(State::Finished);
+    if (is_exception(trace, raised.exception, PyExc_StopIteration))
+      unsupported("StopIteration inside a generator");
+    throw;
+  }
+}
+
+void close(Trace& trace, Generator* generator) {
+  try {
+    const auto [value, has_returned] =
+        throw_into(trace, generator, to_exception(trace, trace.known(PyExc_GeneratorExit)));
+    if (!has_returned || !is_none(value))
+      unsupported("a generator that yields or returns a value when it is closed");
+  } catch (const TracedException& raised) {
+    if (!is_exception(trace, raised.exception, PyExc_GeneratorExit)) throw;
+  }
+}
+
+Value* yielded_or_stop(Trace& trace, const Resumption& outcome) {
+  if (!outcome.has_returned) return outcome.value;
+  raise(trace, PyExc_StopIteration, is_none(outcome.value) ? Values() : Values{outcome.value});
+}
+
+Value* trace_send(const Invocation& call) {
+  return yielded_or_stop(call.trace, send(call.trace, require<Generator>(call[0]), call[1]));
+}
+
+// throw(exception), or the older throw(type, exception, traceback)
+Value* trace_throw(const Invocation& call) {
+  Value* exception = call.size() > 2 && !is_none(call[2]) ? call[2] : call[1];
+  return yielded_or_stop(
+      call.trace, throw_into(call.trace, require<Generator>(call[0]), to_exception(call.trace, exception)));
+}
+
+Value* trace_close(const Invocation& call) {
+  close(call.trace, require<Generator>(call[0]));
+  return call.trace.none();
+}
+
+const BuiltinTable table = {
+    {"types", "GeneratorType.send", trace_send, 2, 2},
+    {"types", "GeneratorType.throw", trace_throw, 2, 4},
+    {"types", "GeneratorType.close", trace_close, 1, 1},
+};
+
+}  // namespace
+
+Resumption send(Trace& trace, Generator* generator, Value* value) {
+  return resume(trace, generator, value, nullptr);
+}
+
+Resumption throw_into(Trace& trace, Generator* generator, Value* exception) {
+  mark_raised(trace, exception, generator->handled_exception);
+  return resume(trace, generator, nullptr, exception);
+}
+
+void drop_generators(Trace& trace) {
+  trace.is_dry_run = true;
+  for (std::size_t index = 0; index < trace.values().size(); ++index) {
+    Value* value = trace.values()[index].get();
+    auto* generator = value->kind == Value::Kind::Generator ? static_cast<Generator*>(value) : nullptr;
+    if (generator == nullptr || generator->state != State::Suspended ||
+        !generator->frame->instruction().handler.exists())
+      continue;
+    trace.unfinished_generator = generator;
+    try {
+      close(trace, generator);
+    } catch (const GraphBreak&) {
+      return;
+    } catch (const TracedException&) {
+      return;
+    }
+    trace.unfinished_generator = nullptr;
+  }
+}
+
+Resumption delegate(Trace& trace, Value* iterator, Value* value, Value* exception) {
+  if (Generator* inner = as<Generator>(iterator)) {
+    if (exception == nullptr || !is_exception(trace, exception, PyExc_GeneratorExit))
+      return resume(trace, inner, value, exception);
+    close(trace, inner);
+  } else if (as<Iterator>(iterator) == nullptr || (exception == nullptr && !is_none(value))) {
+    unsupported("yield from a " + type_name(iterator));
+  }
+  if (exception != nullptr) throw TracedException{exception};
+  Value* item = next(trace, iterator);
+  return {item != nullptr ? item : trace.none(), item == nullptr};
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,284 @@
+// The path of a torch operation: arguments, inference, effects, results.
+#include <algorithm>
+#include <functional>
+#include <numeric>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "tensor/inference.h"
+#include "trace/recording.h"
+#include "trace/tensors.h"
+
+namespace torchtrace {
+namespace {
+
+// Inputs up to this size are always copied before an operation that can fail, so that the error is eager's
+// own.
+constexpr std::int64_t kElementsCheapToSave = 1 << 16;
+
+// One call on its way into the graph. Until it is recorded, its arguments refer to operands, not to nodes,
+// so that asking about a tensor doesn't make it an input.
+class Operation {
+ public:
+  Operation(Trace& trace, Node::Kind kind, PyObject* target, const Args& args) : trace_(trace) {
+    node_ = {.kind = kind, .target = Ref::create(target)};
+    for (Value* value : args.positional) node_.args.push_back(to_argument(value));
+    for (const auto& [name, value] : args.keywords)
+      node_.kwargs.push_back({Ref::create(name), to_argument(value)});
+  }
+
+  bool has_tensors() const { return std::ranges::any_of(operands_, &Operand::tensor); }
+
+  // Pins the numbers that vary, if the result depends on them. True if there were any.
+  bool pin_numbers() {
+    bool found = false;
+    for (Value* value : values_) {
+      if (value->kind == Value::Kind::Constant) found = trace_.pin(value) != nullptr;
+    }
+    return found;
+  }
+
+  std::shared_ptr<const Inference> infer() const { return torchtrace::infer(node_, operands_); }
+
+  Value* record(const Inference& inference) {
+    prepare_for_effects(inference);
+    for (Argument& argument : node_.args) link(argument);
+    for (Keyword& keyword : node_.kwargs) link(keyword.value);
+    node_.effects = inference.effects;
+    const NodeId id = add_node(trace_, std::move(node_));
+    ++trace_.recording.tensor_operations;
+    trace_.recording.is_random |= inference.effects.is_random;
+    for (const auto& [operand, meta] : inference.changed) change(tensor(operand), meta);
+    return result(inference.outcome, id);
+  }
+
+ private:
+  Tensor* tensor(int operand) const { return static_cast<Tensor*>(values_[operand]); }
+
+  Argument operand(Value* value, Operand description) {
+    values_.push_back(value);
+    operands_.push_back(description);
+    return Argument::of_node(static_cast<NodeId>(std::ranges::find(values_, value) - values_.begin()));
+  }
+
+  Argument structure(Argument::Kind kind, const Values& values) {
+    std::vector<Argument> items;
+    for (Value* value : Values(values)) items.push_back(to_argument(value));
+    return Argument::of_items(kind, std::move(items));
+  }
+
+  Argument to_argument(Value* value) {
+    check_stack();
+    value = resolve(value);
+    if (Tensor* tensor = as<Tensor>(value)) return operand(value, {.tensor = &meta_of(trace_, tensor)});
+    if (is_variable(value) && is_tensor_or_number(value)) return operand(value, {.number = value->real});
+    if (value->kind == Value::Kind::Tuple) return structure(Argument::Kind::Tuple, items_of(trace_, value));
+    if (value->type == &PyList_Type) return structure(Argument::Kind::List, items_of(trace_, value));
+    if (value->type == &PySlice_Type) {
+      return structure(Argument::Kind::Slice,
+                       {get_field(trace_, value, "start"_py), get_field(trace_, value, "stop"_py),
+                        get_field(trace_, value, "step"_py)});
+    }
+    if (value->type == &PyDict_Type) {
+      Values flat;
+      for (const auto [key, item] : entries_of(trace_, require<Dict>(value)))
+        flat.insert(flat.end(), {key, item});
+      return structure(Argument::Kind::Dict, flat);
+    }
+    Ref plain = to_plain(trace_, value);
+    if (!plain) graph_break(Reason::TensorOperation, "an argument of type " + type_name(value));
+    return Argument::of_constant(std::move(plain));
+  }
+
+  void link(Argument& argument) {
+    if (argument.kind == Argument::Kind::Node) argument.node = node_of(trace_, values_[argument.node]);
+    for (Argument& item : argument.items) link(item);
+  }
+
+  void prepare_for_effects(const Inference& inference) {
+    if (inference.effects.can_fail_on_data) save_written_inputs();
+    for (const int operand : inference.written) {
+      Tensor* base = tensor(operand)->base;
+      separate_snapshots_from(base);
+      auto& written = trace_.recording.written_inputs;
+      if (base->is_outside() && std::ranges::find(written, base) == written.end()) written.push_back(base);
+    }
+    for (const auto& [operand, meta] : inference.changed) {
+      const TensorMeta& before = *tensor(operand)->meta;
+      const bool is_reshaped = meta.sizes != before.sizes || meta.strides != before.strides;
+      // Guards don't tell whether another input is the same tensor, whose shape would change too.
+      if (is_reshaped && tensor(operand)->is_outside())
+        graph_break(Reason::TensorOperation, "reshaping an input in place");
+      if (tensor(operand)->base->is_outside()) trace_.mark_written(tensor(operand)->base);
+      separate_snapshots_from(tensor(operand)->base);
+    }
+  }
+
+  // If the graph fails, the frame is run again in CPython, for which its inputs must be as they were.
+  void save_written_inputs() {
+    Recording& recording = trace_.recording;
+    bool is_observable = !trace_.effects.empty();
+    for (const Frame* frame = trace_.frame; frame != nullptr; frame = frame->caller) {
+      is_observable = is_observable || frame->instruction().handler.exists();
+    }
+    std::int64_t elements = 0;
+    for (const Tensor* input : recording.written_inputs) {
+      if (!input->meta->is_leaf && is_observable)
+        graph_break(Reason::TensorOperation, "it can fail after an input's history has changed");
+      if (!input->meta->is_leaf) return;
+      elements += std::reduce(input->meta->sizes.begin(), input->meta->sizes.end(), std::int64_t{1},
+                              std::multiplies());
+    }
+    if (is_observable || elements <= kElementsCheapToSave)
+      recording.inputs_to_save = static_cast<int>(recording.written_inputs.size());
+  }
+
+  // Any two inputs may share memory.
+  void separate_snapshots_from(const Tensor* base) {
+    std::erase_if(trace_.recording.snapshots, [&](Tensor* snapshot) {
+      if (snapshot->base != base && !(snapshot->base->is_outside() && base->is_outside())) return false;
+      if (meta_of(trace_, snapshot).requires_grad)
+        graph_break(Reason::TensorOperation, "it changes a printed tensor that requires grad");
+      const NodeId original = snapshot->node >= 0 ? snapshot->node : node_of(trace_, snapshot->base);
+      snapshot->node = add_node(trace_, {.kind = Node::Kind::CallMethod,
+                                         .target = Ref::create("clone"_py),
+                                         .args = {Argument::of_node(original)},
+                                         .meta = snapshot->meta});
+      snapshot->source = kNoSource;
+      return true;
+    });
+  }
+
+  void change(Tensor* changed, const TensorMeta& meta) {
+    // Writing something that requires grad into a view gives its base, and the other views, a history too.
+    if (meta.requires_grad && !meta.is_leaf && !changed->meta->requires_grad) {
+      for (Tensor* other : trace_.recording.tensors) {
+        if (other->base != changed->base || other->is_detached != changed->is_detached) continue;
+        other->meta->requires_grad = true;
+        other->meta->is_leaf = false;
+      }
+    }
+    changed->meta = meta;
+  }
+
+  Value* result(const Outcome& outcome, NodeId id) {
+    if (outcome.kind == Outcome::Kind::Constant) return from_plain(trace_, outcome.object);
+    if (outcome.kind == Outcome::Kind::Sequence) return sequence_result(outcome, id);
+    trace_.recording.graph[id].meta = outcome.meta;
+    if (outcome.same_as >= 0) {
+      tensor(outcome.same_as)->node = id;
+      return tensor(outcome.same_as);
+    }
+    auto* made = trace_.make<Tensor>(global_type<"torch", "Tensor">());
+    made->node = id;
+    made->meta = outcome.meta;
+    if (outcome.view_of >= 0) {
+      made->base = tensor(outcome.view_of)->base;
+      const Node& node = trace_.recording.graph[id];
+      made->is_detached = tensor(outcome.view_of)->is_detached || node.target.get() == "detach"_py ||
+                          (node.args.size() == 2 && node.args[1].constant.get() == "data"_py);
+    }
+    trace_.recording.tensors.push_back(made);
+    return made;
+  }
+
+  Value* sequence_result(const Outcome& outcome, NodeId id) {
+    Values items;
+    for (const Outcome& item : outcome.items) {
+      const NodeId part =
+          item.kind == Outcome::Kind::Constant
+              ? id
+              : add_node(trace_, {.target = Ref::create(global<"operator", "getitem">()),
+                                  .args = {Argument::of_node(id),
+                                           Argument::of_constant(make_int(std::ssize(items)))}});
+      items.push_back(result(item, part));
+    }
+    if (as_type(outcome.object) == &PyList_Type) return trace_.list(std::move(items));
+    return trace_.tuple(std::move(items), as_type(outcome.object));
+  }
+
+  Trace& trace_;
+  Node node_;
+  Values values_;
+  std::vector<Operand> operands_;
+};
+
+Value* answer(Trace& trace, const Outcome& outcome) {
+  if (outcome.kind == Outcome::Kind::Constant) return from_plain(trace, outcome.object);
+  Values items;
+  for (const Outcome& item : outcome.items) items.push_back(answer(trace, item));
+  return trace.tuple(std::move(items), as_type(outcome.object));
+}
+
+bool any_part(const Outcome& outcome, const auto& test) {
+  return test(outcome) ||
+         std::ranges::any_of(outcome.items, [&](const Outcome& item) { return any_part(item, test); });
+}
+
+[[noreturn]] void refuse(const Refusal& refusal, const std::string& operation) {
+  const std::string detail = refusal.message.empty() ? operation : operation + " (" + refusal.message + ")";
+  switch (refusal.kind) {
+    case Refusal::Kind::ReadsData: graph_break(Reason::TensorData, detail);
+    case Refusal::Kind::DataDependentShape: graph_break(Reason::DataDependentShape, detail);
+    case Refusal::Kind::Raises: graph_break(Reason::OperationRaises, detail);
+    default: graph_break(Reason::TensorOperation, detail);
+  }
+}
+
+std::pair<Node::Kind, PyObject*> target_for(Trace& trace, PyObject* callee, const Args& args) {
+  const bool can_be_method = PyType_HasFeature(Py_TYPE(callee), Py_TPFLAGS_METHOD_DESCRIPTOR) != 0 &&
+                             !args.positional.empty() && as<Tensor>(args.positional[0]) != nullptr;
+  if (!can_be_method) return {Node::Kind::CallFunction, callee};
+  PyObject* name = PyFunction_Check(callee) ? reinterpret_cast<PyFunctionObject*>(callee)->func_name
+                                            : PyDescr_NAME(callee);
+  PyTypeObject* type = type_of(args.positional[0]);
+  if (find_in_mro(type, name) != callee) return {Node::Kind::CallFunction, callee};
+  trace.pin(resolve(type_attribute(trace, type, name)));
+  if (name == "__getitem__"_py) return {Node::Kind::CallFunction, global<"operator", "getitem">()};
+  if (name == "__setitem__"_py) return {Node::Kind::CallFunction, global<"operator", "setitem">()};
+  return {Node::Kind::CallMethod, name};
+}
+
+}  // namespace
+
+Value* call_torch(Trace& trace, PyObject* callee, const Args& args, bool is_question) {
+  const auto [kind, target] = target_for(trace, callee, args);
+  Operation operation(trace, kind, target, args);
+  if (PyFunction_Check(callee) && !operation.has_tensors()) return nullptr;
+  const auto inference = operation.infer();
+  if ((is_question || !inference->holds_for_any_number) && operation.pin_numbers()) {
+    return call_torch(trace, callee, args, is_question);
+  }
+  const auto name = [&] {
+    const Ref own = optional_attribute(callee, "__name__");
+    return own ? str_of(own) : repr_of(callee);
+  };
+  if (inference->refusal) refuse(*inference->refusal, name());
+
+  const Outcome& outcome = inference->outcome;
+  const auto is_tensor = [](const Outcome& part) { return part.kind == Outcome::Kind::Tensor; };
+  const auto is_fact = [](const Outcome& part) {
+    return part.kind == Outcome::Kind::Constant && part.object.get() != Py_None;
+  };
+  if (is_question && !any_part(outcome, is_tensor)) return answer(trace, outcome);
+  // It may depend on more than the metadata that is guarded, as x.storage_offset() does.
+  if (any_part(outcome, is_fact) || (!inference->runs_kernels && !any_part(outcome, is_tensor))) {
+    graph_break(Reason::TensorOperation, name());
+  }
+  return operation.record(*inference);
+}
+
+Value* change_mode(Trace& trace, PyObject* setter, const Args& args) {
+  Node node = {.target = Ref::create(setter), .effects = {.sets_mode = true}};
+  for (Value* value : args.positional)
+    node.args.push_back(Argument::of_constant(Ref::create(trace.pin(require<Constant>(value)))));
+  const Modes before = current_modes();
+  Value* result = fold(trace, setter, args);
+  if (current_modes() != before || args.positional.empty()) {
+    add_node(trace, std::move(node));
+    trace.recording.mode_changes.push_back({Ref::create(setter), args});
+  }
+  return result;
+}
+
+}  // namespace torchtrace

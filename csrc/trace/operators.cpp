@@ -1,0 +1,295 @@
+// Operators, truth, identity and subscripts, through the special methods of their operands.
+#include <array>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "trace/builtins/builtin.h"
+#include "trace/tensors.h"
+
+namespace torchtrace {
+namespace {
+
+// An operator's function in the `operator` module, its special method, and that of the right operand.
+struct Operator {
+  PyObject* function;
+  PyObject* method;
+  PyObject* reflected;
+};
+
+Operator make_operator(const std::string& name, const std::string& reflected) {
+  PyObject* method = intern(("__" + name + "__").c_str());
+  return {steal_or_throw(PyObject_GetAttr(global<"operator">(), method)).release(), method,
+          intern(("__" + reflected + "__").c_str())};
+}
+
+const Operator& binary_operator(int op) {
+  static const auto operators = [] {
+    std::vector<Operator> all;
+    for (const std::string prefix : {"", "i"}) {
+      for (const std::string name : {"add", "and", "floordiv", "lshift", "matmul", "mul", "mod", "or", "pow",
+                                     "rshift", "sub", "truediv", "xor"}) {
+        all.push_back(make_operator(prefix + name, "r" + name));
+      }
+    }
+    return all;
+  }();
+  return operators[op];
+}
+
+const Operator& comparison(int op) {
+  static const std::array operators = {make_operator("lt", "gt"), make_operator("le", "ge"),
+                                       make_operator("eq", "eq"), make_operator("ne", "ne"),
+                                       make_operator("gt", "lt"), make_operator("ge", "le")};
+  return operators[op];
+}
+
+// Null for NotImplemented.
+Value* try_method(Trace& trace, Value* self, PyObject* name, Value* other) {
+  if (as<Tensor>(self) != nullptr && has_stock_method(trace, self, name) &&
+      is_foreign_to_tensors(trace, other))
+    return nullptr;
+  Value* result = call_special(trace, self, name, {other});
+  return result == nullptr || type_of(result) == Py_TYPE(Py_NotImplemented) ? nullptr : result;
+}
+
+// Constants and tensors, which need no search for a method.
+Value* try_directly(Trace& trace, const Operator& op, Value* left, Value* right) {
+  if (as<Constant>(left) != nullptr && as<Constant>(right) != nullptr)
+    return fold(trace, op.function, {{left, right}});
+  if (!is_tensor_or_number(left) || !is_tensor_or_number(right)) return nullptr;
+  const bool is_stock = as<Tensor>(left) != nullptr
+                            ? has_stock_method(trace, left, op.method)
+                            : as<Tensor>(right) != nullptr && has_stock_method(trace, right, op.reflected);
+  return is_stock ? call_torch(trace, op.function, {{left, right}}) : nullptr;
+}
+
+Value* try_both_sides(Trace& trace, const Operator& op, Value* left, Value* right, bool is_right_first,
+                      bool may_reflect) {
+  if (Value* result = is_right_first ? try_method(trace, right, op.reflected, left) : nullptr) return result;
+  if (Value* result = try_method(trace, left, op.method, right)) return result;
+  return may_reflect && !is_right_first ? try_method(trace, right, op.reflected, left) : nullptr;
+}
+
+bool is_proper_subtype(Trace& trace, Value* derived, Value* base) {
+  return type_of(derived) != type_of(base) && has_type(trace, derived, type_of(base));
+}
+
+bool overrides(Trace& trace, Value* derived, Value* base, PyObject* name) {
+  Value* own = type_attribute(trace, type_of(derived), name);
+  Value* inherited = type_attribute(trace, type_of(base), name);
+  return own != nullptr && (inherited == nullptr || resolve(own) != resolve(inherited));
+}
+
+[[noreturn]] void unsupported_operands(const Operator& op, Value* left, Value* right) {
+  unsupported(str_of(op.method) + " of a " + type_name(left) + " and a " + type_name(right));
+}
+
+bool is_singleton_type(PyTypeObject* type) {
+  return type == Py_TYPE(Py_None) || type == &PyBool_Type || type == Py_TYPE(Py_Ellipsis) ||
+         type == Py_TYPE(Py_NotImplemented) || type == global_type<"torch", "dtype">();
+}
+
+Value* trace_binary(const Invocation& call) { return binary_op(call.trace, call.datum, call[0], call[1]); }
+Value* trace_compare(const Invocation& call) { return compare(call.trace, call.datum, call[0], call[1]); }
+Value* trace_unary(const Invocation& call) {
+  return unary_op(call.trace, static_cast<UnaryOperator>(call.datum), call[0]);
+}
+
+Value* trace_is(const Invocation& call) {
+  return call.trace.boolean(is_same(call.trace, call[0], call[1]) == (call.datum == 0));
+}
+
+Value* trace_set_item(const Invocation& call) {
+  set_item(call.trace, call[0], call[1], call.optional(2));
+  return call.trace.none();
+}
+
+// abs, round, int and the like: evaluated for constants, else the special method named after the function.
+Value* trace_special(const Invocation& call) {
+  if (call.size() == 0 || as<Constant>(call[0]) != nullptr || is_enum_member(call[0]))
+    return trace_pure(call);
+  if (!call.args.keywords.empty()) return nullptr;
+  if (as<Tensor>(call[0]) != nullptr && call.callee == global<"builtins", "abs">()) {
+    return call_torch(call.trace, global<"operator", "abs">(), call.args);
+  }
+  PyObject* name =
+      name_from(call.trace, call.trace.string("__" + str_of(attribute(call.callee, "__name__")) + "__"));
+  return call_special(call.trace, call[0], name, call.args.without_first().positional);
+}
+
+Value* trace_object_eq(const Invocation& call) {
+  return is_same(call.trace, call[0], call[1]) ? call.trace.boolean(true) : not_implemented(call.trace);
+}
+
+Value* trace_object_ne(const Invocation& call) {
+  Value* equal = try_method(call.trace, call[0], "__eq__"_py, call[1]);
+  return equal != nullptr ? call.trace.boolean(!is_true(call.trace, equal)) : not_implemented(call.trace);
+}
+
+Value* trace_id(const Invocation& call) {
+  Value* target = resolve(call[0]);
+  Value*& address = call.trace.addresses[identity_of(target)];
+  if (address == nullptr) address = make_object(call.trace, &PyLong_Type, call.callee, {{target}});
+  return address;
+}
+
+constexpr int binary(BinaryOperator op) { return static_cast<int>(op); }
+constexpr int unary(UnaryOperator op) { return static_cast<int>(op); }
+
+const BuiltinTable table = {
+    {"operator", "add", trace_binary, 2, 2, binary(BinaryOperator::Add)},
+    {"operator", "and_", trace_binary, 2, 2, binary(BinaryOperator::And)},
+    {"operator", "floordiv", trace_binary, 2, 2, binary(BinaryOperator::FloorDivide)},
+    {"operator", "lshift", trace_binary, 2, 2, binary(BinaryOperator::LeftShift)},
+    {"operator", "matmul", trace_binary, 2, 2, binary(BinaryOperator::MatrixMultiply)},
+    {"operator", "mul", trace_binary, 2, 2, binary(BinaryOperator::Multiply)},
+    {"operator", "mod", trace_binary, 2, 2, binary(BinaryOperator::Remainder)},
+    {"operator", "or_", trace_binary, 2, 2, binary(BinaryOperator::Or)},
+    {"operator", "pow", trace_binary, 2, 2, binary(BinaryOperator::Power)},
+    {"operator", "rshift", trace_binary, 2, 2, binary(BinaryOperator::RightShift)},
+    {"operator", "sub", trace_binary, 2, 2, binary(BinaryOperator::Subtract)},
+    {"operator", "truediv", trace_binary, 2, 2, binary(BinaryOperator::TrueDivide)},
+    {"operator", "xor", trace_binary, 2, 2, binary(BinaryOperator::Xor)},
+    {"operator", "lt", trace_compare, 2, 2, Py_LT},
+    {"operator", "le", trace_compare, 2, 2, Py_LE},
+    {"operator", "eq", trace_compare, 2, 2, Py_EQ},
+    {"operator", "ne", trace_compare, 2, 2, Py_NE},
+    {"operator", "gt", trace_compare, 2, 2, Py_GT},
+    {"operator", "ge", trace_compare, 2, 2, Py_GE},
+    {"operator", "neg", trace_unary, 1, 1, unary(UnaryOperator::Negative)},
+    {"operator", "pos", trace_unary, 1, 1, unary(UnaryOperator::Positive)},
+    {"operator", "invert inv", trace_unary, 1, 1, unary(UnaryOperator::Invert)},
+    {"operator", "not_", trace_unary, 1, 1, unary(UnaryOperator::Not)},
+    {"operator", "truth", trace_unary, 1, 1, unary(UnaryOperator::ToBool)},
+    {"builtins", "bool", trace_unary, 1, 1, unary(UnaryOperator::ToBool)},
+    {"operator", "is_", trace_is, 2, 2, 0},
+    {"operator", "is_not", trace_is, 2, 2, 1},
+    {"operator", "getitem", [](const Invocation& call) { return get_item(call.trace, call[0], call[1]); }, 2,
+     2},
+    {"operator", "setitem", trace_set_item, 3, 3},
+    {"operator", "delitem", trace_set_item, 2, 2},
+    {"operator", "contains",
+     [](const Invocation& call) { return call.trace.boolean(contains(call.trace, call[0], call[1])); }, 2, 2},
+    {"operator", "index", trace_special},
+    {"builtins", "abs round divmod pow int float complex", trace_special},
+    {"math", "floor ceil trunc", trace_special},
+    {"builtins", "len", [](const Invocation& call) { return length(call.trace, call[0]); }, 1, 1},
+    {"builtins", "id", trace_id, 1, 1},
+    {"builtins", "object.__eq__", trace_object_eq, 2, 2},
+    {"builtins", "object.__ne__", trace_object_ne, 2, 2},
+    {"builtins", "object.__lt__ object.__le__ object.__gt__ object.__ge__",
+     [](const Invocation& call) { return not_implemented(call.trace); }, 2, 2},
+};
+
+}  // namespace
+
+Value* not_implemented(Trace& trace) { return trace.known(Py_NotImplemented); }
+
+bool is_true(Trace& trace, Value* value) {
+  if (is_none(value)) return false;
+  if (as<Constant>(value) != nullptr) {
+    // Of a number that varies, only the truth is guarded.
+    if (is_variable(value)) value = fold(trace, as_object(&PyBool_Type), {{value}});
+    return check(PyObject_IsTrue(trace.pin(value))) != 0;
+  }
+  if (as<Tensor>(value) != nullptr) graph_break(Reason::BranchOnTensor);
+  Value* answer = call_special(trace, value, "__bool__"_py);
+  if (answer != nullptr && type_of(answer) != &PyBool_Type) unsupported("a __bool__ that returns no bool");
+  if (answer == nullptr) answer = call_special(trace, value, "__len__"_py);
+  return answer == nullptr || is_true(trace, answer);
+}
+
+bool is_same(Trace& trace, Value* left, Value* right) {
+  left = resolve(left);
+  right = resolve(right);
+  if (left == right) return true;
+  if (left->type != right->type) return false;
+  if (is_singleton_type(left->type)) return trace.pin(left) == trace.pin(right);
+  if (Trace::has_source(left) && Trace::has_source(right)) {
+    if (left->is_pinned && right->is_pinned && left->kind == Value::Kind::Object) return false;
+    return trace.pin(trace.read_call(global<"operator", "is_">(), {left, right})) == Py_True;
+  }
+  const auto is_empty_tuple = [&](Value* value) {
+    return value->type == &PyTuple_Type && items_of(trace, value).empty();
+  };
+  return is_empty_tuple(left) && is_empty_tuple(right);
+}
+
+Value* unary_op(Trace& trace, UnaryOperator op, Value* operand) {
+  if (op == UnaryOperator::Not || op == UnaryOperator::ToBool) {
+    return trace.boolean(is_true(trace, operand) == (op == UnaryOperator::ToBool));
+  }
+  static const std::array operators = {make_operator("neg", ""), make_operator("pos", ""),
+                                       make_operator("invert", "")};
+  const Operator& chosen = operators[static_cast<int>(op)];
+  if (as<Tensor>(operand) != nullptr && has_stock_method(trace, operand, chosen.method)) {
+    return call_torch(trace, chosen.function, {{operand}});
+  }
+  if (Value* result = call_special(trace, operand, chosen.method)) return result;
+  unsupported(str_of(chosen.method) + " of a " + type_name(operand));
+}
+
+Value* binary_op(Trace& trace, int op, Value* left, Value* right) {
+  if (Value* result = try_directly(trace, binary_operator(op), left, right)) return result;
+  if (op >= kInPlace) {
+    if (Value* result = try_method(trace, left, binary_operator(op).method, right)) return result;
+    op -= kInPlace;
+  }
+  const Operator& chosen = binary_operator(op);
+  const bool is_right_first =
+      is_proper_subtype(trace, right, left) && overrides(trace, right, left, chosen.reflected);
+  if (Value* result =
+          try_both_sides(trace, chosen, left, right, is_right_first, type_of(left) != type_of(right)))
+    return result;
+  unsupported_operands(chosen, left, right);
+}
+
+Value* compare(Trace& trace, int op, Value* left, Value* right) {
+  const Operator& chosen = comparison(op);
+  if (Value* result = try_directly(trace, chosen, left, right)) return result;
+  if (!is_address(left) || !is_address(right)) {
+    if (Value* result =
+            try_both_sides(trace, chosen, left, right, is_proper_subtype(trace, right, left), true))
+      return result;
+  }
+  if (op != Py_EQ && op != Py_NE) unsupported_operands(chosen, left, right);
+  return trace.boolean(is_same(trace, left, right) == (op == Py_EQ));
+}
+
+bool contains(Trace& trace, Value* container, Value* item) {
+  Value* answer = call_special(trace, container, "__contains__"_py, {item});
+  return is_true(trace, answer != nullptr ? answer : call_stand_in(trace, "search", {container, item}));
+}
+
+Value* get_item(Trace& trace, Value* container, Value* key) {
+  if (Value* item = call_special(trace, container, "__getitem__"_py, {key})) return item;
+  Value* subscript =
+      as_class(container) != nullptr ? find_attr(trace, container, "__class_getitem__"_py) : nullptr;
+  if (subscript == nullptr)
+    raise(trace, PyExc_TypeError, "'" + type_name(container) + "' object is not subscriptable");
+  return call(trace, subscript, {{key}});
+}
+
+void set_item(Trace& trace, Value* container, Value* key, Value* value) {
+  Value* done = value != nullptr ? call_special(trace, container, "__setitem__"_py, {key, value})
+                                 : call_special(trace, container, "__delitem__"_py, {key});
+  if (done == nullptr) unsupported("changing an item of a " + type_name(container));
+}
+
+Value* length(Trace& trace, Value* value) {
+  Value* size = call_special(trace, value, "__len__"_py);
+  if (size == nullptr)
+    raise(trace, PyExc_TypeError, "object of type '" + type_name(value) + "' has no len()");
+  if (type_of(size) != &PyLong_Type) unsupported("a __len__ that returns no int");
+  return size;
+}
+
+Py_ssize_t index_from(Trace& trace, Value* value) {
+  if (type_of(value) != &PyLong_Type)
+    value = call(trace, trace.known(global<"operator", "index">()), {{value}});
+  const Py_ssize_t index = PyNumber_AsSsize_t(trace.pin(require<Constant>(value)), nullptr);
+  if (index == -1 && PyErr_Occurred() != nullptr) raise(trace, PythonError());
+  return index;
+}
+
+}  // namespace torchtrace

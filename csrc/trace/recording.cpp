@@ -1,0 +1,97 @@
+#include "trace/recording.h"
+
+#include <algorithm>
+#include <cctype>
+
+#include "guards/explain.h"
+#include "python/native_function.h"
+#include "trace/tensors.h"
+
+namespace torchtrace {
+namespace {
+
+// L['x'] becomes L_x_.
+std::string identifier_from(const std::string& name) {
+  std::string identifier;
+  for (const char letter : name) {
+    if (std::isalnum(static_cast<unsigned char>(letter)) != 0) {
+      identifier += letter;
+    } else if (!identifier.ends_with('_')) {
+      identifier += '_';
+    }
+  }
+  return identifier;
+}
+
+bool is_visible(const Frame& frame) {
+  return frame.owner != Owner::StandIn && frame.owner != Owner::Plumbing;
+}
+
+// The module that a frame of Module._call_impl is calling. This adds no guard: it only informs.
+const Value* module_called_by(const Frame& frame) {
+  if (as_object(frame.code->object) != global<"torch.nn", "Module._call_impl.__code__">()) return nullptr;
+  Value* self = frame.locals[0];
+  if (self->type != &PyCell_Type) return self;
+  if (self->kind == Value::Kind::Unread) self = static_cast<Unread*>(self)->resolved;
+  return self == nullptr || self->attributes().fields.empty() ? nullptr : self->attributes().fields[0].second;
+}
+
+std::shared_ptr<const Origin> origin_of(Trace& trace, Frame* frame) {
+  while (frame != nullptr && !is_visible(*frame)) frame = frame->caller;
+  if (frame == nullptr) return nullptr;
+  if (frame->origin && frame->origin->line == frame->line()) return frame->origin;
+
+  Origin origin;
+  if (frame->origin) {
+    origin = *frame->origin;
+  } else {
+    origin = {.caller = origin_of(trace, frame->caller),
+              .filename = Ref::create(frame->code->object->co_filename),
+              .function = Ref::create(frame->code->object->co_name)};
+    for (const Frame* caller = frame->caller; caller != nullptr && !is_visible(*caller);
+         caller = caller->caller) {
+      if (const Value* module = module_called_by(*caller)) {
+        origin.module_class = type_name(module->type);
+        origin.module_type = steal_or_throw(PyWeakref_NewRef(as_object(module->type), nullptr));
+        origin.module_path =
+            module->is_outside() ? source_name(trace.guards, module->source) : origin.module_class;
+        break;
+      }
+    }
+  }
+  origin.line = frame->line();
+  return frame->origin = std::make_shared<const Origin>(std::move(origin));
+}
+
+NodeId add_input(Trace& trace, Value* value, std::optional<TensorMeta> meta) {
+  trace.recording.inputs.push_back(value);
+  const Ref name = make_str(identifier_from(source_name(trace.guards, value->source)));
+  return trace.recording.graph.add({.kind = Node::Kind::Input, .target = name, .meta = std::move(meta)});
+}
+
+}  // namespace
+
+std::shared_ptr<const Origin> current_origin(Trace& trace) { return origin_of(trace, trace.frame); }
+
+NodeId add_node(Trace& trace, Node node) {
+  if (trace.recording.graph.size() >= trace.settings.limits.nodes) {
+    graph_break(Reason::Limit, "node_limit (" + std::to_string(trace.settings.limits.nodes) + ")");
+  }
+  node.origin = current_origin(trace);
+  return trace.recording.graph.add(std::move(node));
+}
+
+NodeId node_of(Trace& trace, Value* value) {
+  if (Tensor* tensor = as<Tensor>(value)) {
+    if (tensor->node < 0) {
+      tensor->node = add_input(trace, tensor, meta_of(trace, tensor));
+      trace.recording.tensors.push_back(tensor);
+    }
+    return tensor->node;
+  }
+  const auto [entry, is_new] = trace.recording.number_inputs.try_emplace(value->source);
+  if (is_new) entry->second = add_input(trace, value, std::nullopt);
+  return entry->second;
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,24 @@
+// What torchtrace._rules says of code and callables. All knowledge of which module is which lives there.
+#pragma once
+
+#include "trace/trace.h"
+
+namespace torchtrace {
+
+// In the order of torchtrace._rules.Role.
+enum class Role : std::uint8_t {
+  Ordinary,
+  Operation,  // becomes a node
+  Question,   // about tensor metadata, answered while tracing
+  Reading,    // of one of PyTorch's global settings
+  ReadsData,
+  Disabled,
+  Break,
+};
+
+// For an outside callable.
+Role role_of(Trace& trace, PyObject* callable);
+
+Owner owner_of(const Code& code);
+
+}  // namespace torchtrace

@@ -1,0 +1,130 @@
+// Tensors as Python objects: their attributes and their classes.
+#include "trace/tensors.h"
+
+#include <algorithm>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "trace/builtins/builtin.h"
+#include "trace/rules.h"
+
+namespace torchtrace {
+namespace {
+
+bool is_in(PyObject* names, PyObject* name) { return check(PySet_Contains(names, name)) != 0; }
+
+// A graph never runs a backward pass, so a gradient is just a field of the tensor that has it.
+Value* gradient(Trace& trace, Tensor* tensor) {
+  if (!meta_of(trace, tensor).is_leaf)
+    graph_break(Reason::TensorOperation, "the grad of a tensor that is not a leaf");
+  return tensor->is_outside() ? get_field(trace, tensor, "grad"_py) : trace.none();
+}
+
+Value* trace_has_torch_function(const Invocation& call) {
+  const Values values = call.datum != 0 ? collect(call.trace, call[0]) : call.args.positional;
+  return call.trace.boolean(std::ranges::any_of(
+      values, [&](Value* value) { return overrides_torch_functions(call.trace, value); }));
+}
+
+// The guard on modes covers these, and the trace keeps the thread's real modes up to date.
+Value* trace_mode_question(const Invocation& call) {
+  for (Value* value : call.args.positional) call.trace.pin(require<Constant>(value));
+  return trace_pure(call);
+}
+
+Value* trace_mode_change(const Invocation& call) { return change_mode(call.trace, call.callee, call.args); }
+
+const BuiltinTable table = {
+    {"torch._C", "_has_torch_function", trace_has_torch_function, 1, 1, 1},
+    {"torch._C", "_has_torch_function_unary _has_torch_function_variadic", trace_has_torch_function},
+    {"torch._C",
+     "is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled get_autocast_dtype "
+     "is_autocast_cache_enabled is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype "
+     "_is_any_autocast_enabled _get_tracing_state _is_tracing _is_torch_function_mode_enabled "
+     "_len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active",
+     trace_mode_question},
+    {"torch._C",
+     "_set_grad_enabled set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled "
+     "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache",
+     trace_mode_change, 0, 2},
+    {"torch._C", "_log_api_usage_once", [](const Invocation& call) { return call.trace.none(); }},
+    {"torch.compiler", "is_compiling is_dynamo_compiling",
+     [](const Invocation& call) { return call.trace.boolean(true); }, 0, 0},
+    {"torch",
+     "Size Size.__getitem__ Size.__add__ Size.__radd__ Size.__mul__ Size.__rmul__ Size.__repr__ Size.numel "
+     "promote_types can_cast _C._is_autocast_available _C._get_privateuse1_backend_name",
+     trace_pure},
+};
+
+}  // namespace
+
+const TensorMeta& meta_of(Trace& trace, Tensor* tensor) {
+  if (tensor->meta) return *tensor->meta;
+  if (overrides_torch_functions(trace, tensor))
+    graph_break(Reason::TensorOperation, type_name(tensor) + " has its own __torch_function__");
+  tensor->meta = describe(tensor->real);
+  if (!tensor->meta) graph_break(Reason::TensorOperation, "a tensor that is not a plain strided one");
+  trace.guards[tensor->source].tensor = std::make_unique<TensorMeta>(*tensor->meta);
+  return *tensor->meta;
+}
+
+Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
+  if (name == "grad"_py) return gradient(trace, tensor);
+  if (name == "grad_fn"_py && meta_of(trace, tensor).is_leaf) return trace.none();
+  if (!is_in(global<"torchtrace._rules", "TENSOR_ATTRIBUTES">(), name))
+    graph_break(Reason::TensorOperation, "reading ." + str_of(name));
+  return call_torch(trace, global<"builtins", "getattr">(), {{tensor, trace.known(name)}},
+                    /*is_question=*/true);
+}
+
+void set_tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name, Value* value) {
+  if (name == "grad"_py && tensor->is_outside() && is_none(value)) {
+    set_field(trace, tensor, name, value);
+  } else if (name == "requires_grad"_py && !tensor->is_outside() && meta_of(trace, tensor).is_leaf) {
+    call_special(trace, tensor, "requires_grad_"_py, {value});
+  } else {
+    graph_break(Reason::TensorOperation, "assigning to ." + str_of(name));
+  }
+}
+
+Tensor* snapshot(Trace& trace, Tensor* tensor) {
+  if (overrides_torch_functions(trace, tensor)) return nullptr;
+  auto* copy = trace.make<Tensor>(tensor->type);
+  copy->source = tensor->source;
+  copy->real = tensor->real;
+  copy->node = tensor->node;
+  copy->meta = tensor->meta;
+  copy->base = tensor->base;
+  trace.recording.snapshots.push_back(copy);
+  return copy;
+}
+
+bool overrides_torch_functions(Trace& trace, Value* value) {
+  if (type_of(value) == global_type<"torch", "Tensor">()) return false;
+  Value* hook = type_attribute(trace, type_of(value), "__torch_function__"_py);
+  return hook != nullptr &&
+         resolve(hook)->real.get() != global<"torch._C", "_disabled_torch_function_impl">();
+}
+
+bool is_tensor_or_number(Value* value) {
+  const PyTypeObject* type = type_of(value);
+  if (as<Constant>(value) == nullptr) return as<Tensor>(value) != nullptr;
+  return type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type || type == &PyComplex_Type;
+}
+
+bool is_foreign_to_tensors(Trace& trace, Value* value) {
+  if (as<Tensor>(value) != nullptr) return false;
+  return std::ranges::none_of(
+      std::array{"__torch_function__"_py, "__array__"_py, "__index__"_py, "__float__"_py, "__complex__"_py},
+      [&](PyObject* name) { return type_attribute(trace, type_of(value), name) != nullptr; });
+}
+
+bool has_stock_method(Trace& trace, Value* tensor, PyObject* name) {
+  Value* method = type_attribute(trace, type_of(tensor), name);
+  if (method == nullptr) return true;
+  PyObject* real = trace.pin(resolve(method));
+  return real != nullptr &&
+         (!PyFunction_Check(real) || owner_of(decode(PyFunction_GET_CODE(real))) == Owner::Library);
+}
+
+}  // namespace torchtrace

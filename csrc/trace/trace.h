@@ -1,0 +1,170 @@
+// One run of the symbolic interpreter: the values that it made, and the graph, guards and effects so far.
+// Tracing changes nothing outside. Every read of outside state goes through read(), which guards it.
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "guards/guard_set.h"
+#include "trace/breaks.h"
+#include "trace/frame.h"
+#include "trace/values.h"
+
+namespace torchtrace {
+
+struct Limits {
+  long long recompiles = 32;
+  long long instructions = 20'000'000;
+  long long nodes = 200'000;
+  long long inline_depth = 256;
+};
+
+// Which outside numbers become inputs rather than constants.
+enum class Variation : std::uint8_t { Never, OnceSeen, Always };
+
+struct TraceSettings {
+  Limits limits;
+  bool may_break = true;
+  Variation numbers_vary = Variation::OnceSeen;
+  std::set<std::string> varying;  // names of the sources that have been seen to change
+};
+
+// A line of the user's program.
+struct CallSite {
+  const Code* code;
+  PyObject* globals;
+  Position position;
+};
+
+// A change to the outside, made by the rewritten code after the graph has run.
+struct Effect {
+  Recipe call;
+  std::vector<CallSite> callers{};  // outermost first, for callees that look at who called them
+};
+
+// The graph, and what it takes to call it.
+struct Recording {
+  Graph graph;
+  std::vector<Value*> inputs;
+  int tensor_operations = 0;
+  bool is_random = false;
+  std::vector<Tensor*> tensors;  // all that are in the graph
+  std::vector<Tensor*> written_inputs;
+  // How many of `written_inputs` must be copied beforehand, because a later operation can fail.
+  int inputs_to_save = 0;
+  std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
+  std::vector<Tensor*> snapshots;    // tensors that a deferred call must see as they are now
+  std::unordered_map<SourceId, NodeId> number_inputs;
+};
+
+class Trace {
+ public:
+  Trace(std::span<PyObject* const> arguments, const TraceSettings& settings);
+
+  template <typename T>
+  T* make(PyTypeObject* type) {
+    auto owned = std::make_unique<T>();
+    T* value = owned.get();
+    value->type = type;
+    value->birth = current_step();
+    values_.push_back(std::move(owned));
+    return value;
+  }
+  const std::vector<std::unique_ptr<Value>>& values() const { return values_; }
+  Frame* make_frame() { return &frames_.emplace_back(); }
+  // Keeps a real object alive as long as the trace.
+  PyObject* keep(Ref object) { return kept_.emplace_back(std::move(object)); }
+
+  Constant* constant(Ref object);
+  Value* none() { return none_; }
+  Value* boolean(bool value) { return value ? true_ : false_; }
+  Value* integer(long long value) { return constant(make_int(value)); }
+  Value* string(std::string_view text) { return constant(make_str(text)); }
+  // Stands for the instruction offset that CPython pushes for some exception handlers.
+  Value* lasti() { return lasti_; }
+  Tuple* tuple(Values items, PyTypeObject* type = &PyTuple_Type);
+  List* list(Values items);
+
+  // The value at a source, guarded to exist; or null, guarded to be absent.
+  Value* read(Source source);
+  // function(*args), to be evaluated again on each call. Null if it raises.
+  Value* read_call(PyObject* function, const Values& args);
+  // An object that is part of the program, such as a literal or a class, however it was reached.
+  Value* known(PyObject* object);
+  Value* class_of(Value* value) { return known(as_object(type_of(value))); }
+  Value* resolve(Unread* unread);
+  // Whether all that is asked of it on each call can be answered from the outside.
+  static bool has_source(Value* value) { return value->is_outside() || value->kind == Value::Kind::Constant; }
+  SourceId source_of(Value* value);
+
+  // The real object behind a constant or an outside value, guarded to stay what it is. Null for a new object.
+  PyObject* pin(Value* value);
+  Py_ssize_t guard_length(Value* container);
+  void add_effect(PyObject* function, Values args) {
+    effects.push_back({{Ref::create(function), {std::move(args)}}});
+  }
+  // For an outside object whose fields or metadata are about to change.
+  void mark_written(Value* value);
+  // Adds the guards that keep objects apart, once it is known which were written or compared.
+  void guard_aliasing();
+
+  Step current_step() const { return frame != nullptr ? frame->anchor->step : 0; }
+
+  const TraceSettings& settings;
+  GuardSet guards;
+  std::vector<Ref> examples;  // the value of each source on this call
+  Recording recording;
+  std::vector<Effect> effects;
+
+  Frame* frame = nullptr;  // left at the innermost frame when a GraphBreak passes through
+  Step steps = 0;
+  Step stop_at = -1;
+  long long instruction_count = 0;
+  bool is_dry_run = false;                          // any instruction that could have an effect breaks
+  const Generator* unfinished_generator = nullptr;  // see drop_generators
+
+  // The exception being handled: that of the thread, then one for each running generator.
+  Values handled_exceptions;
+  Value* initially_handled = nullptr;
+
+  std::map<std::pair<PyTypeObject*, PyObject*>, Value*> type_attributes;
+  bool has_written_to_class = false;
+  std::unordered_map<PyObject*, Value*> keyed_by_identity;  // by their Key's object
+  std::unordered_map<PyObject*, Value*> addresses;          // the results of id()
+  std::unordered_map<PyObject*, int> roles;                 // what torchtrace._rules says of each callable
+
+ private:
+  SourceId add_source(Source source, Ref example);
+  Value* classify(PyObject* object, SourceId source);
+  Value* bound_method(PyObject* object, SourceId source);
+  bool varies(const Unread* constant) const;
+  void guard_same(SourceId source, const Value* first);
+  template <typename T>
+  T* make_outside(PyObject* object, SourceId source);
+
+  std::span<PyObject* const> arguments_;
+  std::vector<Ref> kept_;
+  std::vector<std::unique_ptr<Value>> values_;
+  std::deque<Frame> frames_;
+  std::unordered_map<PyObject*, Value*> by_identity_;
+  // Until it is written, each path to a tensor or its __dict__ gives a value of its own, so that one graph
+  // serves f(x, x) and f(x, y). This counts the values of each object.
+  std::unordered_map<PyObject*, int> value_counts_;
+  std::unordered_map<PyObject*, Value*> known_;
+  std::unordered_map<PyObject*, SourceId> known_sources_;
+  std::map<std::vector<SourceId>, Value*> calls_;
+  Value* none_ = nullptr;
+  Value* true_ = nullptr;
+  Value* false_ = nullptr;
+  Value* lasti_ = nullptr;
+};
+
+// Types whose instances never change and are compared by value.
+bool is_constant_type(PyTypeObject* type);
+
+}  // namespace torchtrace

@@ -1,0 +1,132 @@
+#include "trace/tracer.h"
+
+#include <algorithm>
+
+#include "trace/interpreter.h"
+#include "trace/names.h"
+#include "trace/rules.h"
+
+namespace torchtrace {
+namespace {
+
+using Slot = FrameShape::Slot;
+
+Value* argument(Trace& trace, int index) {
+  return trace.read({.kind = Source::Kind::Argument, .index = index});
+}
+
+Value* run_function(Trace& trace) {
+  Value* function = argument(trace, 0);
+  trace.guards.labels[function->source] = str_of(attribute(function->real, "__name__"));
+  Frame& frame = *frame_for(trace, function);
+  for (int index = 0; index < frame.code->parameter_count(); ++index) {
+    frame.locals[index] = argument(trace, index + 1);
+    name_local(trace, frame.locals[index], frame.code->local_names[index]);
+  }
+  enter(trace, frame, /*is_direct=*/true);
+  return run(trace).value;
+}
+
+Frame& restore(Trace& trace, const FrameShape& shape, int& next_argument) {
+  Frame& frame = *trace.make_frame();
+  frame.code = &decode(shape.code);
+  frame.globals = shape.globals;
+  frame.owner = owner_of(*frame.code);
+  frame.index = shape.index;
+  const auto value_for = [&](Slot slot) {
+    if (slot == Slot::Value) return argument(trace, next_argument++);
+    return slot == Slot::Lasti ? trace.lasti() : nullptr;
+  };
+  for (const Slot slot : shape.locals) {
+    Value* value = value_for(slot);
+    if (value != nullptr) name_local(trace, value, frame.code->local_names[frame.locals.size()]);
+    frame.locals.push_back(value);
+  }
+  for (const Slot slot : shape.stack) {
+    Value* value = value_for(slot);
+    if (value != nullptr) name_local(trace, value, make_str("stack" + std::to_string(frame.stack.size())));
+    frame.stack.push_back(value);
+  }
+  return frame;
+}
+
+Value* run_continued(Trace& trace, const Start& start) {
+  int next_argument = 0;
+  for (const FrameShape& shape : start.frames) {
+    Frame& frame = restore(trace, shape, next_argument);
+    enter(trace, frame, /*is_direct=*/true);
+    frame.anchor = &frame;  // its caller is past the start of the call, so a break can't land there
+  }
+  if (start.has_call_result) as_variable(trace.frame->stack.back());
+
+  Value* thrown = nullptr;
+  while (true) {
+    try {
+      Value* result = run(trace, std::exchange(thrown, nullptr)).value;
+      if (trace.frame == nullptr) return result;
+      trace.frame->stack.push_back(result);
+      ++trace.frame->index;
+    } catch (const TracedException& raised) {
+      if (trace.frame == nullptr) throw;
+      thrown = raised.exception;
+    }
+  }
+}
+
+class ModesKept {
+ public:
+  ModesKept() = default;
+  ModesKept(const ModesKept&) = delete;
+  ModesKept& operator=(const ModesKept&) = delete;
+  ~ModesKept() { restore_modes(modes_); }
+
+ private:
+  Modes modes_ = current_modes();
+};
+
+}  // namespace
+
+FrameShape FrameShape::of(const Frame& frame, const Value* lasti) {
+  const auto slots_of = [&](const Values& values) {
+    std::vector<Slot> slots;
+    for (const Value* value : values)
+      slots.push_back(value == nullptr ? Slot::Null : value == lasti ? Slot::Lasti : Slot::Value);
+    return slots;
+  };
+  return {Ref::create(frame.code->object), Ref::create(frame.globals), frame.index, slots_of(frame.locals),
+          slots_of(frame.stack)};
+}
+
+int FrameShape::value_count() const {
+  return static_cast<int>(std::ranges::count(locals, Slot::Value) + std::ranges::count(stack, Slot::Value));
+}
+
+bool FrameShape::operator==(const FrameShape& other) const {
+  return code.get() == other.code.get() && globals.get() == other.globals.get() && index == other.index &&
+         locals == other.locals && stack == other.stack;
+}
+
+Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, const TraceSettings& settings,
+                    Step stop_at) {
+  const ModesKept modes;
+  Traced traced = {.trace = std::make_unique<Trace>(arguments, settings)};
+  Trace& trace = *traced.trace;
+  trace.stop_at = stop_at;
+  try {
+    traced.result = start.frames.empty() ? run_function(trace) : run_continued(trace, start);
+  } catch (const Stop&) {
+    traced.ending = Traced::Ending::Stopped;
+  } catch (const GraphBreak& cause) {
+    traced.ending = Traced::Ending::Broke;
+    traced.cause = cause;
+    traced.break_step = trace.current_step();
+  } catch (const TracedException&) {
+    traced.ending = Traced::Ending::Raised;
+  }
+  for (Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) traced.frames.push_back(frame);
+  std::ranges::reverse(traced.frames);
+  if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
+  return traced;
+}
+
+}  // namespace torchtrace
