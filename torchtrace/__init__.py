@@ -1,3 +1,38 @@
-"""Capture PyTorch programs as graphs."""
+"""Capture PyTorch programs as graphs, and see which stub is which graph.
 
-import torch  # noqa: F401
+@torchtrace.optimize("native")
+def scale(x, gain):
+    return x.cos() * gain
+"""
+
+from torchtrace import _extension  # noqa: F401  (first, since it explains an extension that can't be loaded)
+
+# isort: split
+from torchtrace import _rules, _standins  # noqa: F401  (the tracer's, loaded now to spare the first call)
+from torchtrace._backends import list_backends, lookup_backend, register_backend
+from torchtrace._C import Stub
+from torchtrace._config import config
+from torchtrace._control import allow_in_graph, disable, graph_break, reset, set_logs
+from torchtrace._errors import BackendError, GraphBreakError, TorchTraceError
+from torchtrace._optimize import optimize
+from torchtrace._stubs import on_stub, stub, stubs
+
+__all__ = [
+    "BackendError",
+    "GraphBreakError",
+    "Stub",
+    "TorchTraceError",
+    "allow_in_graph",
+    "config",
+    "disable",
+    "graph_break",
+    "list_backends",
+    "lookup_backend",
+    "on_stub",
+    "optimize",
+    "register_backend",
+    "reset",
+    "set_logs",
+    "stub",
+    "stubs",
+]

@@ -1,0 +1,68 @@
+// The functions behind `with optimize(...)`, disable, reset, stubs and set_logs.
+#include <algorithm>
+
+#include "bindings/bindings.h"
+#include "frame/dispatch.h"
+#include "frame/stubs.h"
+#include "log/log.h"
+#include "python/frame_hook.h"
+#include "python/native_function.h"
+
+namespace torchtrace {
+namespace {
+
+Ref begin(Positional args) {
+  begin_capture(args[0]);
+  return none();
+}
+
+Ref end(Positional /*args*/) {
+  end_capture();
+  return none();
+}
+
+// call_disabled(function, args, kwargs)
+Ref call_disabled(Positional args) {
+  if (!PyTuple_Check(args[1]) || !PyDict_Check(args[2]))
+    throw_python(PyExc_TypeError, "expected a tuple and a dict");
+  const HookScope unhooked(nullptr);
+  return steal_or_throw(PyObject_Call(args[0], args[1], args[2]));
+}
+
+Ref reset(Positional /*args*/) {
+  Session::reset_all();
+  return none();
+}
+
+// stubs() lists all. stubs(owner, code) lists the owner's, and those made for the code under `with`.
+Ref stubs(Positional args) {
+  std::vector<Ref> found;
+  for (const auto& session : Session::all()) {
+    std::ranges::copy_if(session->stubs, std::back_inserter(found), [&](const Ref& stub) {
+      return args.size() < 2 || session->belongs_to(args[0]) ||
+             (session->is_ambient() && stub_of(stub).subject.code.get() == args[1]);
+    });
+  }
+  std::ranges::sort(found, {}, [](const Ref& stub) { return stub_of(stub).number; });
+  return make_list(found);
+}
+
+Ref set_logs(Positional args) {
+  log::set_topics(str_of(args[0]));
+  return none();
+}
+
+void bind_capture(PyObject* module) {
+  check(PyModule_AddType(module, stub_type()));
+  add_function<begin, 1>(module, "begin_capture");
+  add_function<end, 0>(module, "end_capture");
+  add_function<call_disabled, 3>(module, "call_disabled");
+  add_function<reset, 0>(module, "reset");
+  add_function<stubs, 0>(module, "stubs");
+  add_function<set_logs, 1>(module, "set_logs");
+}
+
+const Binding binding(bind_capture);
+
+}  // namespace
+}  // namespace torchtrace

@@ -1,0 +1,135 @@
+// The callable that optimize() returns. Cache hits are served from its vectorcall, with no hook installed.
+#include <new>
+
+#include "bindings/bindings.h"
+#include "frame/dispatch.h"
+#include "python/members.h"
+#include "python/objects.h"
+
+namespace torchtrace {
+namespace {
+
+struct Optimized {
+  PyObject_HEAD vectorcallfunc vectorcall;
+  PyObject* func;  // a Python function
+  PyObject* args;  // passed before the caller's own
+  PyObject* shown;
+  PyObject* owner;
+  PyObject* options;
+  PyObject* dict;
+  PyObject* weak_references;
+  std::shared_ptr<Session>* session;
+
+  std::array<PyObject**, 6> references() { return {&func, &args, &shown, &owner, &options, &dict}; }
+};
+
+Optimized& self_of(PyObject* object) { return *reinterpret_cast<Optimized*>(object); }
+
+PyObject* call(PyObject* object, PyObject* const* args, std::size_t nargsf, PyObject* keywords) {
+  return at_boundary([&] {
+    const Optimized& self = self_of(object);
+    if (self.func == nullptr)
+      throw_python(PyExc_ReferenceError, "this optimized function has been collected");
+    if (!*self.session || (*self.session)->is_retired())
+      *self.session = Session::find(self.owner, self.options);
+    const std::shared_ptr<Session> session = *self.session;
+    const std::span given(
+        args, PyVectorcall_NARGS(nargsf) + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0));
+    const auto prefix = tuple_items(self.args);
+    if (prefix.empty()) return call_optimized(session, self.func, self.shown, given, keywords);
+    std::vector<PyObject*> all;
+    all.reserve(prefix.size() + given.size());
+    all.insert(all.end(), prefix.begin(), prefix.end());
+    all.insert(all.end(), given.begin(), given.end());
+    return call_optimized(session, self.func, self.shown, all, keywords);
+  });
+}
+
+// Optimized(func, args, shown, owner, options)
+PyObject* create(PyTypeObject* type, PyObject* args, PyObject* /*keywords*/) {
+  return at_boundary([&] {
+    std::array<PyObject*, 5> parts{};
+    if (PyArg_ParseTuple(args, "O!O!O!OO", &PyFunction_Type, parts.data(), &PyTuple_Type, &parts[1],
+                         &PyFunction_Type, &parts[2], &parts[3], &parts[4]) == 0) {
+      throw PythonError();
+    }
+    Ref object = steal_or_throw(type->tp_alloc(type, 0));
+    Optimized& self = self_of(object);
+    self.vectorcall = call;
+    self.session = new std::shared_ptr<Session>();
+    for (std::size_t index = 0; index < parts.size(); ++index)
+      *self.references()[index] = Py_NewRef(parts[index]);
+    return object;
+  });
+}
+
+int traverse(PyObject* object, visitproc visit, void* arg) {
+  Py_VISIT(Py_TYPE(object));
+  for (PyObject** reference : self_of(object).references()) Py_VISIT(*reference);
+  return 0;
+}
+
+int clear(PyObject* object) {
+  for (PyObject** reference : self_of(object).references()) Py_XDECREF(std::exchange(*reference, nullptr));
+  return 0;
+}
+
+void destroy(PyObject* object) {
+  PyTypeObject* type = Py_TYPE(object);
+  PyObject_GC_UnTrack(object);
+  if (self_of(object).weak_references != nullptr) PyObject_ClearWeakRefs(object);
+  clear(object);
+  delete self_of(object).session;
+  type->tp_free(object);
+  Py_DECREF(type);
+}
+
+PyObject* bind_to_instance(PyObject* object, PyObject* instance, PyObject* /*type*/) {
+  return instance == nullptr || instance == Py_None ? Py_NewRef(object) : PyMethod_New(object, instance);
+}
+
+PyObject* represent(PyObject* object) {
+  return PyUnicode_FromFormat("<optimized %R>", self_of(object).shown);
+}
+
+// Pickled and copied by name, as a function is.
+PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
+  return PyObject_GetAttrString(object, "__qualname__");
+}
+
+PyMemberDef members[] = {
+    {"func", T_OBJECT_EX, offsetof(Optimized, func), READONLY, nullptr},
+    {"args", T_OBJECT_EX, offsetof(Optimized, args), READONLY, nullptr},
+    {"_owner", T_OBJECT_EX, offsetof(Optimized, owner), READONLY, nullptr},
+    {"_options", T_OBJECT_EX, offsetof(Optimized, options), READONLY, nullptr},
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(Optimized, vectorcall), READONLY, nullptr},
+    {"__dictoffset__", T_PYSSIZET, offsetof(Optimized, dict), READONLY, nullptr},
+    {"__weaklistoffset__", T_PYSSIZET, offsetof(Optimized, weak_references), READONLY, nullptr},
+    {},
+};
+PyGetSetDef getsets[] = {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr},
+                         {}};
+PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
+
+void bind_optimized(PyObject* module) {
+  PyType_Slot slots[] = {{Py_tp_new, reinterpret_cast<void*>(create)},
+                         {Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                         {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
+                         {Py_tp_clear, reinterpret_cast<void*>(clear)},
+                         {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                         {Py_tp_descr_get, reinterpret_cast<void*>(bind_to_instance)},
+                         {Py_tp_repr, reinterpret_cast<void*>(represent)},
+                         {Py_tp_members, members},
+                         {Py_tp_getset, getsets},
+                         {Py_tp_methods, methods},
+                         {}};
+  PyType_Spec spec = {
+      "torchtrace._C.Optimized", sizeof(Optimized), 0,
+      Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL | Py_TPFLAGS_IMMUTABLETYPE, slots};
+  check(PyModule_AddType(module, as_type(steal_or_throw(PyType_FromSpec(&spec)))));
+}
+
+const Binding binding(bind_optimized);
+
+}  // namespace
+}  // namespace torchtrace

@@ -1,0 +1,334 @@
+#include "frame/compile.h"
+
+#include <algorithm>
+#include <chrono>
+#include <stdexcept>
+
+#include "executor/executor.h"
+#include "log/log.h"
+#include "python/collector.h"
+#include "python/native_function.h"
+#include "rewrite/rebuild.h"
+#include "rewrite/rewrite.h"
+
+namespace torchtrace {
+namespace {
+
+// A function that the hook picked up, and that has had no tensor work this many times, is left alone.
+constexpr int kFruitlessCompiles = 4;
+
+class Stopwatch {
+ public:
+  // The time since the last lap, as in "1.25 ms".
+  std::string lap() {
+    const auto now = std::chrono::steady_clock::now();
+    const std::string milliseconds =
+        std::to_string(std::chrono::duration<double, std::milli>(now - std::exchange(last_, now)).count());
+    return milliseconds.substr(0, milliseconds.find('.') + 3) + " ms";
+  }
+
+ private:
+  std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
+};
+
+Limits read_limits() {
+  const auto read = [](const char* name) {
+    return PyLong_AsLongLong(attribute(global<"torchtrace._config", "config">(), name));
+  };
+  return {read("recompile_limit"), read("instruction_limit"), read("node_limit"), read("inline_depth_limit")};
+}
+
+bool may_pass(Reason reason) { return reason == Reason::OperationRaises || reason == Reason::FirstUse; }
+
+std::string resume_reason(const Break& at, Op op, Way way) {
+  if (way == kRaises) return at.cause.text() + "; it raised";
+  const bool jumps_if_true = op == Op::JumpIfTrue || op == Op::JumpIfTrueOrPop;
+  if (jumps_if_true || op == Op::JumpIfFalse || op == Op::JumpIfFalseOrPop) {
+    return at.cause.text() + (jumps_if_true == (way == kJumps) ? ": true" : ": false");
+  }
+  return at.cause.text() + (way == kJumps ? "; it is exhausted" : "");
+}
+
+int resume_line(const FrameShape& shape) {
+  const Code& code = decode(shape.code);
+  const auto located =
+      std::ranges::find_if(std::span(code.instructions).subspan(shape.index),
+                           [](const Instruction& instruction) { return instruction.position.line >= 0; });
+  return located != std::span(code.instructions).end() ? located->position.line : code.object->co_firstlineno;
+}
+
+void adopt(PyObject* parent, PyObject* child) {
+  std::vector<Ref>& children = stub_of(parent).children;
+  if (std::ranges::find(children, child, &Ref::get) == children.end()) children.push_back(Ref::create(child));
+}
+
+class Compilation {
+ public:
+  Compilation(Session& session, Site& site, std::span<PyObject* const> arguments)
+      : session_(session), site_(site), arguments_(arguments) {
+    settings_.limits = read_limits();
+    settings_.may_break = session.may_break;
+  }
+
+  void run() {
+    if (!may_recompile()) return;
+    try {
+      capture();
+    } catch (const PythonError& error) {
+      if (!error.matches(PyExc_Exception) || error.matches(PyExc_RecursionError) ||
+          error.matches(PyExc_MemoryError))
+        throw;
+      return fail(error.what());
+    } catch (const std::logic_error& error) {
+      return fail(error.what());
+    }
+    if (break_ && break_->cause.reason == Reason::Limit) return give_up(session_, site_, *break_);
+    if (break_ && !session_.may_break) throw_graph_break_error(*break_);
+    ++site_.compile_count;
+    if (break_) log_break(*break_);
+    const std::string tracing = stopwatch_.lap();
+    const std::string backend = compiled_ ? ", backend " + compile_graph() : "";
+    log_timing(site_, "tracing and rewriting " + tracing + backend);
+    if (!session_.is_retired()) install();
+  }
+
+ private:
+  void fail(const std::string& what) {
+    report_internal_fault(site_, what);
+    site_.is_closed = true;
+  }
+
+  // Finds out why the nearest entry doesn't fit, and learns from that which numbers vary.
+  bool may_recompile() {
+    std::vector<Difference> nearest;
+    for (const auto& entry : std::vector(site_.entries)) {
+      auto found = differences(*entry->guards, arguments_, current_modes());
+      if (nearest.empty() || (!found.empty() && found.size() < nearest.size())) nearest = std::move(found);
+    }
+    std::erase_if(site_.entries, [](const auto& entry) { return entry->guards->is_stale(); });
+    if (!nearest.empty()) log_recompile(site_, nearest);
+    const Ref dynamic = attribute(session_.options, "dynamic");
+    for (const Difference& difference : nearest) {
+      if (difference.is_new_value && dynamic.get() != Py_False) site_.varying.insert(difference.subject);
+    }
+    settings_.varying = site_.varying;
+    settings_.numbers_vary = dynamic.get() == Py_True    ? Variation::Always
+                             : dynamic.get() == Py_False ? Variation::Never
+                                                         : Variation::OnceSeen;
+
+    if (site_.interest != Site::Interest::Unknown && !site_.has_graph &&
+        site_.compile_count >= kFruitlessCompiles) {
+      site_.is_closed = true;
+    } else if (site_.compile_count >= settings_.limits.recompiles) {
+      const std::string cause = nearest.empty() ? "" : "; last, " + to_string(nearest.front());
+      give_up(
+          session_, site_,
+          Break::in(site_, {Reason::Limit, "recompile_limit (" + std::to_string(settings_.limits.recompiles) +
+                                               ")" + cause}));
+    }
+    return !site_.is_closed;
+  }
+
+  // Traces until it has an exit that can be rewritten. Each round stops earlier than the one before.
+  void capture() {
+    const CollectorPause pause;
+    for (Step stop_at = -1;;) {
+      traced_ = trace_frames(site_.start, arguments_, settings_, stop_at);
+      const Step earlier = try_exit();
+      if (earlier < 0) return;
+      if (earlier == 0 || (stop_at >= 0 && earlier >= stop_at))
+        throw std::logic_error("no place to break at: " + break_->cause.text());
+      stop_at = earlier;
+    }
+  }
+
+  // The step to stop at next time, or -1 if this trace will do.
+  Step try_exit() {
+    if (traced_.ending == Traced::Ending::Broke) {
+      break_ = Break::in(site_, *traced_.cause, traced_.frames);
+      if (traced_.cause->reason == Reason::Limit || !session_.may_break) return -1;
+      if (may_pass(traced_.cause->reason)) entry_.preconditions.push_back(std::move(traced_.trace->guards));
+      return traced_.break_step;
+    }
+    if (traced_.ending == Traced::Ending::Stopped && unrebuildable_) {
+      break_ = Break::in(site_, *std::exchange(unrebuildable_, std::nullopt), traced_.frames);
+    }
+    // A frame that is going to raise runs in CPython, which gives the exception its true traceback.
+    if (traced_.ending == Traced::Ending::Raised) return -1;
+    try {
+      write_exit();
+      return -1;
+    } catch (const CannotRebuild& obstacle) {
+      unrebuildable_ = {Reason::CannotRebuild, obstacle.what};
+      return obstacle.birth;
+    }
+  }
+
+  void write_exit() {
+    Trace& trace = *traced_.trace;
+    compiled_ = trace.recording.tensor_operations > 0
+                    ? make_stub({.subject = site_.subject, .parent = site_.stub})
+                    : Ref();
+    exit_ = {.compiled_stub = compiled_};
+    for (const Frame* frame : traced_.frames) exit_.frames.push_back(FrameShape::of(*frame, trace.lasti()));
+    if (!exit_.frames.empty()) plan_resumption();
+
+    PyObject* globals = site_.start.frames.empty() ? PyFunction_GET_GLOBALS(arguments_[0])
+                                                   : site_.start.frames[0].globals.get();
+    Rewritten rewritten = rewrite(traced_, decode(site_.code), globals, exit_);
+    entry_.function = std::move(rewritten.function);
+    entry_.sources = std::move(rewritten.sources);
+    entry_.resumes = !exit_.frames.empty();
+    if (!compiled_) return;
+    for (const Value* input : trace.recording.inputs) entry_.graph_inputs.push_back(input->source);
+  }
+
+  void plan_resumption() {
+    // Once the program holds a frame object, that frame has to be the one that goes on.
+    exit_.runs_instruction = break_->cause.reason != Reason::InspectsFrame;
+    const Successors successors = exit_.runs_instruction
+                                      ? successors_of(exit_.frames)
+                                      : Successors{Start{.frames = exit_.frames, .is_left_to_python = true}};
+    for (const Way way : {kFallsThrough, kJumps, kRaises}) {
+      if (!successors[way]) continue;
+      const std::shared_ptr<Site> next = session_.resume_site(*successors[way], site_);
+      if (!next->stub || stub_of(next->stub).number == 0) {
+        const FrameShape& shape = next->start.frames.back();
+        const PyCodeObject* code = decode(shape.code).object;
+        if (!next->stub)
+          next->stub = make_stub({.kind = Stub::Kind::Resume,
+                                  .subject = site_.subject,
+                                  .function = Ref::create(code->co_name),
+                                  .filename = Ref::create(code->co_filename),
+                                  .line = resume_line(shape),
+                                  .site = next});
+        stub_of(next->stub).reason = resume_reason(*break_, exit_.frames.back().instruction().op, way);
+      }
+      exit_.resume_stubs[way] = next->stub;
+    }
+  }
+
+  // A graph belongs to the function that it resumes, or else to the subject, and starts at its first
+  // operation there.
+  void locate(Stub& stub) const {
+    const PyCodeObject* code =
+        decode(site_.stub ? site_.start.frames.back().code : site_.subject.code).object;
+    stub.function = Ref::create(code->co_name);
+    stub.filename = Ref::create(code->co_filename);
+    stub.line = site_.stub ? stub_of(site_.stub).line : code->co_firstlineno;
+    const auto first =
+        std::ranges::find_if(stub.graph.nodes(), [](const Node& node) { return node.origin != nullptr; });
+    if (first == stub.graph.nodes().end()) return;
+    for (const Origin* origin = first->origin.get(); origin != nullptr; origin = origin->caller.get()) {
+      if (origin->function.get() == code->co_name && origin->filename.get() == code->co_filename)
+        stub.line = origin->line;
+    }
+  }
+
+  // Returns how long it took.
+  std::string compile_graph() {
+    Trace& trace = *traced_.trace;
+    Stub& stub = stub_of(compiled_);
+    stub.call.emplace(trace.recording, trace.guards.modes);
+    stub.graph = std::move(trace.recording.graph);
+    stub.guards = finished_guards();
+    locate(stub);
+    enroll(session_, compiled_);
+
+    std::vector<Ref> examples;
+    for (const Value* input : trace.recording.inputs) examples.push_back(input->real);
+    try {
+      if (attribute(session_.options, "is_plain_native").get() == Py_True)
+        return compile_natively(stub, torchtrace::make_tuple(examples));
+      stub.compiled = run_backend(stub, std::move(examples));
+      return stopwatch_.lap();
+    } catch (...) {
+      --site_.compile_count;
+      std::erase_if(session_.stubs, [&](const Ref& other) { return other.get() == compiled_.get(); });
+      throw;
+    }
+  }
+
+  std::string compile_natively(Stub& stub, PyObject* examples) {
+    const NativeGraph native = compile_native(stub.graph, nullptr, tuple_items(examples), /*guarded=*/true);
+    stub.compiled = native.callable;
+    return stopwatch_.lap() + " (" + std::to_string(native.python_operations) + " of " +
+           std::to_string(native.operations) + " operations call back into Python)";
+  }
+
+  // A backend may run the graph, which must not harm the caller.
+  Ref run_backend(Stub& stub, std::vector<Ref> examples) const {
+    for (const int position : stub.call->written()) examples[position] = copy_of(examples[position]);
+    struct Restorer {
+      RandomState random;
+      Modes modes = current_modes();
+      ~Restorer() {
+        random.restore();
+        restore_modes(modes);
+      }
+    } const restorer;
+    return call_python(attribute(session_.options, "compile"),
+                       graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples))),
+                       make_list(examples));
+  }
+
+  std::shared_ptr<const GuardSet> finished_guards() {
+    if (!entry_.guards) {
+      traced_.trace->guard_aliasing();
+      entry_.guards = std::make_shared<GuardSet>(std::move(traced_.trace->guards));
+    }
+    return entry_.guards;
+  }
+
+  void install() {
+    finished_guards();
+    std::vector<Ref> fresh;
+    if (compiled_) {
+      site_.has_graph = true;
+      fresh.push_back(compiled_);
+      if (site_.stub) adopt(site_.stub, compiled_);
+    }
+    const Ref parent = compiled_ ? compiled_ : site_.stub;
+    for (const Way way : {kFallsThrough, kJumps, kRaises}) {
+      const Ref& next = exit_.resume_stubs[way];
+      if (!next) continue;
+      Stub& stub = stub_of(next);
+      if (stub.number == 0 && !stub.parent) stub.parent = parent;
+      if (stub.number == 0 && way == kRaises) continue;  // few are ever reached, so it is named when it is
+      if (stub.number == 0) enroll(session_, fresh.emplace_back(next));
+      if (parent) adopt(parent, next);
+    }
+    site_.entries.insert(site_.entries.begin(), std::make_shared<Entry>(std::move(entry_)));
+    const auto installed = site_.entries.front();
+    for (const Ref& stub : fresh) announce(stub);
+    log_compilation(site_, *installed, compiled_ ? &stub_of(compiled_) : nullptr);
+  }
+
+  Session& session_;
+  Site& site_;
+  std::span<PyObject* const> arguments_;
+  TraceSettings settings_;
+  Stopwatch stopwatch_;
+
+  Traced traced_;
+  std::optional<Break> break_;
+  std::optional<GraphBreak> unrebuildable_;  // until the trace that stops there has found its line
+  Exit exit_;
+  Ref compiled_;
+  Entry entry_;
+};
+
+}  // namespace
+
+void compile(Session& session, Site& site, std::span<PyObject* const> arguments) {
+  Compilation(session, site, arguments).run();
+}
+
+void give_up(const Session& session, Site& site, const Break& at) {
+  if (!session.may_break) throw_graph_break_error(at);
+  site.is_closed = true;
+  log_break(at);
+  if (at.cause.reason == Reason::Limit) warn_of_limit(at);
+}
+
+}  // namespace torchtrace

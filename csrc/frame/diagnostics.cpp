@@ -1,0 +1,120 @@
+#include "frame/diagnostics.h"
+
+#include "log/log.h"
+#include "python/native_function.h"
+
+namespace torchtrace {
+namespace {
+
+using log::Topic;
+
+PyCodeObject* code_of(const Subject& subject) { return reinterpret_cast<PyCodeObject*>(subject.code.get()); }
+
+std::string function_name(const Site& site) { return str_of(code_of(site.subject)->co_name); }
+
+std::string site_name(const Site& site) {
+  return site.stub ? stub_of(site.stub).name + " of " + function_name(site) : function_name(site);
+}
+
+std::string place_of(const SourceLine& line) {
+  return str_of(line.filename) + ":" + std::to_string(line.line);
+}
+
+std::string indented(const std::vector<std::string>& lines) {
+  std::string text;
+  for (const std::string& line : lines) text += "\n  " + line;
+  return text;
+}
+
+std::vector<std::string> sizes_in(Stub& stub) {
+  const Ref lines = call_python(global<"torchtrace._describe", "tensor_sizes">(), graph_module_of(stub));
+  std::vector<std::string> sizes;
+  for (PyObject* line : tuple_items(lines)) sizes.push_back(str_of(line));
+  return sizes;
+}
+
+}  // namespace
+
+Break Break::in(const Site& site, GraphBreak cause, const std::vector<Frame*>& frames) {
+  Break at = {std::move(cause), {}};
+  for (const Frame* frame : frames) {
+    const PyCodeObject* code = frame->code->object;
+    if (frame->owner == Owner::User)
+      at.stack.push_back({Ref::create(code->co_filename), Ref::create(code->co_name), frame->line()});
+  }
+  if (at.stack.empty()) {
+    const PyCodeObject* code = code_of(site.subject);
+    at.stack.push_back({Ref::create(code->co_filename), Ref::create(code->co_name),
+                        site.stub ? stub_of(site.stub).line : code->co_firstlineno});
+  }
+  return at;
+}
+
+void throw_graph_break_error(const Break& at) {
+  std::vector<Ref> stack;
+  for (const SourceLine& line : at.stack)
+    stack.push_back(make_tuple({line.filename, make_int(line.line), line.function}));
+  throw PythonError(call_python(global<"torchtrace._errors", "graph_break_error">(),
+                                make_str(at.cause.text()), make_str(hint_for(at.cause.reason)),
+                                make_list(stack)));
+}
+
+void log_break(const Break& at) {
+  if (!log::enabled(Topic::GraphBreaks)) return;
+  const SourceLine& line = at.stack.back();
+  const char* hint = hint_for(at.cause.reason);
+  log::write(Topic::GraphBreaks,
+             place_of(line) + " in " + str_of(line.function) + ": " + at.cause.text() + ". " + hint,
+             {{"reason", at.cause.text()},
+              {"hint", hint},
+              {"filename", str_of(line.filename)},
+              {"lineno", std::int64_t{line.line}}});
+}
+
+void warn_of_limit(const Break& at) {
+  const SourceLine& line = at.stack.front();
+  const std::string message = "torchtrace runs " + str_of(line.function) + " eagerly, because " +
+                              at.cause.text() + ". " + hint_for(at.cause.reason);
+  check(PyErr_WarnExplicitObject(PyExc_UserWarning, make_str(message), line.filename, line.line, nullptr,
+                                 nullptr));
+}
+
+void report_internal_fault(const Site& site, const std::string& what) {
+  call_python(global<"torchtrace._errors", "report_internal_fault">(), make_str(site_name(site)),
+              make_str(what));
+}
+
+void log_recompile(const Site& site, const std::vector<Difference>& differences) {
+  if (!log::enabled(Topic::Recompiles)) return;
+  std::vector<std::string> lines;
+  for (const Difference& difference : differences) lines.push_back(to_string(difference));
+  log::write(Topic::Recompiles, "recompiling " + site_name(site) + ":" + indented(lines),
+             {{"function", function_name(site)}});
+}
+
+void log_compilation(const Site& site, const Entry& entry, Stub* compiled) {
+  const std::string name =
+      compiled != nullptr ? compiled->name + " of " + function_name(site) : site_name(site);
+  std::vector<log::Field> fields = {{"function", function_name(site)}, {"stub", {}}};
+  if (compiled != nullptr) fields.back().value = compiled->name;
+  if (compiled != nullptr && log::enabled(Topic::GraphCode)) {
+    log::write(Topic::GraphCode, name + ":" + str_of(attribute(graph_module_of(*compiled), "code")), fields);
+  }
+  if (compiled != nullptr && log::enabled(Topic::GraphSizes))
+    log::write(Topic::GraphSizes, name + ":" + indented(sizes_in(*compiled)), fields);
+  if (log::enabled(Topic::Guards))
+    log::write(Topic::Guards, name + ":" + indented(conditions(*entry.guards)), fields);
+  if (entry.function && log::enabled(Topic::Bytecode)) {
+    log::write(
+        Topic::Bytecode,
+        name + ":\n" +
+            str_of(call_python(global<"torchtrace._describe", "bytecode">(), site.code, entry.function)),
+        fields);
+  }
+}
+
+void log_timing(const Site& site, const std::string& message) {
+  log::write(Topic::Timing, site_name(site) + ": " + message, {{"function", function_name(site)}});
+}
+
+}  // namespace torchtrace

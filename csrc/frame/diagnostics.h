@@ -1,0 +1,36 @@
+// What the user is told about a compilation: errors, warnings and the log topics other than `stubs`.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "frame/stubs.h"
+#include "guards/explain.h"
+
+namespace torchtrace {
+
+struct SourceLine {
+  Ref filename;
+  Ref function;
+  int line = 0;
+};
+
+// A graph break, and the user's stack at it.
+struct Break {
+  GraphBreak cause;
+  std::vector<SourceLine> stack;  // outermost first; never empty
+
+  static Break in(const Site& site, GraphBreak cause, const std::vector<Frame*>& frames = {});
+};
+
+[[noreturn]] void throw_graph_break_error(const Break& at);
+void log_break(const Break& at);
+void warn_of_limit(const Break& at);
+// Warns once, or throws under TORCHTRACE_STRICT. Called while the fault is being handled.
+void report_internal_fault(const Site& site, const std::string& what);
+
+void log_recompile(const Site& site, const std::vector<Difference>& differences);
+void log_compilation(const Site& site, const Entry& entry, Stub* compiled);
+void log_timing(const Site& site, const std::string& message);
+
+}  // namespace torchtrace

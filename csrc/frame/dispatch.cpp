@@ -1,0 +1,268 @@
+#include "frame/dispatch.h"
+
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+
+#include "frame/compile.h"
+#include "frame/diagnostics.h"
+#include "frame/interest.h"
+#include "python/frame_hook.h"
+#include "python/parameters.h"
+#include "rewrite/resume.h"
+
+namespace torchtrace {
+namespace {
+
+using Arguments = std::span<PyObject* const>;
+
+// The sessions that the hook captures for on this thread, innermost last.
+struct Capture {
+  std::shared_ptr<Session> session;
+  FrameHandler previous;
+};
+thread_local std::vector<Capture>* captures = nullptr;  // allocated only while there are any
+
+std::optional<Ref> on_frame(PyObject* function, Arguments parameters);
+
+void push_capture(std::shared_ptr<Session> session) {
+  if (captures == nullptr) captures = new std::vector<Capture>();
+  captures->push_back({std::move(session), set_frame_handler(on_frame)});
+}
+
+class CaptureScope {
+ public:
+  explicit CaptureScope(const std::shared_ptr<Session>& session) { push_capture(session); }
+  CaptureScope(const CaptureScope&) = delete;
+  CaptureScope& operator=(const CaptureScope&) = delete;
+  ~CaptureScope() { end_capture(); }
+};
+
+Ref gather(const std::vector<SourceId>& sources, const std::vector<Ref>& values, PyObject* last) {
+  Ref tuple = steal_or_throw(PyTuple_New(std::ssize(sources) + (last != nullptr ? 1 : 0)));
+  Py_ssize_t index = 0;
+  for (const SourceId source : sources)
+    PyTuple_SET_ITEM(tuple.get(), index++, Py_NewRef(values[source].get()));
+  if (last != nullptr) PyTuple_SET_ITEM(tuple.get(), index, Py_NewRef(last));
+  return tuple;
+}
+
+struct Hit {
+  std::shared_ptr<const Entry> entry;
+  Ref inputs;  // for its function
+};
+
+// Checking can run the collector or let another thread in, so nothing here holds on to a position in the
+// cache.
+Hit look_up(Site& site, Arguments arguments, const Modes& modes) {
+  std::vector<Ref> values;
+  for (std::size_t index = 0; index < site.entries.size(); ++index) {
+    std::shared_ptr<const Entry> entry = site.entries[index];
+    const auto holds = [&](const GuardSet& guards) { return guards.holds(arguments, modes, values); };
+    if (!std::ranges::all_of(entry->preconditions, holds) || !holds(*entry->guards)) continue;
+    if (index > 0 && index < site.entries.size()) std::swap(site.entries[index], site.entries[0]);
+    Ref inputs = gather(entry->sources, values, gather(entry->graph_inputs, values, nullptr));
+    return {std::move(entry), std::move(inputs)};
+  }
+  return {};
+}
+
+bool is_compiled_elsewhere(const Site& site) {
+  return site.compiler != std::thread::id() && site.compiler != std::this_thread::get_id() &&
+         site.compiler_process == getpid();
+}
+
+void pause_for_other_threads() {
+  PyThreadState* thread = PyEval_SaveThread();
+  std::this_thread::sleep_for(std::chrono::milliseconds(1));
+  PyEval_RestoreThread(thread);
+  check(PyErr_CheckSignals());
+}
+
+Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const Modes& modes) {
+  Hit hit = look_up(site, arguments, modes);
+  while (!hit.entry && is_compiled_elsewhere(site)) {
+    while (is_compiled_elsewhere(site)) pause_for_other_threads();
+    hit = look_up(site, arguments, modes);
+  }
+  // A backend or callback may call the very function that is being compiled.
+  if (hit.entry || site.is_closed || site.compiler == std::this_thread::get_id()) return hit;
+
+  struct Claim {
+    Site& site;
+    ~Claim() { site.compiler = {}; }
+  } const claim = {site};
+  site.compiler = std::this_thread::get_id();
+  site.compiler_process = getpid();
+  compile(session, site, arguments);
+  return look_up(site, arguments, modes);
+}
+
+// What a trace could not hide from whoever is watching.
+bool is_watched(const Session& session, const Site& site, const Modes& modes) {
+  const bool is_debugged = is_being_debugged();
+  if (!is_debugged && !modes.intercepted) return false;
+  const Break at = Break::in(
+      site, {Reason::Watched, is_debugged ? "a trace function is set" : "a mode or transform is active"});
+  if (!is_debugged && !session.may_break) throw_graph_break_error(at);
+  log_break(at);
+  return true;
+}
+
+struct Progress {
+  Ref result;  // null if the site's frames have to run in CPython
+  bool resumes = false;
+};
+
+Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments arguments) {
+  const Modes modes = current_modes();
+  if (is_watched(*session, site, modes)) return {};
+  const Hit hit = look_up_or_compile(*session, site, arguments, modes);
+  if (!hit.entry || !hit.entry->function) return {};
+
+  // The instruction at a break may call Python functions, which are captured on their own.
+  std::optional<CaptureScope> capture;
+  if (hit.entry->resumes) capture.emplace(session);
+  take_undone_failure();
+  try {
+    PyObject* inputs = hit.inputs;
+    return {call_unhooked(hit.entry->function, &inputs, 1, nullptr), hit.entry->resumes};
+  } catch (const PythonError&) {
+    if (!take_undone_failure()) throw;
+    return {};
+  }
+}
+
+Ref finish_in_python(const std::shared_ptr<Session>& session, Site& site, PyObject* state) {
+  if (!site.continuation) site.continuation = make_continuation(site.start.frames);
+  std::optional<CaptureScope> capture;
+  if (session->is_ambient() && site.is_closed) capture.emplace(session);
+  return call_python(site.continuation, state);
+}
+
+void name_on_first_use(Session& session, PyObject* object) {
+  const Stub& stub = stub_of(object);
+  if (stub.number != 0 || session.is_retired()) return;
+  enroll(session, object);
+  if (stub.parent) stub_of(stub.parent).children.push_back(Ref::create(object));
+  announce(object);
+}
+
+// `arguments` are the function and its bound parameters. Null if the frame is to run in CPython.
+Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Arguments arguments) {
+  const HookScope unhooked(nullptr);
+  Progress progress = run_site(session, entry_site, arguments);
+  while (progress.resumes) {
+    const Ref pending = std::move(progress.result);
+    PyObject* stub = tuple_items(pending)[0];
+    PyObject* state = tuple_items(pending)[1];
+    name_on_first_use(*session, stub);
+    ++stub_of(stub).calls;
+    Site& site = *stub_of(stub).site;
+    progress = run_site(session, site, tuple_items(state));
+    if (!progress.result) return finish_in_python(session, site, state);
+  }
+  return std::move(progress.result);
+}
+
+std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
+  std::shared_ptr<Session>& current = captures->back().session;
+  if (current->is_retired()) {
+    if (!current->is_ambient()) return std::nullopt;
+    const HookScope unhooked(nullptr);
+    current = Session::find(Py_None, current->options);
+  }
+  const std::shared_ptr<Session> session = current;
+  const std::shared_ptr<Site> site = session->entry_site(function, function);
+  if (!is_interesting(*site, function, parameters)) return std::nullopt;
+  std::vector<PyObject*> arguments = {function};
+  arguments.insert(arguments.end(), parameters.begin(), parameters.end());
+  Ref result = run_frame(session, *site, arguments);
+  return result ? std::optional(std::move(result)) : std::nullopt;
+}
+
+// A function and its parameters, as CPython would bind them.
+class BoundCall {
+ public:
+  // False if the arguments don't fit.
+  bool bind(PyObject* function, Arguments args, PyObject* keywords) {
+    const Code& code = decode(PyFunction_GET_CODE(function));
+    const auto names = keywords != nullptr ? tuple_items(keywords) : Arguments();
+    const int positional_count = static_cast<int>(args.size() - names.size());
+    values_.reserve(code.parameter_count() + 1);
+    values_.push_back(function);
+    if (names.empty() && positional_count == code.parameter_count() &&
+        positional_count == code.object->co_argcount) {
+      values_.insert(values_.end(), args.begin(), args.end());
+      return true;
+    }
+    const auto match = match_parameters(code.object, code.local_names, positional_count, names);
+    if (!match) return false;
+    for (const int argument : match->named) {
+      PyObject* value = argument != ParameterMatch::kNotGiven ? args[argument] : default_for(function, code);
+      if (value == nullptr) return false;
+      values_.push_back(value);
+    }
+    if (code.has_flag(CO_VARARGS)) {
+      std::vector<Ref> extras;
+      for (int index = code.object->co_argcount; index < positional_count; ++index)
+        extras.push_back(Ref::create(args[index]));
+      values_.push_back(owned_.emplace_back(torchtrace::make_tuple(extras)));
+    }
+    if (code.has_flag(CO_VARKEYWORDS)) {
+      values_.push_back(owned_.emplace_back(steal_or_throw(PyDict_New())));
+      for (const int argument : match->extra_keywords)
+        check(PyDict_SetItem(values_.back(), names[argument - positional_count], args[argument]));
+    }
+    return true;
+  }
+
+  Arguments values() const { return values_; }
+
+ private:
+  // For the parameter that is next.
+  PyObject* default_for(PyObject* function, const Code& code) {
+    const Py_ssize_t parameter = std::ssize(values_) - 1;
+    const Py_ssize_t from_end = code.object->co_argcount - parameter;
+    PyObject* defaults =
+        from_end > 0 ? PyFunction_GET_DEFAULTS(function) : PyFunction_GET_KW_DEFAULTS(function);
+    if (defaults == nullptr || (from_end > 0 && from_end > PyTuple_GET_SIZE(defaults))) return nullptr;
+    return owned_.emplace_back(Ref::create(from_end > 0
+                                               ? tuple_items(defaults).last(from_end)[0]
+                                               : PyDict_GetItem(defaults, code.local_names[parameter])));
+  }
+
+  std::vector<PyObject*> values_;
+  std::vector<Ref> owned_;
+};
+
+}  // namespace
+
+Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, PyObject* shown,
+                   Arguments args, PyObject* keywords) {
+  if (is_stack_low()) throw_python(PyExc_RecursionError, "maximum recursion depth exceeded");
+  const std::shared_ptr<Site> site = session->entry_site(function, shown);
+  const bool suspends = decode(site->code).has_flag(CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR);
+  if (suspends && !site->is_closed)
+    give_up(*session, *site,
+            Break::in(*site, {Reason::Unsupported, "a generator or coroutine as the optimized function"}));
+  if (BoundCall call; !suspends && call.bind(function, args, keywords)) {
+    if (Ref result = run_frame(session, *site, call.values())) return result;
+  }
+  const HookScope unhooked(nullptr);
+  const std::size_t positional_count = args.size() - (keywords != nullptr ? tuple_items(keywords).size() : 0);
+  return steal_or_throw(PyObject_Vectorcall(function, args.data(), positional_count, keywords));
+}
+
+void begin_capture(PyObject* options) { push_capture(Session::find(Py_None, options)); }
+
+void end_capture() {
+  if (captures == nullptr) return;
+  const Capture ended = std::move(captures->back());
+  captures->pop_back();
+  if (captures->empty()) delete std::exchange(captures, nullptr);
+  set_frame_handler(ended.previous);
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,93 @@
+#include "frame/graph_call.h"
+
+#include <algorithm>
+#include <optional>
+
+#include "graph/fx.h"
+
+namespace torchtrace {
+namespace {
+
+thread_local bool has_undone_failure = false;
+
+// Null for an inference tensor, which has no version.
+Ref version_of(PyObject* tensor) {
+  Ref version = Ref::steal(PyObject_GetAttr(tensor, "_version"_py));
+  if (!version) PyErr_Clear();
+  return version;
+}
+
+// The state of everything that a graph can change, from before its call.
+class Checkpoint {
+ public:
+  Checkpoint(std::span<PyObject* const> inputs, std::span<const int> written, std::size_t saved_count,
+             bool is_random) {
+    if (is_random) random_.emplace();
+    for (const int position : written) {
+      PyObject* tensor = inputs[position];
+      if (copies_.size() < saved_count) {
+        copies_.emplace_back(tensor, copy_of(tensor));
+      } else {
+        versions_.emplace_back(tensor, version_of(tensor));
+      }
+    }
+  }
+
+  bool can_restore() const {
+    return std::ranges::all_of(versions_, [](const auto& entry) {
+      return entry.second && is_same_constant(entry.second, version_of(entry.first));
+    });
+  }
+
+  void restore() const {
+    if (random_) random_->restore();
+    for (const auto& [tensor, copy] : copies_) restore_data(tensor, copy);
+  }
+
+ private:
+  std::optional<RandomState> random_;
+  std::vector<std::pair<PyObject*, Ref>> copies_;
+  std::vector<std::pair<PyObject*, Ref>> versions_;
+};
+
+// Tells the program's own errors from those of a backend or pass, which running eagerly would hide.
+bool fails_as_traced(const Graph& graph, std::span<PyObject* const> inputs) {
+  const Ref result = Ref::steal(
+      PyObject_Vectorcall(attribute(to_fx(graph), "forward"), inputs.data(), inputs.size(), nullptr));
+  PyErr_Clear();
+  return !result;
+}
+
+}  // namespace
+
+GraphCall::GraphCall(const Recording& recording, const Modes& modes)
+    : input_count_(recording.inputs.size()),
+      saved_count_(recording.inputs_to_save),
+      is_random_(recording.is_random),
+      modes_(modes) {
+  for (const Value* tensor : recording.written_inputs) {
+    written_.push_back(
+        static_cast<int>(std::ranges::find(recording.inputs, tensor) - recording.inputs.begin()));
+  }
+}
+
+Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* const> inputs) const {
+  const Checkpoint checkpoint(inputs, written_, saved_count_, is_random_);
+  if (Ref outputs = Ref::steal(PyObject_Vectorcall(compiled, inputs.data(), inputs.size(), nullptr)))
+    return outputs;
+
+  PythonError error;
+  restore_modes(modes_);
+  if (error.matches(PyExc_Exception) && checkpoint.can_restore()) {
+    checkpoint.restore();
+    const bool is_programs_own = fails_as_traced(graph, inputs);
+    restore_modes(modes_);
+    if (is_programs_own) checkpoint.restore();
+    has_undone_failure = is_programs_own;
+  }
+  throw std::move(error);
+}
+
+bool take_undone_failure() { return std::exchange(has_undone_failure, false); }
+
+}  // namespace torchtrace

@@ -1,0 +1,92 @@
+// The cache. A session holds all that was compiled for one function or module with one set of options.
+#pragma once
+
+#include <memory>
+#include <set>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "guards/guard_set.h"
+#include "trace/tracer.h"
+
+namespace torchtrace {
+
+// One compiled version of a site.
+struct Entry {
+  std::shared_ptr<const GuardSet> guards;
+  // Those of traces that broke for a reason that may pass. Once one fails, the site is traced again.
+  std::vector<GuardSet> preconditions;
+  Ref function;  // the rewritten code; null to run the frame in CPython
+  std::vector<SourceId> sources;
+  std::vector<SourceId> graph_inputs;
+  bool resumes = false;  // the function returns (resume stub, state)
+};
+
+// The function that users think of a site as part of. For a module, that is its forward.
+struct Subject {
+  Ref code;
+  Ref globals;
+
+  static Subject of(PyObject* function) {
+    return {Ref::create(PyFunction_GET_CODE(function)), Ref::create(PyFunction_GET_GLOBALS(function))};
+  }
+};
+
+// A place from which code is traced: the start of a function, or the point after a break.
+struct Site {
+  // How the hook treats the function's frames.
+  enum class Interest : std::uint8_t { Unknown, Never, IfGivenTensors, Always };
+
+  Start start;
+  Subject subject;
+  Ref code;  // of the outermost frame
+  Ref stub;  // the resume stub that leads here, if any
+  Interest interest = Interest::Unknown;
+
+  std::vector<std::shared_ptr<const Entry>> entries;
+  std::set<std::string> varying;  // see TraceSettings
+  int compile_count = 0;
+  bool has_graph = false;
+  bool is_closed = false;  // nothing more is compiled for it
+  Ref continuation;        // made when the frames first have to finish in CPython
+
+  // Who is compiling it now. Another thread waits for the result, unless it is in a forked child.
+  std::thread::id compiler;
+  int compiler_process = 0;
+};
+
+class Session {
+ public:
+  // `options` is a torchtrace._pipeline.Options. The session ends with `owner`; with None, only at reset().
+  static std::shared_ptr<Session> find(PyObject* owner, PyObject* options);
+  static void reset_all();
+  static std::vector<std::shared_ptr<Session>> all();
+
+  Session(PyObject* owner, PyObject* options);
+
+  // `shown` is the function to report it as.
+  std::shared_ptr<Site> entry_site(PyObject* function, PyObject* shown);
+  std::shared_ptr<Site> resume_site(Start start, const Site& from);
+
+  bool belongs_to(PyObject* owner) const { return owner_ == owner; }
+  // Whether it serves `with optimize(...)`, and so any function.
+  bool is_ambient() const { return owner_ == Py_None; }
+  bool is_retired() const { return is_retired_; }
+  // Drops the cache and the stubs. Frames that are running finish in CPython.
+  void retire();
+
+  const Ref options;
+  const bool may_break;
+  std::vector<Ref> stubs;
+
+ private:
+  PyObject* owner_;  // never followed: only compared
+  Ref owner_watch_;
+  bool is_retired_ = false;
+  std::unordered_map<PyObject*, std::shared_ptr<Site>> entry_sites_;  // by code object
+  std::vector<std::shared_ptr<Site>> resume_sites_;
+};
+
+}  // namespace torchtrace

@@ -1,0 +1,131 @@
+// torchtrace.Stub: what rewritten code calls is also the user's live view of it.
+#include "frame/stubs.h"
+#include "guards/explain.h"
+#include "python/frame_hook.h"
+#include "python/members.h"
+
+namespace torchtrace {
+namespace {
+
+struct StubObject {
+  PyObject_HEAD vectorcallfunc vectorcall;
+  Stub* stub;
+};
+
+bool is_compiled(const Stub& stub) { return stub.kind == Stub::Kind::Compiled; }
+
+// A resume stub hands itself back to the loop in dispatch.cpp, so that a break in a long loop uses no stack.
+PyObject* call_stub(PyObject* self, PyObject* const* args, std::size_t nargsf, PyObject* keywords) {
+  return at_boundary([&] {
+    Stub& stub = stub_of(self);
+    const std::span inputs(args, PyVectorcall_NARGS(nargsf));
+    const std::size_t expected = is_compiled(stub) ? stub.call->input_count() : 1;
+    if (keywords != nullptr || inputs.size() != expected || (is_compiled(stub) && !stub.compiled)) {
+      throw_python(PyExc_TypeError, stub.name + " takes " + std::to_string(expected) +
+                                        " positional arguments, once it is compiled");
+    }
+    if (!is_compiled(stub)) return make_tuple({Ref::create(self), Ref::create(inputs[0])});
+    ++stub.calls;
+    const HookScope unhooked(nullptr);
+    return stub.call->run(stub.compiled, stub.graph, inputs);
+  });
+}
+
+Ref or_none(const Ref& object) { return object ? object : none(); }
+
+Ref graphs_of(Stub& stub) {
+  if (is_compiled(stub)) return make_list({{Ref::create(graph_module_of(stub))}});
+  std::vector<Ref> graphs;
+  for (const Ref& child : std::vector(stub.children)) {
+    if (is_compiled(stub_of(child))) graphs.push_back(Ref::create(graph_module_of(stub_of(child))));
+  }
+  return make_list(graphs);
+}
+
+Ref guards_of(Stub& stub) {
+  std::vector<Ref> lines;
+  for (const std::string& line : stub.guards ? conditions(*stub.guards) : std::vector<std::string>())
+    lines.push_back(make_str(line));
+  return make_list(lines);
+}
+
+template <auto Read>
+constexpr PyGetSetDef field(const char* name, const char* doc) {
+  return {name, [](PyObject* self, void*) { return at_boundary([&] { return Read(stub_of(self)); }); },
+          nullptr, doc, nullptr};
+}
+
+PyGetSetDef fields[] = {
+    field<[](Stub& stub) { return make_str(stub.name); }>("name",
+                                                          "__compiled_fn_<n> or __resume_at_<offset>_<n>."),
+    field<[](Stub& stub) { return make_str(is_compiled(stub) ? "compiled" : "resume"); }>(
+        "kind", "'compiled' or 'resume'."),
+    field<[](Stub& stub) { return stub.function; }>("function", "The name of the user's function."),
+    field<[](Stub& stub) { return stub.filename; }>("filename", "That function's file."),
+    field<[](Stub& stub) { return make_int(stub.line); }>("lineno",
+                                                          "Where the graph starts, or execution resumes."),
+    field<[](Stub& stub) { return is_compiled(stub) ? Ref::create(graph_module_of(stub)) : none(); }>(
+        "graph", "The GraphModule that the backend got; None for a resume stub."),
+    field<graphs_of>("graphs", "The stub's graph, or those compiled so far for a resume stub."),
+    field<[](Stub& stub) { return or_none(stub.parent); }>("parent",
+                                                           "The stub that created this one, or None."),
+    field<[](Stub& stub) { return make_list(stub.children); }>("children", "The stubs that can run next."),
+    field<[](Stub& stub) { return is_compiled(stub) ? none() : make_str(stub.reason); }>(
+        "reason", "Why the graph broke; None for a compiled stub."),
+    field<guards_of>("guards", "The conditions under which a compiled stub is used."),
+    field<[](Stub& stub) { return make_int(stub.calls); }>("calls", "How many times it has run."),
+    {},
+};
+
+PyObject* represent(PyObject* self) {
+  return at_boundary([&] {
+    const Stub& stub = stub_of(self);
+    return make_str("<Stub " + (stub.name.empty() ? "for an exception handler, not reached yet" : stub.name) +
+                    ">");
+  });
+}
+
+void destroy(PyObject* self) {
+  PyTypeObject* type = Py_TYPE(self);
+  delete reinterpret_cast<StubObject*>(self)->stub;
+  type->tp_free(self);
+  Py_DECREF(type);
+}
+
+PyMemberDef members[] = {
+    {"__vectorcalloffset__", T_PYSSIZET, offsetof(StubObject, vectorcall), READONLY, nullptr}, {}};
+
+constexpr const char* kDoc =
+    "A live view of one __compiled_fn_* or __resume_at_* stub.\n\n"
+    "    for stub in torchtrace.stubs(fn):\n"
+    "        print(stub.name, stub.lineno, stub.graphs)\n";
+
+}  // namespace
+
+PyTypeObject* stub_type() {
+  static PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
+                                {Py_tp_repr, reinterpret_cast<void*>(represent)},
+                                {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
+                                {Py_tp_getset, fields},
+                                {Py_tp_members, members},
+                                {Py_tp_doc, const_cast<char*>(kDoc)},
+                                {}};
+  static PyType_Spec spec = {"torchtrace.Stub", sizeof(StubObject), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL |
+                                 Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE,
+                             slots};
+  static PyObject* const type = steal_or_throw(PyType_FromSpec(&spec)).release();
+  return as_type(type);
+}
+
+Ref make_stub(Stub stub) {
+  Ref object = steal_or_throw(PyType_GenericAlloc(stub_type(), 0));
+  auto* fresh = reinterpret_cast<StubObject*>(object.get());
+  fresh->vectorcall = call_stub;
+  fresh->stub = new Stub(std::move(stub));
+  return object;
+}
+
+Stub& stub_of(PyObject* object) { return *reinterpret_cast<StubObject*>(object)->stub; }
+
+}  // namespace torchtrace

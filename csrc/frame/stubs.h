@@ -1,0 +1,55 @@
+// Stubs, the objects that rewritten code calls, and the record of which is which graph.
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "frame/graph_call.h"
+#include "frame/session.h"
+
+namespace torchtrace {
+
+struct Stub {
+  enum class Kind : std::uint8_t { Compiled, Resume };
+  Kind kind = Kind::Compiled;
+  int number = 0;  // none until it is named
+  std::string name;
+  Subject subject;
+  Ref function;
+  Ref filename;
+  int line = 0;
+  Ref parent;
+  std::vector<Ref> children;
+  long long calls = 0;
+
+  // Of a compiled stub.
+  int graph_number = 0;
+  Graph graph;
+  Ref graph_module;  // made when somebody asks
+  std::shared_ptr<const GuardSet> guards;
+  std::optional<GraphCall> call;
+  Ref compiled;
+
+  // Of a resume stub.
+  std::shared_ptr<Site> site;
+  std::string reason;
+};
+
+// torchtrace.Stub
+PyTypeObject* stub_type();
+Ref make_stub(Stub stub);
+Stub& stub_of(PyObject* object);
+// Of `examples`, the graph's inputs, it keeps the numbers.
+PyObject* graph_module_of(Stub& stub, std::span<PyObject* const> examples = {});
+
+// Gives a stub the next number, and makes it one of the session's.
+void enroll(Session& session, PyObject* stub);
+// Puts it in its function's globals, logs it, and tells those who asked.
+void announce(PyObject* stub);
+// Removes it from the globals and from its relatives.
+void withdraw(PyObject* stub);
+void restart_numbering();
+
+}  // namespace torchtrace

@@ -1,0 +1,282 @@
+// An object is made in two steps, empty and then filled, so that cycles need no care. Only what can't be
+// changed afterwards, such as a tuple, needs its parts first.
+#include "rewrite/rebuild.h"
+
+#include <algorithm>
+
+#include "python/frame_hook.h"
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "rewrite/runtime.h"
+#include "trace/protocols.h"
+
+namespace torchtrace {
+namespace {
+
+using Kind = Value::Kind;
+
+[[noreturn]] void cannot_rebuild(const Value* value) {
+  std::string what = value->type == &PyTraceBack_Type ? "a raised exception" : "a " + type_name(value->type);
+  if (value->type == &PyGen_Type)
+    what += " of " + str_of(static_cast<const Generator*>(value)->frame->code->object->co_qualname);
+  throw CannotRebuild{value->birth, what};
+}
+
+const Recipe* recipe_of(const Value* value) {
+  const Attributes* attributes = value->attributes_or_null.get();
+  return attributes != nullptr && attributes->recipe.function ? &attributes->recipe : nullptr;
+}
+
+bool is_new_iterator(const Value* value) { return value->kind == Kind::Iterator && !value->is_outside(); }
+
+template <typename Id>
+int position_in(std::vector<Id>& ids, std::unordered_map<Id, int>& positions, Id id) {
+  const auto [entry, is_new] = positions.try_emplace(id, static_cast<int>(ids.size()));
+  if (is_new) ids.push_back(id);
+  return entry->second;
+}
+
+// A frame at the call site's line, which makes the call that it is given as (function, args, kwargs).
+Ref frame_like(const CallSite& site) {
+  CodeWriter writer(*site.code);
+  writer.set_position(site.position);
+  const int call = writer.add_local(".call");
+  writer.emit(Op::StoreLocal, call);
+  for (int part = 0; part < 3; ++part) {
+    writer.emit(Op::LoadLocal, call);
+    writer.emit(Op::LoadConst, 0, make_int(part));
+    writer.emit(Op::GetItem);
+    if (part == 0) writer.prepare_call();
+  }
+  writer.emit(Op::CallUnpacked, 1);
+  writer.emit(Op::Return);
+  return runtime::callable_for(writer.finish(), site.globals);
+}
+
+}  // namespace
+
+Rebuilder::Rebuilder(Trace& trace, CodeWriter& writer, int inputs, int outputs)
+    : trace_(trace), writer_(writer), inputs_(inputs), outputs_(outputs) {
+  for (const auto& value : trace.values()) {
+    const Attributes* attributes = value->attributes_or_null.get();
+    if (attributes != nullptr && attributes->dict != nullptr && !value->is_outside())
+      dict_owners_[attributes->dict] = value.get();
+  }
+  if (trace.unfinished_generator != nullptr) cannot_rebuild(trace.unfinished_generator);
+}
+
+void Rebuilder::load_indexed(int local, int index) {
+  writer_.emit(Op::LoadLocal, local);
+  writer_.emit(Op::LoadConst, 0, make_int(index));
+  writer_.emit(Op::GetItem);
+}
+
+void Rebuilder::remember(Value* value) {
+  const int local = locals_[value] = writer_.add_local(".object" + std::to_string(locals_.size()));
+  writer_.emit(Op::Copy, 1);
+  writer_.emit(Op::StoreLocal, local);
+}
+
+void Rebuilder::load(Value* value) {
+  if (const auto made = locals_.find(value); made != locals_.end()) {
+    writer_.emit(Op::LoadLocal, made->second);
+  } else if (value->is_outside()) {
+    load_indexed(inputs_, position_in(sources_, source_positions_, value->source));
+  } else if (value->kind == Kind::Constant) {
+    writer_.emit(Op::LoadConst, 0, value->real);
+  } else {
+    if (is_stack_low()) cannot_rebuild(value);
+    create(value);
+  }
+}
+
+void Rebuilder::load_all(const Values& values) {
+  for (Value* value : values) load(value);
+}
+
+void Rebuilder::begin_call(PyObject* function) {
+  writer_.emit(Op::LoadConst, 0, function);
+  writer_.prepare_call();
+}
+
+void Rebuilder::call(const Recipe& recipe) {
+  begin_call(recipe.function);
+  load_all(recipe.args.positional);
+  std::vector<Ref> names;
+  for (const auto& [name, value] : recipe.args.keywords) {
+    names.push_back(Ref::create(name));
+    load(value);
+  }
+  writer_.emit(Op::Call, static_cast<int>(recipe.args.positional.size() + names.size()),
+               names.empty() ? Ref() : torchtrace::make_tuple(names));
+}
+
+void Rebuilder::create(Value* value) {
+  const Recipe* recipe = recipe_of(value);
+  if (const auto owner = dict_owners_.find(value); owner != dict_owners_.end()) {
+    call({Ref::create(find_in_mro(&PyBaseObject_Type, "__getattribute__"_py)),
+          {{owner->second, trace_.known("__dict__"_py)}}});
+    return remember(value);  // its owner fills it
+  }
+  switch (value->kind) {
+    case Kind::Tensor:
+      load_indexed(outputs_, position_in(nodes_, node_positions_, static_cast<Tensor*>(value)->node));
+      if (!value->attributes_or_null) return;
+      break;
+    case Kind::Tuple: create_tuple(static_cast<Tuple*>(value)); break;
+    case Kind::Method: {
+      const auto* method = static_cast<Method*>(value);
+      const Ref binder =
+          Ref::create(value->type == &PyMethod_Type ? as_object(value->type)
+                                                    : find_in_mro(method->function->type, "__get__"_py));
+      const bool is_for_class = method->function->type == &PyClassMethodDescr_Type;
+      call({binder,
+            {is_for_class ? Values{method->function, trace_.none(), method->self}
+                          : Values{method->function, method->self}}});
+      break;
+    }
+    case Kind::Set:
+      if (value->type != &PySet_Type && value->type != &PyFrozenSet_Type) cannot_rebuild(value);
+      call({Ref::create(value->type), {{trace_.tuple(items_of(trace_, static_cast<Set*>(value)))}}});
+      break;
+    default:
+      if (value->type == &PyList_Type || value->type == &PyDict_Type) {
+        writer_.emit(value->kind == Kind::List ? Op::BuildList : Op::BuildDict, 0);
+      } else if (recipe != nullptr) {
+        call(*recipe);
+      } else {
+        cannot_rebuild(value);
+      }
+  }
+  remember(value);
+  unfilled_.push_back(value);
+}
+
+void Rebuilder::create_tuple(Tuple* tuple) {
+  const Recipe* recipe = recipe_of(tuple);
+  const bool is_exact = tuple->type == &PyTuple_Type;
+  if (!is_exact) begin_call(recipe != nullptr ? recipe->function.get() : as_object(tuple->type));
+  if (!is_exact && recipe != nullptr) load_all(recipe->args.positional);
+  load_all(tuple->items);
+  writer_.emit(Op::BuildTuple, static_cast<int>(tuple->items.size()));
+  if (!is_exact) writer_.emit(Op::Call, recipe != nullptr ? 2 : 1);
+}
+
+void Rebuilder::create_iterator(Iterator* iterator) {
+  Value* iterable = iterator->is_exhausted ? trace_.tuple({}) : iterator->container;
+  begin_call(runtime::advanced());
+  if (const Dict* dict = iterable->kind == Kind::Dict ? static_cast<Dict*>(iterable) : nullptr) {
+    if (dict->key_changes != iterator->key_changes) cannot_rebuild(iterator);
+    PyTypeObject* base = PyType_IsSubtype(dict->type, &PyODict_Type) != 0 ? &PyODict_Type : &PyDict_Type;
+    PyObject* view = iterator->over == Iterator::Over::Keys ? "keys"_py : "values"_py;
+    call({Ref::create(find_in_mro(base, iterator->over == Iterator::Over::Items ? "items"_py : view)),
+          {{iterable}}});
+  } else {
+    load(iterable);
+  }
+  writer_.emit(Op::LoadConst, 0, make_int(iterator->yielded));
+  writer_.emit(Op::Call, 2);
+  remember(iterator);
+}
+
+void Rebuilder::fill_dict(Value* owner, Dict* dict, PyObject* filler) {
+  Values args = {owner};
+  for (const auto [key, value] : entries_of(trace_, dict)) args.insert(args.end(), {key, value});
+  if (args.size() == 1) return;
+  call({Ref::create(filler), {std::move(args)}});
+  writer_.emit(Op::PopTop);
+}
+
+void Rebuilder::fill(Value* value) {
+  if (value->kind == Kind::Dict) fill_dict(value, static_cast<Dict*>(value), runtime::fill_dict());
+  if (value->kind == Kind::List && !static_cast<List*>(value)->items.empty()) {
+    call({Ref::create(runtime::assign_items()), Args{static_cast<List*>(value)->items}.with_first(value)});
+    writer_.emit(Op::PopTop);
+  }
+  const Attributes* attributes = value->attributes_or_null.get();
+  if (attributes == nullptr) return;
+  if (attributes->dict != nullptr) fill_dict(value, attributes->dict, runtime::fill_attributes());
+  for (const auto& [descriptor, field] : attributes->fields) {
+    if (field == nullptr || !is_writable(descriptor)) continue;  // the recipe has given the read-only ones
+    call({Ref::create(find_in_mro(Py_TYPE(descriptor), "__set__"_py)),
+          {{trace_.known(descriptor), value, field}}});
+    writer_.emit(Op::PopTop);
+  }
+}
+
+void Rebuilder::fill_pending() {
+  while (!unfilled_.empty()) {
+    for (Value* value : std::exchange(unfilled_, {})) fill(value);
+  }
+}
+
+void Rebuilder::prepare(Value* value) {
+  if (value->is_outside() || value->kind == Kind::Constant) return;
+  load(value);
+  writer_.emit(Op::PopTop);
+  fill_pending();
+}
+
+std::vector<Effect> Rebuilder::gather_effects() {
+  std::vector<Effect> effects;
+  if (trace_.recording.tensor_operations == 0) {
+    for (const Recipe& change : trace_.recording.mode_changes) effects.push_back({change});
+  }
+  std::ranges::copy(trace_.effects, std::back_inserter(effects));
+  for (const auto& value : trace_.values()) {
+    if (value->kind != Kind::List || !value->is_written) continue;
+    const auto* list = static_cast<List*>(value.get());
+    PyObject* writer = list->is_loaded ? runtime::assign_items() : runtime::append_items();
+    effects.push_back({{Ref::create(writer), Args{list->items}.with_first(value.get())}});
+  }
+  if (Value* handled = trace_.handled_exceptions.front(); handled != trace_.initially_handled) {
+    effects.push_back({{Ref::create(runtime::set_handled()), {{handled}}}});
+  }
+  return effects;
+}
+
+// This code is the outermost caller. Each further one gets a frame, for the sake of log records and warnings.
+void Rebuilder::call_from(const Effect& effect) {
+  if (!effect.callers.empty()) writer_.set_position(effect.callers.front().position);
+  if (effect.callers.size() <= 1) return call(effect.call);
+  Dict* keywords = make_dict(trace_);
+  for (const auto& [name, value] : effect.call.args.keywords)
+    dict_set(trace_, keywords, trace_.known(name), value);
+  Value* inner = trace_.tuple(
+      {trace_.constant(effect.call.function), trace_.tuple(effect.call.args.positional), keywords});
+  for (auto site = effect.callers.rbegin(); site + 2 != effect.callers.rend(); ++site) {
+    inner = trace_.tuple({trace_.constant(frame_like(*site)), trace_.tuple({inner}), make_dict(trace_)});
+  }
+  prepare(inner);
+  call({frame_like(effect.callers[1]), {{inner}}});
+}
+
+void Rebuilder::apply_effects(const Values& values) {
+  const std::vector<Effect> effects = gather_effects();
+  for (const Effect& effect : effects) {
+    for (Value* value : effect.call.args.positional) prepare(value);
+    for (const auto& keyword : effect.call.args.keywords) prepare(keyword.second);
+  }
+  // An iterator must find its container in its final state, so it is made last, and can't be inside anything.
+  for (Value* value : values)
+    prepare(is_new_iterator(value) ? static_cast<Iterator*>(value)->container : value);
+  for (const Effect& effect : effects) {
+    call_from(effect);
+    writer_.emit(Op::PopTop);
+  }
+}
+
+void Rebuilder::load_result(Value* value) {
+  if (is_new_iterator(value) && !locals_.contains(value))
+    return create_iterator(static_cast<Iterator*>(value));
+  load(value);
+}
+
+void Rebuilder::forget() {
+  std::vector<int> locals = {inputs_, outputs_};
+  for (const auto& entry : locals_) locals.push_back(entry.second);
+  std::ranges::sort(locals);
+  for (const int local : locals) writer_.emit(Op::DeleteLocal, local);
+}
+
+}  // namespace torchtrace

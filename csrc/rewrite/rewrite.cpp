@@ -1,0 +1,77 @@
+#include "rewrite/rewrite.h"
+
+#include <algorithm>
+
+#include "rewrite/rebuild.h"
+
+namespace torchtrace {
+namespace {
+
+// What the frames hold, in the order of a state tuple.
+Values state_of(const Traced& traced) {
+  Values state;
+  const auto travels = [&](Value* value) { return value != nullptr && value != traced.trace->lasti(); };
+  for (const Frame* frame : traced.frames) {
+    std::ranges::copy_if(frame->locals, std::back_inserter(state), travels);
+    std::ranges::copy_if(frame->stack, std::back_inserter(state), travels);
+  }
+  return state;
+}
+
+// The line of the root frame on which the graph starts.
+Position graph_position(const Graph& graph, const Code& root) {
+  int line = root.object->co_firstlineno;
+  const auto first =
+      std::ranges::find_if(graph.nodes(), [](const Node& node) { return node.origin != nullptr; });
+  for (const Origin* origin = first != graph.nodes().end() ? first->origin.get() : nullptr; origin != nullptr;
+       origin = origin->caller.get()) {
+    if (!origin->caller && origin->filename.get() == root.object->co_filename) line = origin->line;
+  }
+  return {.line = line, .end_line = line};
+}
+
+// Leaves the graph's outputs on the stack.
+void write_graph_call(CodeWriter& writer, int inputs, PyObject* stub) {
+  if (stub == nullptr) return writer.emit(Op::LoadConst, 0, Py_None);
+  writer.emit(Op::LoadConst, 0, stub);
+  writer.prepare_call();
+  writer.emit(Op::LoadLocal, inputs);
+  writer.emit(Op::LoadConst, 0, make_int(-1));
+  writer.emit(Op::GetItem);
+  writer.emit(Op::CallUnpacked, 0);
+}
+
+}  // namespace
+
+Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exit& exit) {
+  Graph& graph = traced.trace->recording.graph;
+  CodeWriter writer(root);
+  const int inputs = writer.add_local(".inputs");
+  const int outputs = writer.add_local(".outputs");
+  writer.set_position(graph_position(graph, root));
+  writer.emit(Op::StoreLocal, inputs);
+  write_graph_call(writer, inputs, exit.compiled_stub);
+  writer.emit(Op::StoreLocal, outputs);
+
+  const Values results = exit.frames.empty() ? Values{traced.result} : state_of(traced);
+  Rebuilder rebuilder(*traced.trace, writer, inputs, outputs);
+  rebuilder.apply_effects(results);
+  for (Value* value : results) rebuilder.load_result(value);
+  if (exit.frames.empty()) {
+    writer.emit(Op::Return);
+  } else {
+    writer.emit(Op::BuildTuple, static_cast<int>(results.size()));
+    rebuilder.forget();
+    exit.runs_instruction ? write_step(writer, exit.frames, exit.resume_stubs)
+                          : write_resume(writer, exit.resume_stubs[kFallsThrough]);
+  }
+
+  std::vector<Argument> returned;
+  std::ranges::transform(rebuilder.nodes(), std::back_inserter(returned), Argument::of_node);
+  graph.add({.kind = Node::Kind::Output,
+             .target = Ref::create("output"_py),
+             .args = {Argument::of_items(Argument::Kind::Tuple, std::move(returned))}});
+  return {make_stand_in_function(writer.finish(), globals), rebuilder.sources()};
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,27 @@
+// The code that runs instead of a traced frame: it calls the graph, applies the effects, and returns or
+// resumes.
+#pragma once
+
+#include <vector>
+
+#include "rewrite/resume.h"
+
+namespace torchtrace {
+
+struct Rewritten {
+  // Takes a tuple of the values of `sources`, followed by a tuple of the graph's inputs.
+  Ref function;
+  std::vector<SourceId> sources;
+};
+
+struct Exit {
+  PyObject* compiled_stub = nullptr;  // null if there is no graph
+  std::vector<FrameShape> frames{};   // none for a return
+  ResumeStubs resume_stubs{};
+  bool runs_instruction = true;  // otherwise the stub for kFallsThrough gets the frames as they are
+};
+
+// Also gives the graph its output. Throws CannotRebuild.
+Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exit& exit);
+
+}  // namespace torchtrace

@@ -1,0 +1,78 @@
+#include "rewrite/runtime.h"
+
+#include "bytecode/writer.h"
+#include "python/frame_hook.h"
+#include "python/introspection.h"
+#include "python/native_function.h"
+
+namespace torchtrace::runtime {
+namespace {
+
+Ref tuple_of(Positional items) {
+  std::vector<Ref> owned;
+  for (PyObject* item : items) owned.push_back(Ref::create(item));
+  return torchtrace::make_tuple(owned);
+}
+
+Ref store_pairs(PyObject* dict, Positional pairs) {
+  const auto store = PyODict_Check(dict) ? PyODict_SetItem : PyDict_SetItem;
+  for (std::size_t index = 0; index + 1 < pairs.size(); index += 2)
+    check(store(dict, pairs[index], pairs[index + 1]));
+  return none();
+}
+
+Ref run_fill_dict(Positional args) { return store_pairs(args[0], args.subspan(1)); }
+
+Ref run_fill_attributes(Positional args) {
+  return store_pairs(steal_or_throw(PyObject_GenericGetDict(args[0], nullptr)), args.subspan(1));
+}
+
+Ref run_append_items(Positional args) {
+  for (PyObject* item : args.subspan(1)) check(PyList_Append(args[0], item));
+  return none();
+}
+
+Ref run_assign_items(Positional args) {
+  if (!PyList_Check(args[0])) {
+    call_python(attribute(args[0], "clear"));
+    return call_python(attribute(args[0], "extend"), tuple_of(args.subspan(1)));
+  }
+  check(PyList_SetSlice(args[0], 0, PY_SSIZE_T_MAX, nullptr));
+  return run_append_items(args);
+}
+
+Ref run_advanced(Positional args) {
+  PyTypeObject* type = Py_TYPE(args[0]);
+  if (PyList_Check(args[0])) type = &PyList_Type;
+  if (PyTuple_Check(args[0])) type = &PyTuple_Type;
+  Ref iterator = steal_or_throw(type->tp_iter(args[0]));
+  for (long count = PyLong_AsLong(args[1]); count > 0; --count) {
+    if (!Ref::steal(PyIter_Next(iterator)) && PyErr_Occurred() != nullptr) throw PythonError();
+  }
+  return iterator;
+}
+
+Ref run_set_handled(Positional args) {
+  PyErr_SetHandledException(args[0] == Py_None ? nullptr : args[0]);
+  return none();
+}
+
+PyObject* run_stand_in(PyObject* function, PyObject* argument) {
+  return at_boundary([&] { return call_unhooked(function, &argument, 1, nullptr); });
+}
+
+}  // namespace
+
+PyObject* fill_dict() { return native_function<run_fill_dict, 1>("fill_dict"); }
+PyObject* fill_attributes() { return native_function<run_fill_attributes, 1>("fill_attributes"); }
+PyObject* assign_items() { return native_function<run_assign_items, 1>("assign_items"); }
+PyObject* append_items() { return native_function<run_append_items, 1>("append_items"); }
+PyObject* advanced() { return native_function<run_advanced, 2>("advanced"); }
+PyObject* set_handled() { return native_function<run_set_handled, 1>("set_handled"); }
+
+Ref callable_for(PyObject* code, PyObject* globals) {
+  static PyMethodDef definition = {"stand_in_frame", run_stand_in, METH_O, nullptr};
+  return steal_or_throw(PyCFunction_New(&definition, make_stand_in_function(code, globals)));
+}
+
+}  // namespace torchtrace::runtime

@@ -1,0 +1,19 @@
+// The functions that rewritten code calls. They go around whatever a class overrides, since the trace has run
+// that.
+#pragma once
+
+#include "python/ref.h"
+
+namespace torchtrace::runtime {
+
+PyObject* fill_dict();        // (dict, key, value, key, value, ...)
+PyObject* fill_attributes();  // (object, name, value, name, value, ...)
+PyObject* assign_items();     // (list or deque, *items) replaces its contents
+PyObject* append_items();     // (list, *items)
+PyObject* advanced();         // (iterable, count) is an iterator that has yielded that many items
+PyObject* set_handled();      // (exception or None)
+
+// A callable of one argument that runs stand-in code without the hook taking it for the user's.
+Ref callable_for(PyObject* code, PyObject* globals);
+
+}  // namespace torchtrace::runtime

@@ -1,0 +1,75 @@
+"""Backends by name."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from torchtrace import _C
+from torchtrace._control import require_callable
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+B = TypeVar("B", bound=Backend)
+
+
+def eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Runs the graph's generated Python."""
+    return gm.forward
+
+
+def native(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Replays the graph's ATen operations from C++."""
+    return _C.native_backend(gm, example_inputs)
+
+
+BUILT_IN: dict[str, Backend] = {"eager": eager, "native": native}
+_registered = dict(BUILT_IN)
+
+
+def _entry_points() -> dict[str, "EntryPoint"]:
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    groups = ("torch_dynamo_backends", "torchtrace_backends")  # the later one wins
+    return {point.name: point for group in groups for point in entry_points(group=group)}
+
+
+def register_backend(backend: B, name: str | None = None) -> B:
+    """Make `backend` available by name; by default its `__name__`. Returns it, so it can be a decorator.
+
+    @torchtrace.register_backend
+    def show(gm, example_inputs):
+        print(gm.code)
+        return gm.forward
+    """
+    require_callable(backend, "register_backend")
+    name = name if name is not None else getattr(backend, "__name__", None)
+    if not isinstance(name, str):
+        raise TypeError(f"register_backend needs a name for {backend!r}")
+    if name in BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in backend; choose another name")
+    _registered[name] = backend
+    return backend
+
+
+def lookup_backend(name: str) -> Backend:
+    """The backend of that name: built in, registered, or from a package's entry point.
+
+    compiled = torchtrace.lookup_backend("native")(gm, example_inputs)
+    """
+    if name not in _registered:
+        point = _entry_points().get(name)
+        if point is None:
+            raise ValueError(f"unknown backend {name!r}; the known ones are {', '.join(list_backends())}")
+        _registered[name] = point.load()
+    return _registered[name]
+
+
+def list_backends() -> list[str]:
+    """The names that `optimize` and `lookup_backend` accept, sorted.
+
+    assert "native" in torchtrace.list_backends()
+    """
+    return sorted({*_registered, *_entry_points()})

@@ -1,0 +1,30 @@
+"""The limits on capture."""
+
+import dataclasses
+import sys
+
+
+@dataclasses.dataclass
+class Config:
+    """Past a limit, the frame runs eagerly with one warning; under `nopython` it is a `GraphBreakError`.
+
+    torchtrace.config.recompile_limit = 64
+    """
+
+    recompile_limit: int = 32  # for each optimized function or resume point
+    instruction_limit: int = 20_000_000  # for each trace
+    node_limit: int = 200_000  # for each graph
+    inline_depth_limit: int = 256
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name not in self.__dataclass_fields__:
+            known = ", ".join(self.__dataclass_fields__)
+            raise AttributeError(f"torchtrace.config has no field {name!r}; it has {known}")
+        if not isinstance(value, int) or isinstance(value, bool):
+            raise TypeError(f"torchtrace.config.{name} must be an int, not {value!r}")
+        if not 0 <= value <= sys.maxsize:
+            raise ValueError(f"torchtrace.config.{name} must be from 0 to sys.maxsize, not {value}")
+        super().__setattr__(name, value)
+
+
+config = Config()
