@@ -172,6 +172,7 @@ class Compilation {
     exit_ = {.compiled_stub = compiled_};
     for (const Frame* frame : traced_.frames) exit_.frames.push_back(FrameShape::of(*frame, trace.lasti()));
     if (!exit_.frames.empty()) plan_resumption();
+    exit_.returns_extras = compiled_ && exit_.frames.empty() && !session_.may_break;
 
     PyObject* globals = site_.start.frames.empty() ? PyFunction_GET_GLOBALS(arguments_[0])
                                                    : site_.start.frames[0].globals.get();

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "rewrite/rebuild.h"
+#include "rewrite/runtime.h"
 
 namespace torchtrace {
 namespace {
@@ -56,7 +57,16 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
   const Values results = exit.frames.empty() ? Values{traced.result} : state_of(traced);
   Rebuilder rebuilder(*traced.trace, writer, inputs, outputs);
   rebuilder.apply_effects(results);
+  if (exit.returns_extras) {
+    writer.emit(Op::LoadConst, 0, runtime::with_extras());
+    writer.prepare_call();
+  }
   for (Value* value : results) rebuilder.load_result(value);
+  if (exit.returns_extras) {
+    writer.emit(Op::LoadLocal, outputs);
+    writer.emit(Op::LoadConst, 0, make_int(std::ssize(rebuilder.nodes())));
+    writer.emit(Op::Call, 3);
+  }
   if (exit.frames.empty()) {
     writer.emit(Op::Return);
   } else {

@@ -18,6 +18,7 @@ struct Exit {
   PyObject* compiled_stub = nullptr;  // null if there is no graph
   std::vector<FrameShape> frames{};   // none for a return
   ResumeStubs resume_stubs{};
+  bool returns_extras = false;   // outputs that a pass or backend appends to the graph join the result
   bool runs_instruction = true;  // otherwise the stub for kFallsThrough gets the frames as they are
 };
 

@@ -57,6 +57,15 @@ Ref run_set_handled(Positional args) {
   return none();
 }
 
+Ref run_with_extras(Positional args) {
+  const Py_ssize_t count = PyLong_AsSsize_t(args[2]);
+  if (check(PyObject_Length(args[1])) <= count) return Ref::create(args[0]);
+  const Ref extras =
+      steal_or_throw(PyTuple_GetSlice(steal_or_throw(PySequence_Tuple(args[1])), count, PY_SSIZE_T_MAX));
+  return steal_or_throw(PySequence_Concat(
+      PyTuple_CheckExact(args[0]) ? Ref::create(args[0]) : tuple_of(args.first(1)), extras));
+}
+
 PyObject* run_stand_in(PyObject* function, PyObject* argument) {
   return at_boundary([&] { return call_unhooked(function, &argument, 1, nullptr); });
 }
@@ -69,6 +78,7 @@ PyObject* assign_items() { return native_function<run_assign_items, 1>("assign_i
 PyObject* append_items() { return native_function<run_append_items, 1>("append_items"); }
 PyObject* advanced() { return native_function<run_advanced, 2>("advanced"); }
 PyObject* set_handled() { return native_function<run_set_handled, 1>("set_handled"); }
+PyObject* with_extras() { return native_function<run_with_extras, 3>("with_extras"); }
 
 Ref callable_for(PyObject* code, PyObject* globals) {
   static PyMethodDef definition = {"stand_in_frame", run_stand_in, METH_O, nullptr};

@@ -12,6 +12,7 @@ PyObject* assign_items();     // (list or deque, *items) replaces its contents
 PyObject* append_items();     // (list, *items)
 PyObject* advanced();         // (iterable, count) is an iterator that has yielded that many items
 PyObject* set_handled();      // (exception or None)
+PyObject* with_extras();      // (result, outputs, count) appends the graph's outputs past the first `count`
 
 // A callable of one argument that runs stand-in code without the hook taking it for the user's.
 Ref callable_for(PyObject* code, PyObject* globals);

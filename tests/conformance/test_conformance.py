@@ -6,8 +6,18 @@ from run import fault_in_child, load_cases
 import torchtrace  # noqa: F401 (imported once, for all the children)
 
 # The files of cases/ that must pass. `python run.py` runs the others too.
-CASE_FILES = ["basics", "guards", "language", "effects", "breaks", "runtime", "reported_guards", "reported_effects", "reported_control", "reported_runtime", "reported_autograd"]
+CASE_FILES = [
     "basics",
+    "guards",
+    "language",
+    "effects",
+    "breaks",
+    "runtime",
+    "reported_guards",
+    "reported_effects",
+    "reported_control",
+    "reported_runtime",
+    "reported_autograd",
 ]
 
 
