@@ -9,6 +9,9 @@ from torchtrace import _extension  # noqa: F401  (first, since it explains an ex
 
 # isort: split
 from torchtrace import _rules, _standins  # noqa: F401  (the tracer's, loaded now to spare the first call)
+
+# isort: split
+from torchtrace import passes
 from torchtrace._backends import list_backends, lookup_backend, register_backend
 from torchtrace._C import Stub
 from torchtrace._config import config
@@ -30,6 +33,7 @@ __all__ = [
     "lookup_backend",
     "on_stub",
     "optimize",
+    "passes",
     "register_backend",
     "reset",
     "set_logs",

@@ -7,6 +7,7 @@ import torch
 
 from torchtrace import _C
 from torchtrace._control import require_callable
+from torchtrace._subgraphs import with_direct_calls
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -17,7 +18,7 @@ B = TypeVar("B", bound=Backend)
 
 def eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     """Runs the graph's generated Python."""
-    return gm.forward
+    return with_direct_calls(gm).forward
 
 
 def native(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

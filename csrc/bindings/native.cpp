@@ -6,6 +6,7 @@
 #include "executor/executor.h"
 #include "graph/fx.h"
 #include "log/log.h"
+#include "passes/inline_subgraphs.h"
 #include "python/objects.h"
 #include "tensor/inference.h"
 #include "tensor/tensors.h"
@@ -19,8 +20,8 @@ PyObject* native_backend(PyObject* /*module*/, PyObject* args) {
   if (PyArg_ParseTuple(args, "OO:native_backend", &graph_module, &example_inputs) == 0) return nullptr;
   return at_boundary([&] {
     const Ref examples = steal_or_throw(PySequence_Tuple(example_inputs));
-    const NativeGraph native =
-        compile_native(from_fx(graph_module), graph_module, tuple_items(examples), /*guarded=*/false);
+    const NativeGraph native = compile_native(inline_subgraphs(from_fx(graph_module), graph_module),
+                                              graph_module, tuple_items(examples), /*guarded=*/false);
     log::write(log::Topic::Timing,
                "native: " + std::to_string(native.python_operations) + " of " +
                    std::to_string(native.operations) + " operations call back into Python",

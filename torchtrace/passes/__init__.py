@@ -1,0 +1,11 @@
+"""Passes over FX graphs, for `optimize(passes=[...])` or for use on their own.
+
+@torchtrace.optimize("inductor", passes=[torchtrace.passes.deduplicate])
+def step(model, tokens):
+    return model(tokens)
+"""
+
+from torchtrace.passes._deduplicate import deduplicate
+from torchtrace.passes._order import effect_order, find_cycle, stable_topological_sort
+
+__all__ = ["deduplicate", "effect_order", "find_cycle", "stable_topological_sort"]
