@@ -268,9 +268,11 @@ class Compilation {
         restore_modes(modes);
       }
     } const restorer;
-    return call_python(attribute(session_.options, "compile"),
-                       graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples))),
-                       make_list(examples));
+    PyObject* module = graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples)));
+    std::vector<Ref> written;
+    for (const int position : stub.call->written()) written.push_back(make_int(position));
+    check(PyObject_SetItem(attribute(module, "meta"), "written_inputs"_py, torchtrace::make_tuple(written)));
+    return call_python(attribute(session_.options, "compile"), module, make_list(examples));
   }
 
   std::shared_ptr<const GuardSet> finished_guards() {
