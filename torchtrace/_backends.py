@@ -1,11 +1,11 @@
 """Backends by name."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from torchtrace import _C
+from torchtrace import _C, _aot_cache
 from torchtrace._control import require_callable
 from torchtrace._subgraphs import with_direct_calls
 
@@ -26,7 +26,33 @@ def native(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[...,
     return _C.native_backend(gm, example_inputs)
 
 
-BUILT_IN: dict[str, Backend] = {"eager": eager, "native": native}
+def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Has AOTAutograd trace the forward and backward ATen graphs, and runs them in Python."""
+    _aot_cache.redirect()
+    from torch._dynamo.backends import debugging
+
+    from torchtrace import _aot
+
+    return _aot.compile_graph(debugging.aot_eager, gm, example_inputs)
+
+
+def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Has Inductor generate and compile kernels for the forward and backward graphs."""
+    _aot_cache.redirect()
+    from torch._inductor.compile_fx import compile_fx
+
+    from torchtrace import _aot
+
+    _aot_cache.redirect_headers()
+    return _aot.compile_graph(cast(Backend, compile_fx), gm, example_inputs)
+
+
+BUILT_IN: dict[str, Backend] = {
+    "eager": eager,
+    "native": native,
+    "aot_eager": aot_eager,
+    "inductor": inductor,
+}
 _registered = dict(BUILT_IN)
 
 

@@ -47,7 +47,7 @@ class Examples:
             tensor = torch.empty_strided(sizes, strides, dtype=getattr(torch, dtype), device=device)
             tensor.requires_grad_(requires_grad)
             if not is_leaf:
-                tensor = _with_history(tensor)
+                tensor = with_history(tensor)
             if is_conj:
                 torch._C._set_conj(tensor, True)
             if is_neg:
@@ -102,4 +102,4 @@ class _Computed(torch.autograd.Function):
         return gradients[0]
 
 
-_with_history: Callable[[torch.Tensor], torch.Tensor] = _Computed.apply
+with_history: Callable[[torch.Tensor], torch.Tensor] = _Computed.apply
