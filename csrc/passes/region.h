@@ -51,7 +51,7 @@ constexpr Obstacle kRepeatedInput = "needs an input that may be the same tensor 
 constexpr Obstacle kInputChanges = "needs an input that is overwritten before the backward pass";
 constexpr Obstacle kNoGradient = "would be an output that gets no gradient, beside one that does";
 constexpr Obstacle kWriteOrder = "comes before a write in one copy, and after it in another";
-constexpr Obstacle kCycle = "would make a cycle with a node outside the region";
+constexpr Obstacle kCycle = "would make a cycle with nodes outside the region, or delay too many";
 }  // namespace obstacle
 
 }  // namespace torchtrace

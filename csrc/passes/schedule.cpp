@@ -6,6 +6,13 @@
 #include <stdexcept>
 
 namespace torchtrace {
+namespace {
+
+// How many other nodes may have to wait for a copy, for each of its own. This keeps the pass linear, and
+// bounds how much longer it makes values live.
+constexpr std::size_t kDelayedPerNode = 64;
+
+}  // namespace
 
 Schedule::Schedule(const Analysis& analysis)
     : analysis_(analysis),
@@ -38,13 +45,14 @@ std::vector<int> Schedule::merge(const Copy& copy) {
       if (step_of_[next] != step) reach(next);
     }
   }
-  for (std::size_t followed = 0; followed < reached.size();) {
+  const auto is_too_spread = [&] { return reached.size() > kDelayedPerNode * copy.size(); };
+  for (std::size_t followed = 0; followed < reached.size() && !is_too_spread();) {
     std::ranges::for_each(analysis_.successors[reached[followed++]], reach);
   }
 
   std::vector<int> late;
   for (int slot = 0; slot < std::ssize(copy); ++slot) {
-    if (is_reached_[copy[slot]]) late.push_back(slot);
+    if (is_reached_[copy[slot]] || is_too_spread()) late.push_back(slot);
   }
   for (const NodeId id : reached) is_reached_[id] = false;
   if (!late.empty()) {

@@ -13,7 +13,8 @@ class Schedule {
   explicit Schedule(const Analysis& analysis);
 
   // Makes the copy a single step and returns nothing. If that would make a cycle, it changes nothing and
-  // returns the slots that depend on the copy itself by way of other nodes.
+  // returns the slots that depend on the copy itself by way of other nodes: all of them, if the copy is
+  // spread over too much of the graph to tell.
   std::vector<int> merge(const Copy& copy);
   // Undoes the merges since the last commit.
   void roll_back();

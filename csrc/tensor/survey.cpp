@@ -2,12 +2,13 @@
 
 #include <algorithm>
 #include <deque>
-#include <string_view>
+#include <string>
 #include <unordered_map>
 #include <utility>
 
 #include "python/objects.h"
 #include "tensor/inference.h"
+#include "tensor/mode_follower.h"
 #include "tensor/targets.h"
 #include "tensor/tensors.h"
 
@@ -65,10 +66,6 @@ class Surveyor {
  public:
   Surveyor(const Graph& graph, Witness& witness)
       : graph_(graph), witness_(witness), behaviors_(graph.size()), examples_(graph.size()) {}
-  // The survey follows the graph's changes of mode.
-  ~Surveyor() { restore_modes(initial_modes_); }
-  Surveyor(const Surveyor&) = delete;
-  Surveyor& operator=(const Surveyor&) = delete;
 
   Behaviors run() {
     for (NodeId id = 0; id < graph_.size(); ++id) {
@@ -87,7 +84,10 @@ class Surveyor {
     const Node& node = graph_[id];
     Behavior& behavior = behaviors_[id];
     if (node.kind == Node::Kind::CallModule || !has_plain_constants(node)) return assume_the_worst(id);
-    if (is_mode_setter(node.target)) return follow_mode_setter(id);
+    if (is_mode_setter(node.target)) {
+      behavior.effects.sets_mode = modes_.follow(node);
+      return behavior.effects.sets_mode ? nullptr : assume_the_worst(id);
+    }
     if (const Outcome* item = picked_item(node)) {
       behavior.aliased = {node.args[0].node};
       behavior.may_return_operand = item->same_as >= 0;
@@ -107,22 +107,6 @@ class Surveyor {
       if (behaviors_[used].value.kind != Kind::Integer) behavior.written.push_back(used);
     });
     behavior.aliased = behavior.written;
-    return nullptr;
-  }
-
-  const Outcome* follow_mode_setter(NodeId id) {
-    const Node& node = graph_[id];
-    bool is_constant = true;
-    for_each_use(node, [&](NodeId) { is_constant = false; });
-    if (!is_constant) return assume_the_worst(id);
-    try {
-      // Those without arguments only look after autocast's cache.
-      if (!node.args.empty() || !node.kwargs.empty()) call_with_arguments(node.target, node, nullptr);
-    } catch (const PythonError& error) {
-      if (!error.matches(PyExc_Exception)) throw;
-      return assume_the_worst(id);
-    }
-    behaviors_[id].effects.sets_mode = true;
     return nullptr;
   }
 
@@ -233,26 +217,30 @@ class Surveyor {
     }
   }
 
-  // Whatever enters or leaves a context manager takes no tensors and returns none.
+  // What enters a context takes only constants, what leaves it takes what that returned, and neither returns
+  // a tensor. If another unknown call changes the modes, that shows in the metadata of what follows.
   bool may_change_modes(NodeId id) const {
-    const Behavior& behavior = behaviors_[id];
-    const auto is_tensor = [&](NodeId node) { return behaviors_[node].value.kind == Kind::Tensor; };
-    return behavior.leaks_operands && graph_[id].kind != Node::Kind::CallModule && !is_tensor(id) &&
-           std::ranges::none_of(behavior.written, is_tensor);
+    const Node& node = graph_[id];
+    if (!behaviors_[id].leaks_operands || behaviors_[id].value.kind == Kind::Tensor) return false;
+    bool takes_only_contexts = node.kind != Node::Kind::CallModule;
+    for_each_use(node, [&](NodeId used) { takes_only_contexts &= behaviors_[used].effects.sets_mode; });
+    return takes_only_contexts || is_mode_setter(node.target);
   }
 
   void settle_mode(NodeId id) {
     Behavior& behavior = behaviors_[id];
     if (may_change_modes(id)) {
-      // There is no telling whether any earlier mode ever returns.
-      first_mode_ += static_cast<int>(modes_.size());
-      modes_ = {current_modes()};
-      mode_ = 0;
-    } else if (behavior.effects.sets_mode) {
-      mode_ = static_cast<int>(std::ranges::find(modes_, current_modes()) - modes_.begin());
-      if (mode_ == std::ssize(modes_)) modes_.push_back(current_modes());
+      behavior.effects.sets_mode = true;
+      modes_.lose_track(graph_[id]);
     }
-    behavior.mode = first_mode_ + mode_;
+    behavior.mode = modes_.number();
+    // PyTorch traces a subgraph again for its backward pass, when the graph has restored autocast's dtype.
+    if (modes_.has_own_autocast_dtype()) {
+      for_each_use(graph_[id], [&](NodeId used) {
+        behavior.depends_on_context |=
+            behaviors_[used].value.may_require_grad && current_modes().grad_enabled;
+      });
+    }
   }
 
   const Graph& graph_;
@@ -263,11 +251,7 @@ class Surveyor {
   std::vector<std::shared_ptr<const Inference>> inferences_;  // the examples point into them
   std::unordered_map<PyObject*, Traits> traits_;
   Ref getitem_ = imported("operator", "getitem");
-
-  Modes initial_modes_ = current_modes();
-  std::vector<Modes> modes_ = {initial_modes_};  // those seen since the last unknown change
-  int first_mode_ = 0;                           // the number of the first of them
-  int mode_ = 0;                                 // the index of the present one
+  ModeFollower modes_;
 };
 
 }  // namespace
