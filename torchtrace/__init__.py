@@ -15,7 +15,7 @@ from torchtrace import passes
 from torchtrace._backends import list_backends, lookup_backend, register_backend
 from torchtrace._C import Stub
 from torchtrace._config import config
-from torchtrace._control import allow_in_graph, disable, graph_break, reset, set_logs
+from torchtrace._control import allow_in_graph, disable, graph_break, mark_dynamic, reset, set_logs
 from torchtrace._errors import BackendError, GraphBreakError, TorchTraceError
 from torchtrace._optimize import optimize
 from torchtrace._stubs import on_stub, stub, stubs
@@ -31,6 +31,7 @@ __all__ = [
     "graph_break",
     "list_backends",
     "lookup_backend",
+    "mark_dynamic",
     "on_stub",
     "optimize",
     "passes",

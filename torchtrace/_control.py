@@ -2,8 +2,10 @@
 
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
+
+import torch
 
 from torchtrace import _C
 
@@ -56,6 +58,19 @@ def allow_in_graph(fn: F) -> F:
     except TypeError:
         allowed_in_graph[id(fn)] = fn
     return fn
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int | Sequence[int]) -> None:
+    """Compile for any size of this dimension from the first call on, unless it is 0 or 1.
+
+    torchtrace.mark_dynamic(batch, 0)
+    """
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"mark_dynamic takes a tensor, not {type(tensor).__name__}")
+    for one in [dim] if isinstance(dim, int) else dim:
+        if not -tensor.dim() <= one < tensor.dim():
+            raise IndexError(f"mark_dynamic: a tensor of shape {tuple(tensor.shape)} has no dimension {one}")
+        vars(tensor).setdefault("_dynamo_dynamic_indices", set()).add(one % tensor.dim())
 
 
 def reset() -> None:

@@ -24,14 +24,21 @@ class Examples:
     force at its node, and costs nothing for the nodes before it. It aliases no other example.
     """
 
-    def __init__(self, notes: Notes) -> None:
+    def __init__(
+        self, notes: Notes, mode: FakeTensorMode | None = None, layouts: dict[int, Any] | None = None
+    ) -> None:
         self.notes = notes
-        self.mode = FakeTensorMode(shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True)
+        self.mode = mode or FakeTensorMode(
+            shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True
+        )
+        self.layouts = layouts or {}  # symbolic sizes and strides, by node id
         self.values: dict[int, Any] = {}
 
     def value(self, node_id: int) -> Any:
         if node_id not in self.values:
             facts = self.notes.read_tensor(node_id)
+            if facts and node_id in self.layouts:
+                facts = self.layouts[node_id] + facts[2:]
             self.values[node_id] = self._tensor(facts) if facts else self._result(self.notes.nodes[node_id])
         return self.values[node_id]
 

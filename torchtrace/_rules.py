@@ -72,6 +72,13 @@ _QUESTIONS = _names("""
     dim element_size get_device has_names is_complex is_conj is_contiguous is_floating_point is_inference
     is_neg is_same_size is_signed ndimension nelement numel result_type size stride
 """)
+# The questions and attributes whose answers change with a tensor's sizes.
+SIZE_QUESTIONS = _names("is_contiguous is_same_size nbytes nelement numel shape size stride")
+# Operations whose operands' sizes decide how many results they have, their rank, or whether they are new.
+SIZE_SENSITIVE = _names("""
+    chunk contiguous dsplit hsplit split split_copy squeeze squeeze_ squeeze_copy sum_to_size tensor_split
+    unbind unbind_copy unsafe_chunk unsafe_split vsplit
+""")
 _READS_DATA = _names("""
     __bool__ __complex__ __float__ __index__ __int__ allclose equal is_nonzero item numpy tolist
 """)
@@ -83,7 +90,7 @@ _NOT_OPERATIONS = _names("""
 """)
 # Tensor's other methods in Python are inlined.
 _PYTHON_METHODS = _names("norm split stft istft unflatten unique unique_consecutive")
-_PYTHON_NAMESPACES = ("torch.nn.functional", "torch.functional")
+_PYTHON_NAMESPACES = ("torch.nn.functional", "torch.functional", "torch.masked._ops")
 _C_NAMESPACES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 _READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda_getDeviceCount")
 

@@ -6,6 +6,7 @@
 #include <cstddef>
 #include <memory>
 #include <string>
+#include <unordered_map>
 #include <utility>
 #include <vector>
 
@@ -18,6 +19,9 @@ namespace {
 
 // Inputs of yet other kinds are interpreted, which costs less than a plan that is used once.
 constexpr std::size_t kPlanLimit = 64;
+// Planning takes as long as a plan saves in several calls, so other sizes are interpreted until they recur.
+constexpr int kSightingsForPlan = 8;
+constexpr std::size_t kSightingLimit = 4096;
 
 void check_count(const Script& script, std::size_t given) {
   if (given == script.inputs.size()) return;
@@ -30,6 +34,23 @@ struct Executor {
   bool is_guarded;
   // Only ever appended to, under the GIL, so a running call's plan stays where it is.
   std::vector<std::unique_ptr<const Plan>> plans{};
+  std::unordered_map<std::string, int> sightings{};  // of inputs that have no plan
+
+  bool is_recurring(std::span<PyObject* const> arguments) {
+    // The first plan tells which inputs differ from its own, so that weights need no description.
+    std::string key;
+    const Plan& first = *plans.front();
+    const Expectation* expectation = first.expected_inputs.data();
+    for (std::size_t i = 0; i < arguments.size(); ++i) {
+      if (first.places[script.inputs[i]].kind != Place::Kind::Tensor ||
+          matches(arguments[i], *expectation++->meta))
+        continue;
+      const TensorMeta meta = describe(arguments[i]).value_or(TensorMeta());
+      for (const std::int64_t size : meta.sizes) key += std::to_string(size) + ",";
+    }
+    if (sightings.size() >= kSightingLimit) sightings.clear();
+    return key.empty() || ++sightings[key] >= kSightingsForPlan;
+  }
 
   // Null if the call must be interpreted.
   const Plan* plan_for(std::span<PyObject* const> arguments) {
@@ -39,7 +60,7 @@ struct Executor {
     for (const auto& plan : plans) {
       if (plan->modes == modes && fits(script, *plan, arguments)) return plan.get();
     }
-    if (plans.size() >= kPlanLimit) return nullptr;
+    if (plans.size() >= kPlanLimit || (!plans.empty() && !is_recurring(arguments))) return nullptr;
     auto plan = std::make_unique<const Plan>(make_plan(script, arguments));
     return plans.emplace_back(std::move(plan)).get();
   }

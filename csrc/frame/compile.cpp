@@ -10,6 +10,7 @@
 #include "python/native_function.h"
 #include "rewrite/rebuild.h"
 #include "rewrite/rewrite.h"
+#include "trace/sizes.h"
 
 namespace torchtrace {
 namespace {
@@ -92,6 +93,12 @@ class Compilation {
     if (!session_.is_retired()) install();
   }
 
+  // Whether the graph is more general than the user asked for.
+  bool has_generalised() const {
+    return traced_.trace && traced_.trace->recording.is_generalised &&
+           settings_.numbers_vary == Variation::OnceSeen;
+  }
+
  private:
   void fail(const std::string& what) {
     report_internal_fault(site_, what);
@@ -103,14 +110,13 @@ class Compilation {
     std::vector<Difference> nearest;
     for (const auto& entry : std::vector(site_.entries)) {
       auto found = differences(*entry->guards, arguments_, current_modes());
+      for (const Difference& difference : found)
+        site_.varying.insert(difference.varied.begin(), difference.varied.end());
       if (nearest.empty() || (!found.empty() && found.size() < nearest.size())) nearest = std::move(found);
     }
     std::erase_if(site_.entries, [](const auto& entry) { return entry->guards->is_stale(); });
     if (!nearest.empty()) log_recompile(site_, nearest);
-    const Ref dynamic = attribute(session_.options, "dynamic");
-    for (const Difference& difference : nearest) {
-      if (difference.is_new_value && dynamic.get() != Py_False) site_.varying.insert(difference.subject);
-    }
+    const Ref dynamic = site_.stays_static ? make_bool(false) : attribute(session_.options, "dynamic");
     settings_.varying = site_.varying;
     settings_.numbers_vary = dynamic.get() == Py_True    ? Variation::Always
                              : dynamic.get() == Py_False ? Variation::Never
@@ -180,8 +186,7 @@ class Compilation {
     entry_.function = std::move(rewritten.function);
     entry_.sources = std::move(rewritten.sources);
     entry_.resumes = !exit_.frames.empty();
-    if (!compiled_) return;
-    for (const Value* input : trace.recording.inputs) entry_.graph_inputs.push_back(input->source);
+    if (compiled_) entry_.graph_inputs = trace.recording.inputs;
   }
 
   void plan_resumption() {
@@ -232,12 +237,12 @@ class Compilation {
     Stub& stub = stub_of(compiled_);
     stub.call.emplace(trace.recording, trace.guards.modes);
     stub.graph = std::move(trace.recording.graph);
-    stub.guards = finished_guards();
+    if (!trace.recording.sizes) stub.guards = finished_guards();  // a backend can add to those on symbols
     locate(stub);
     enroll(session_, compiled_);
 
     std::vector<Ref> examples;
-    for (const Value* input : trace.recording.inputs) examples.push_back(input->real);
+    for (const SourceId input : trace.recording.inputs) examples.push_back(trace.examples[input]);
     try {
       if (attribute(session_.options, "is_plain_native").get() == Py_True)
         return compile_natively(stub, torchtrace::make_tuple(examples));
@@ -251,7 +256,8 @@ class Compilation {
   }
 
   std::string compile_natively(Stub& stub, PyObject* examples) {
-    const NativeGraph native = compile_native(stub.graph, nullptr, tuple_items(examples), /*guarded=*/true);
+    const NativeGraph native = compile_native(stub.graph, nullptr, tuple_items(examples),
+                                              /*guarded=*/!traced_.trace->recording.sizes);
     stub.compiled = native.callable;
     return stopwatch_.lap() + " (" + std::to_string(native.python_operations) + " of " +
            std::to_string(native.operations) + " operations call back into Python)";
@@ -272,11 +278,14 @@ class Compilation {
     std::vector<Ref> written;
     for (const int position : stub.call->written()) written.push_back(make_int(position));
     check(PyObject_SetItem(attribute(module, "meta"), "written_inputs"_py, torchtrace::make_tuple(written)));
-    return call_python(attribute(session_.options, "compile"), module, make_list(examples));
+    PyObject* graph_module = graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples)));
+    annotate_symbols(*traced_.trace, graph_module);
+    return call_python(attribute(session_.options, "compile"), graph_module, make_list(examples));
   }
 
   std::shared_ptr<const GuardSet> finished_guards() {
     if (!entry_.guards) {
+      guard_symbols(*traced_.trace);
       traced_.trace->guard_aliasing();
       entry_.guards = std::make_shared<GuardSet>(std::move(traced_.trace->guards));
     }
@@ -288,6 +297,7 @@ class Compilation {
     std::vector<Ref> fresh;
     if (compiled_) {
       site_.has_graph = true;
+      stub_of(compiled_).guards = entry_.guards;
       fresh.push_back(compiled_);
       if (site_.stub) adopt(site_.stub, compiled_);
     }
@@ -324,7 +334,17 @@ class Compilation {
 }  // namespace
 
 void compile(Session& session, Site& site, std::span<PyObject* const> arguments) {
-  Compilation(session, site, arguments).run();
+  Compilation compilation(session, site, arguments);
+  try {
+    compilation.run();
+  } catch (const PythonError& error) {
+    if (!error.matches(global<"torchtrace._errors", "BackendError">()) || !compilation.has_generalised())
+      throw;
+    log_recompile(site, {{"the backend", "given a generalised graph",
+                          std::string("given static ones, after ") + error.what()}});
+    site.stays_static = true;
+    Compilation(session, site, arguments).run();
+  }
 }
 
 void give_up(const Session& session, Site& site, const Break& at) {

@@ -67,7 +67,7 @@ GraphCall::GraphCall(const Recording& recording, const Modes& modes)
       modes_(modes) {
   for (const Value* tensor : recording.written_inputs) {
     written_.push_back(
-        static_cast<int>(std::ranges::find(recording.inputs, tensor) - recording.inputs.begin()));
+        static_cast<int>(std::ranges::find(recording.inputs, tensor->source) - recording.inputs.begin()));
   }
 }
 

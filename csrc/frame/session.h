@@ -49,8 +49,9 @@ struct Site {
   std::set<std::string> varying;  // see TraceSettings
   int compile_count = 0;
   bool has_graph = false;
-  bool is_closed = false;  // nothing more is compiled for it
-  Ref continuation;        // made when the frames first have to finish in CPython
+  bool stays_static = false;  // its backend has failed on a generalised graph
+  bool is_closed = false;     // nothing more is compiled for it
+  Ref continuation;           // made when the frames first have to finish in CPython
 
   // Who is compiling it now. Another thread waits for the result, unless it is in a forked child.
   std::thread::id compiler;

@@ -35,10 +35,7 @@ Ref or_none(const Ref& object) { return object ? object : none(); }
 PyObject* read_tensor(PyObject* capsule, PyObject* id) {
   return at_boundary([&] {
     const std::optional<TensorMeta>& meta = note_at(capsule, id).meta;
-    if (!meta) return none();
-    return make_tuple({tuple_of(meta->sizes), tuple_of(meta->strides), make_str(dtype_name(*meta)),
-                       make_str(device_name(*meta)), make_bool(meta->requires_grad), make_bool(meta->is_leaf),
-                       make_bool(meta->is_inference), make_bool(meta->is_conj), make_bool(meta->is_neg)});
+    return meta ? facts_of(*meta) : none();
   });
 }
 
@@ -75,6 +72,12 @@ const std::vector<Note>& notes_of(PyObject* reader) {
   const std::vector<Note>* notes = notes_in(attribute(reader, "__self__"));
   if (notes == nullptr) throw PythonError();
   return *notes;
+}
+
+Ref facts_of(const TensorMeta& meta) {
+  return make_tuple({tuple_of(meta.sizes), tuple_of(meta.strides), make_str(dtype_name(meta)),
+                     make_str(device_name(meta)), make_bool(meta.requires_grad), make_bool(meta.is_leaf),
+                     make_bool(meta.is_inference), make_bool(meta.is_conj), make_bool(meta.is_neg)});
 }
 
 std::optional<TensorMeta> meta_from_facts(PyObject* facts) {

@@ -25,7 +25,9 @@ NoteReaders make_note_readers(const Graph& graph);
 // The notes behind either reader.
 const std::vector<Note>& notes_of(PyObject* reader);
 
-// The inverse of the `tensor` reader. Nothing if the dtype or device has no name here.
+// A TensorFacts tuple.
+Ref facts_of(const TensorMeta& meta);
+// Its inverse. Nothing if the dtype or device has no name here.
 std::optional<TensorMeta> meta_from_facts(PyObject* facts);
 
 }  // namespace torchtrace

@@ -36,7 +36,8 @@ std::optional<std::int8_t> index_of(std::span<const std::string_view> names, std
 
 std::string joined(const std::vector<std::int64_t>& numbers) {
   std::string text;
-  for (const std::int64_t number : numbers) text += (text.empty() ? "" : ", ") + std::to_string(number);
+  for (const std::int64_t number : numbers)
+    text += (text.empty() ? "" : ", ") + (number < 0 ? "?" : std::to_string(number));
   return text;
 }
 

@@ -57,6 +57,8 @@ class Namer {
       case Kind::Upcoming:
         return "upcoming(" + name(guards_[source.base].source.operands[0], depth + 1) + ")[" +
                std::to_string(source.index) + "]";
+      case Kind::TensorSize: return dimension_name(base(), "size", source.index);
+      case Kind::TensorStride: return dimension_name(base(), "stride", source.index);
       case Kind::Call: return base() + "(" + operand_names(source, depth) + ")";
     }
     return {};
@@ -89,6 +91,24 @@ class Namer {
   bool is_stale_;
 };
 
+// A stride only counts if no size explains it, as in a slice of a buffer that grows.
+std::vector<std::string> changed_dimensions(const std::string& name, const TensorMeta& pattern,
+                                            const TensorMeta& meta) {
+  std::vector<std::string> names;
+  if (pattern.sizes.size() != meta.sizes.size()) return names;
+  for (int dim = 0; dim < std::ssize(meta.sizes); ++dim) {
+    if (pattern.sizes[dim] != meta.sizes[dim]) names.push_back(dimension_name(name, "size", dim));
+    bool is_product = false;
+    for (int inner = 0; inner < std::ssize(meta.sizes); ++inner) {
+      is_product = is_product || (inner != dim && meta.sizes[inner] > 1 &&
+                                  meta.sizes[inner] * meta.strides[inner] == meta.strides[dim]);
+    }
+    if (pattern.strides[dim] != meta.strides[dim] && pattern.strides[dim] != 1 && !is_product)
+      names.push_back(dimension_name(name, "stride", dim));
+  }
+  return names;
+}
+
 Difference difference(const Namer& namer, SourceId id, const Guard& guard, PyObject* value) {
   const std::string name = namer.name(id);
   if (guard.is_absent || value == nullptr)
@@ -97,10 +117,11 @@ Difference difference(const Namer& namer, SourceId id, const Guard& guard, PyObj
     return {"type(" + name + ")", type_name(guard.type), type_name(Py_TYPE(value))};
   }
   if (guard.identity != nullptr) return {name, brief(guard.identity), "another object, " + brief(value)};
-  if (guard.constant) return {name, brief(guard.constant), brief(value), true};
+  if (guard.constant) return {name, brief(guard.constant), brief(value), {name}};
   if (guard.tensor && !matches(value, *guard.tensor)) {
     const auto meta = describe(value);
-    return {name, to_string(*guard.tensor), meta ? to_string(*meta) : "a tensor of another layout"};
+    if (!meta) return {name, to_string(*guard.tensor), "a tensor of another layout"};
+    return {name, to_string(*guard.tensor), to_string(*meta), changed_dimensions(name, *guard.tensor, *meta)};
   }
   if (guard.length >= 0 && length_of(value) != guard.length) {
     return {"len(" + name + ")", std::to_string(guard.length), std::to_string(length_of(value))};
@@ -154,7 +175,7 @@ std::vector<Difference> differences(const GuardSet& guards, std::span<PyObject* 
       value = fetch(guard.source, values, arguments);
       if (!guard.accepts(value, values)) {
         found.push_back(difference(namer, id, guard, value));
-        if (value && Py_TYPE(value.get()) != guard.type) value = Ref();
+        if (value && (Py_TYPE(value.get()) != guard.type || guard.tensor)) value = Ref();
       }
     }
     values.push_back(std::move(value));

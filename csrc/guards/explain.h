@@ -12,6 +12,11 @@ namespace torchtrace {
 // As in "L['self'].layers.0.weight".
 std::string source_name(const GuardSet& guards, SourceId id);
 
+// As in "L['x'].size(0)".
+inline std::string dimension_name(const std::string& tensor, const char* part, int dim) {
+  return tensor + "." + part + "(" + std::to_string(dim) + ")";
+}
+
 // One readable condition a line.
 std::vector<std::string> conditions(const GuardSet& guards);
 
@@ -19,7 +24,7 @@ struct Difference {
   std::string subject;
   std::string expected;
   std::string found;
-  bool is_new_value = false;  // a number or string, of the same type as before
+  std::vector<std::string> varied{};  // the names of the numbers, strings, sizes and strides that changed
 };
 
 inline std::string to_string(const Difference& difference) {

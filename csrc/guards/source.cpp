@@ -4,6 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "tensor/tensors.h"
 
 namespace torchtrace {
 namespace {
@@ -59,6 +60,8 @@ PyObject* new_reference_to(const Source& source, std::span<const Ref> earlier,
       return source.index < Py_SIZE(base) ? Py_NewRef(PySequence_Fast_GET_ITEM(base, source.index)) : nullptr;
     case Source::Kind::Elements: return elements(base);
     case Source::Kind::Upcoming: return upcoming(base, source.index);
+    case Source::Kind::TensorSize: return PyLong_FromLongLong(size_of(base, source.index));
+    case Source::Kind::TensorStride: return PyLong_FromLongLong(stride_of(base, source.index));
     case Source::Kind::Call: return call(base, source.operands, earlier);
   }
   return nullptr;

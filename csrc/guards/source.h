@@ -25,6 +25,8 @@ struct Source {
     SequenceItem,      // base[index] of a list or tuple
     Elements,          // a tuple of the keys of a dict, or the items of a set or deque, in order
     Upcoming,          // the index-th item that an iterator will yield; base is its __reduce__()
+    TensorSize,        // base.size(index)
+    TensorStride,      // base.stride(index)
     Call,              // base(*operands), for a function without side effects
   };
   Kind kind = Kind::Known;

@@ -10,6 +10,8 @@
 #include "tensor/dataless.h"
 #include "tensor/probe.h"
 #include "tensor/warnings.h"
+// It needs the headers above.
+#include <ATen/ops/ones.h>
 
 namespace torchtrace {
 namespace {
@@ -70,19 +72,47 @@ class Experiment {
     return found;
   }
 
+  // The same call on real tensors of ones. Throws Refused if it has any effect.
+  Inference run_on_ones() {
+    for (at::Tensor& tensor : tensors_) {
+      if (tensor.defined()) tensor = ones_like(*describe(tensor));
+    }
+    const WarningTrap warnings;
+    Inference inference{.outcome = outcome_of(call_with_operands()), .runs_kernels = true};
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      const at::Tensor& tensor = tensors_[i];
+      if (tensor.defined() &&
+          (describe(tensor) != *operands_[i].tensor || (!tensor.is_inference() && tensor._version() != 0))) {
+        refuse(target_.name + " writes to its argument");
+      }
+    }
+    return inference;
+  }
+
   std::optional<Lowering>& lowering() { return lowering_; }
 
  private:
-  Ref make_call(const Probe& probe) {
+  static at::Tensor ones_like(const TensorMeta& meta) {
+    constexpr std::int64_t kMostElements = 1 << 24;
+    if (extent_of(meta) > kMostElements) refuse("its operand is too large to try it on an example");
+    const auto options = at::TensorOptions(dtype_of(meta)).device(device_of(meta));
+    return make_tensor(meta, at::ones({extent_of(meta)}, options).storage());
+  }
+
+  Ref call_with_operands() {
     std::size_t next = 0;
     const ValueOf next_operand = [&](NodeId /*node*/) {
       const std::size_t i = next++;
       return tensors_[i].defined() ? wrap(tensors_[i]) : Ref::create(operands_[i].number);
     };
+    return call_with_arguments(call_.kind == Node::Kind::CallFunction ? call_.target.get() : nullptr, call_,
+                               next_operand);
+  }
+
+  Ref make_call(const Probe& probe) {
     Ref result;
     try {
-      result = call_with_arguments(call_.kind == Node::Kind::CallFunction ? call_.target.get() : nullptr,
-                                   call_, next_operand);
+      result = call_with_operands();
     } catch (const PythonError& error) {
       if (!probe.refusal() || !error.matches(PyExc_Exception)) throw;
     }
@@ -225,6 +255,24 @@ Examination examine_or_throw(const Node& call, const Target& target, std::span<c
 }
 
 }  // namespace
+
+Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
+                          std::span<const int> first_use) {
+  const Inference refused = {.refusal = Refusal{Refusal::Kind::DataDependentShape, ""}};
+  if (target.kind == Target::Kind::Foreign) return refused;
+  const RandomState random_state;
+  const auto restore = c10::make_scope_exit([&] { random_state.restore(); });
+  try {
+    Inference inference = Experiment(call, target, operands, first_use).run_on_ones();
+    inference.effects.is_random = target.kind != Target::Kind::Binding;  // Python code might be
+    return inference;
+  } catch (const Refused&) {
+    return refused;
+  } catch (const PythonError& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return refused;
+  }
+}
 
 Examination examine(const Node& call, const Target& target, std::span<const Operand> operands,
                     std::span<const int> first_use) {

@@ -18,4 +18,8 @@ struct Examination {
 Examination examine(const Node& call, const Target& target, std::span<const Operand> operands,
                     std::span<const int> first_use);
 
+// See infer_from_example.
+Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
+                          std::span<const int> first_use);
+
 }  // namespace torchtrace

@@ -147,6 +147,12 @@ std::unordered_map<std::string, Entry>& memo() {
   return *entries;
 }
 
+Target target_of(const Node& call, std::span<const Operand> operands) {
+  const bool starts_with_tensor =
+      !call.args.empty() && call.args[0].kind == Argument::Kind::Node && operands[0].tensor != nullptr;
+  return classify(call, starts_with_tensor);
+}
+
 std::shared_ptr<const Inference> find_or_examine(const Node& call, std::span<const Operand> operands,
                                                  bool may_run_foreign_code) {
   Ref callable = callable_of(call);
@@ -156,9 +162,7 @@ std::shared_ptr<const Inference> find_or_examine(const Node& call, std::span<con
     if (const auto found = memo().find(key.bytes()); found != memo().end()) return found->second.inference;
   }
 
-  const bool starts_with_tensor =
-      !call.args.empty() && call.args[0].kind == Argument::Kind::Node && operands[0].tensor != nullptr;
-  const Target target = classify(call, starts_with_tensor);
+  const Target target = target_of(call, operands);
   if (!may_run_foreign_code && (target.kind == Target::Kind::Foreign || !key.is_complete())) return nullptr;
   if (key.has_constant_tensor()) {
     const Refusal refusal{Refusal::Kind::Unsupported, "a real tensor is among its constants"};
@@ -183,6 +187,11 @@ std::shared_ptr<const Inference> infer(const Node& call, std::span<const Operand
 
 std::shared_ptr<const Inference> infer_if_pytorch(const Node& call, std::span<const Operand> operands) {
   return find_or_examine(call, operands, /*may_run_foreign_code=*/false);
+}
+
+std::shared_ptr<const Inference> infer_from_example(const Node& call, std::span<const Operand> operands) {
+  const std::vector<int> first_uses = Key(call, callable_of(call), operands).first_uses();
+  return std::make_shared<Inference>(examine_example(call, target_of(call, operands), operands, first_uses));
 }
 
 void clear_inferences() {

@@ -48,6 +48,17 @@ std::optional<bool> is_leaf(const at::Tensor& tensor) {
 }
 
 // For so few items a loop is faster than the memcmp that std::equal calls.
+bool fits_pattern(c10::IntArrayRef sizes, c10::IntArrayRef strides, const TensorMeta& pattern) {
+  if (sizes.size() != pattern.sizes.size()) return false;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (pattern.sizes[dim] < 0 ? sizes[dim] < 2 : sizes[dim] != pattern.sizes[dim]) return false;
+    const std::int64_t stride = pattern.strides[dim];
+    if (stride != -1 && strides[dim] != (stride < 0 ? sizes[-2 - stride] * strides[-2 - stride] : stride))
+      return false;
+  }
+  return true;
+}
+
 bool same_items(c10::IntArrayRef actual, const std::vector<std::int64_t>& expected) {
   if (actual.size() != expected.size()) return false;
   std::int64_t difference = 0;
@@ -135,7 +146,8 @@ bool matches(const at::Tensor& tensor, const TensorMeta& meta) {
   const c10::Device device = tensor.device();
   return tensor.scalar_type() == dtype_of(meta) &&
          static_cast<std::int8_t>(device.type()) == meta.device_type && device.index() == meta.device_index &&
-         same_items(tensor.sizes(), meta.sizes) && same_items(tensor.strides(), meta.strides) &&
+         ((same_items(tensor.sizes(), meta.sizes) && same_items(tensor.strides(), meta.strides)) ||
+          fits_pattern(tensor.sizes(), tensor.strides(), meta)) &&
          tensor.requires_grad() == meta.requires_grad && tensor.is_inference() == meta.is_inference &&
          tensor.is_conj() == meta.is_conj && tensor.is_neg() == meta.is_neg &&
          is_leaf(tensor) == meta.is_leaf;
@@ -148,6 +160,9 @@ std::optional<TensorMeta> describe(PyObject* tensor) {
 bool matches(PyObject* tensor, const TensorMeta& meta) {
   return is_tensor_type(Py_TYPE(tensor)) && matches(unwrap(tensor), meta);
 }
+
+std::int64_t size_of(PyObject* tensor, int dim) { return unwrap(tensor).sizes()[dim]; }
+std::int64_t stride_of(PyObject* tensor, int dim) { return unwrap(tensor).strides()[dim]; }
 
 at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, std::int64_t offset) {
   // A tensor is an inference tensor if it is made in that mode. Leaving the mode also enables gradients.

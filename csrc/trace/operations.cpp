@@ -7,6 +7,7 @@
 #include "python/native_function.h"
 #include "tensor/inference.h"
 #include "trace/recording.h"
+#include "trace/sizes.h"
 #include "trace/tensors.h"
 
 namespace torchtrace {
@@ -29,22 +30,59 @@ class Operation {
 
   bool has_tensors() const { return std::ranges::any_of(operands_, &Operand::tensor); }
 
-  // Pins the numbers that vary, if the result depends on them. True if there were any.
-  bool pin_numbers() {
+  bool has_numbers() const { return std::ranges::any_of(operands_, &Operand::number); }
+  bool has_layouts() const {
+    return any_tensor([](const Tensor* tensor) { return bool(tensor->layout); });
+  }
+  bool has_unknown_sizes() const { return any_tensor(&Tensor::has_unknown_sizes); }
+
+  // Pins the numbers that vary, but for the ints that may have symbols. True if there were any.
+  bool pin_numbers(bool may_have_symbols) {
     bool found = false;
     for (Value* value : values_) {
-      if (value->kind == Value::Kind::Constant) found = trace_.pin(value) != nullptr;
+      if (value->kind != Value::Kind::Constant) continue;
+      if (may_have_symbols && value->type == &PyLong_Type && deserves_symbol(trace_, value->source)) continue;
+      trace_.pin(value);
+      found = true;
     }
     return found;
   }
 
+  // Makes it an operation on constants and static sizes.
+  void specialize() {
+    pin_numbers(/*may_have_symbols=*/false);
+    for (Value* value : values_) {
+      if (Tensor* tensor = as<Tensor>(value)) torchtrace::specialize(trace_, tensor);
+    }
+  }
+
+  bool reshapes_an_operand(const Inference& inference) const {
+    return std::ranges::any_of(inference.changed,
+                               [&](const auto& change) { return is_reshaped(change.first, change.second); });
+  }
+
+  SymbolicCall symbolic(const Inference& inference) const {
+    return {node_, values_, !inference.holds_for_any_number};
+  }
+  std::shared_ptr<const Inference> infer_from_example() const {
+    return torchtrace::infer_from_example(node_, operands_);
+  }
+  PyObject* subject() const {
+    return node_.target.get() == global<"builtins", "getattr">() ? node_.args[1].constant : node_.target;
+  }
+
   std::shared_ptr<const Inference> infer() const { return torchtrace::infer(node_, operands_); }
 
-  Value* record(const Inference& inference) {
+  // `layouts` is null if the result's sizes are static, or if they are not known at all.
+  Value* record(const Inference& inference, Ref layouts, bool are_sizes_known) {
+    layouts_ = std::move(layouts);
+    are_sizes_known_ = are_sizes_known;
     prepare_for_effects(inference);
     for (Argument& argument : node_.args) link(argument);
     for (Keyword& keyword : node_.kwargs) link(keyword.value);
     node_.effects = inference.effects;
+    node_.effects.can_fail_on_data |= !are_sizes_known;
+    trace_.recording.is_generalised |= !are_sizes_known;
     const NodeId id = add_node(trace_, std::move(node_));
     ++trace_.recording.tensor_operations;
     trace_.recording.is_random |= inference.effects.is_random;
@@ -53,6 +91,16 @@ class Operation {
   }
 
  private:
+  bool is_reshaped(int operand, const TensorMeta& after) const {
+    return after.sizes != tensor(operand)->meta->sizes || after.strides != tensor(operand)->meta->strides;
+  }
+
+  bool any_tensor(const auto& test) const {
+    return std::ranges::any_of(values_, [&](Value* value) {
+      return as<Tensor>(value) != nullptr && std::invoke(test, as<Tensor>(value));
+    });
+  }
+
   Tensor* tensor(int operand) const { return static_cast<Tensor*>(values_[operand]); }
 
   Argument operand(Value* value, Operand description) {
@@ -96,7 +144,7 @@ class Operation {
   }
 
   void prepare_for_effects(const Inference& inference) {
-    if (inference.effects.can_fail_on_data) save_written_inputs();
+    if (inference.effects.can_fail_on_data || !are_sizes_known_) save_written_inputs();
     for (const int operand : inference.written) {
       Tensor* base = tensor(operand)->base;
       separate_snapshots_from(base);
@@ -104,10 +152,8 @@ class Operation {
       if (base->is_outside() && std::ranges::find(written, base) == written.end()) written.push_back(base);
     }
     for (const auto& [operand, meta] : inference.changed) {
-      const TensorMeta& before = *tensor(operand)->meta;
-      const bool is_reshaped = meta.sizes != before.sizes || meta.strides != before.strides;
       // Guards don't tell whether another input is the same tensor, whose shape would change too.
-      if (is_reshaped && tensor(operand)->is_outside())
+      if (is_reshaped(operand, meta) && tensor(operand)->is_outside())
         graph_break(Reason::TensorOperation, "reshaping an input in place");
       if (tensor(operand)->base->is_outside()) trace_.mark_written(tensor(operand)->base);
       separate_snapshots_from(tensor(operand)->base);
@@ -164,14 +210,19 @@ class Operation {
   Value* result(const Outcome& outcome, NodeId id) {
     if (outcome.kind == Outcome::Kind::Constant) return from_plain(trace_, outcome.object);
     if (outcome.kind == Outcome::Kind::Sequence) return sequence_result(outcome, id);
-    trace_.recording.graph[id].meta = outcome.meta;
+    PyObject* layout = layouts_ ? tuple_items(layouts_)[result_count_++] : Py_None;
+    const bool are_sizes_known = are_sizes_known_ || outcome.meta.sizes.empty();
+    if (are_sizes_known) trace_.recording.graph[id].meta = outcome.meta;
+    if (layout != Py_None) trace_.recording.layouts.emplace_back(id, Ref::create(layout));
     if (outcome.same_as >= 0) {
-      tensor(outcome.same_as)->node = id;
+      if (are_sizes_known) tensor(outcome.same_as)->node = id;
       return tensor(outcome.same_as);
     }
     auto* made = trace_.make<Tensor>(global_type<"torch", "Tensor">());
     made->node = id;
     made->meta = outcome.meta;
+    made->layout = Ref::create(layout != Py_None ? layout : nullptr);
+    made->has_unknown_sizes = !are_sizes_known;
     if (outcome.view_of >= 0) {
       made->base = tensor(outcome.view_of)->base;
       const Node& node = trace_.recording.graph[id];
@@ -201,6 +252,9 @@ class Operation {
   Node node_;
   Values values_;
   std::vector<Operand> operands_;
+  Ref layouts_;
+  int result_count_ = 0;
+  bool are_sizes_known_ = true;
 };
 
 Value* answer(Trace& trace, const Outcome& outcome) {
@@ -213,6 +267,23 @@ Value* answer(Trace& trace, const Outcome& outcome) {
 bool any_part(const Outcome& outcome, const auto& test) {
   return test(outcome) ||
          std::ranges::any_of(outcome.items, [&](const Outcome& item) { return any_part(item, test); });
+}
+
+bool is_tensor(const Outcome& part) { return part.kind == Outcome::Kind::Tensor; }
+bool is_fact(const Outcome& part) {
+  return part.kind == Outcome::Kind::Constant && part.object.get() != Py_None;
+}
+
+std::string name_of(PyObject* callee) {
+  const Ref own = optional_attribute(callee, "__name__");
+  return own ? str_of(own) : repr_of(callee);
+}
+
+// Whether a set of names in torchtrace._rules has the subject, if that is a name, or else the callee's name.
+template <Literal Names>
+bool is_listed(PyObject* subject, PyObject* callee) {
+  const Ref name = PyUnicode_Check(subject) ? Ref::create(subject) : make_str(name_of(callee));
+  return check(PySet_Contains(global<"torchtrace._rules", Names>(), name)) != 0;
 }
 
 [[noreturn]] void refuse(const Refusal& refusal, const std::string& operation) {
@@ -245,27 +316,49 @@ Value* call_torch(Trace& trace, PyObject* callee, const Args& args, bool is_ques
   const auto [kind, target] = target_for(trace, callee, args);
   Operation operation(trace, kind, target, args);
   if (PyFunction_Check(callee) && !operation.has_tensors()) return nullptr;
-  const auto inference = operation.infer();
-  if ((is_question || !inference->holds_for_any_number) && operation.pin_numbers()) {
+  auto inference = operation.infer();
+  const bool depends_on_numbers =
+      operation.has_numbers() && (is_question || !inference->holds_for_any_number);
+  const bool may_have_symbols = !is_question && !inference->refusal && !operation.has_unknown_sizes();
+  if (depends_on_numbers && operation.pin_numbers(may_have_symbols))
     return call_torch(trace, callee, args, is_question);
+
+  bool are_sizes_known = !operation.has_unknown_sizes();
+  if (inference->refusal && inference->refusal->kind == Refusal::Kind::DataDependentShape &&
+      trace.settings.numbers_vary != Variation::Never) {
+    inference = operation.infer_from_example();
+    are_sizes_known = false;
   }
-  const auto name = [&] {
-    const Ref own = optional_attribute(callee, "__name__");
-    return own ? str_of(own) : repr_of(callee);
-  };
-  if (inference->refusal) refuse(*inference->refusal, name());
+  if (inference->refusal) refuse(*inference->refusal, name_of(callee));
 
   const Outcome& outcome = inference->outcome;
-  const auto is_tensor = [](const Outcome& part) { return part.kind == Outcome::Kind::Tensor; };
-  const auto is_fact = [](const Outcome& part) {
-    return part.kind == Outcome::Kind::Constant && part.object.get() != Py_None;
-  };
-  if (is_question && !any_part(outcome, is_tensor)) return answer(trace, outcome);
-  // It may depend on more than the metadata that is guarded, as x.storage_offset() does.
-  if (any_part(outcome, is_fact) || (!inference->runs_kernels && !any_part(outcome, is_tensor))) {
-    graph_break(Reason::TensorOperation, name());
+  const bool is_answered = is_question && !any_part(outcome, is_tensor);
+  if (is_answered && !is_listed<"SIZE_QUESTIONS">(operation.subject(), callee)) return answer(trace, outcome);
+  // The answer may depend on more than the metadata that is guarded, as that of x.storage_offset() does.
+  if (!is_answered &&
+      (any_part(outcome, is_fact) || (!inference->runs_kernels && !any_part(outcome, is_tensor)))) {
+    graph_break(Reason::TensorOperation, name_of(callee));
   }
-  return operation.record(*inference);
+  if (!are_sizes_known) {
+    if (is_answered || operation.reshapes_an_operand(*inference) ||
+        (operation.has_unknown_sizes() && is_listed<"SIZE_SENSITIVE">(target, callee))) {
+      graph_break(Reason::DataDependentShape, "and " + name_of(callee) + " needs to know it");
+    }
+    return operation.record(*inference, {}, /*are_sizes_known=*/false);
+  }
+  if (!operation.has_layouts() && !depends_on_numbers) {
+    return is_answered ? answer(trace, outcome) : operation.record(*inference, {}, /*are_sizes_known=*/true);
+  }
+
+  const SymbolicCall symbolic = operation.symbolic(*inference);
+  if (Value* answered = is_answered ? answer_symbolically(trace, symbolic) : nullptr) return answered;
+  if (Ref layouts = is_answered || operation.reshapes_an_operand(*inference)
+                        ? Ref()
+                        : infer_layouts(trace, symbolic, outcome)) {
+    return operation.record(*inference, std::move(layouts), /*are_sizes_known=*/true);
+  }
+  operation.specialize();
+  return call_torch(trace, callee, args, is_question);
 }
 
 Value* change_mode(Trace& trace, PyObject* setter, const Args& args) {

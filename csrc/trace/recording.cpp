@@ -5,6 +5,7 @@
 
 #include "guards/explain.h"
 #include "python/native_function.h"
+#include "trace/sizes.h"
 #include "trace/tensors.h"
 
 namespace torchtrace {
@@ -63,9 +64,9 @@ std::shared_ptr<const Origin> origin_of(Trace& trace, Frame* frame) {
   return frame->origin = std::make_shared<const Origin>(std::move(origin));
 }
 
-NodeId add_input(Trace& trace, Value* value, std::optional<TensorMeta> meta) {
-  trace.recording.inputs.push_back(value);
-  const Ref name = make_str(identifier_from(source_name(trace.guards, value->source)));
+NodeId add_input(Trace& trace, SourceId source, std::optional<TensorMeta> meta) {
+  trace.recording.inputs.push_back(source);
+  const Ref name = make_str(identifier_from(source_name(trace.guards, source)));
   return trace.recording.graph.add({.kind = Node::Kind::Input, .target = name, .meta = std::move(meta)});
 }
 
@@ -84,14 +85,22 @@ NodeId add_node(Trace& trace, Node node) {
 NodeId node_of(Trace& trace, Value* value) {
   if (Tensor* tensor = as<Tensor>(value)) {
     if (tensor->node < 0) {
-      tensor->node = add_input(trace, tensor, meta_of(trace, tensor));
+      tensor->node = add_input(trace, tensor->source, meta_of(trace, tensor));
+      if (tensor->layout) trace.recording.layouts.emplace_back(tensor->node, tensor->layout);
       trace.recording.tensors.push_back(tensor);
     }
     return tensor->node;
   }
-  const auto [entry, is_new] = trace.recording.number_inputs.try_emplace(value->source);
-  if (is_new) entry->second = add_input(trace, value, std::nullopt);
-  return entry->second;
+  return number_node(trace, value->source);
+}
+
+NodeId number_node(Trace& trace, SourceId source) {
+  Recording& recording = trace.recording;
+  if (const auto found = recording.number_nodes.find(source); found != recording.number_nodes.end())
+    return found->second;
+  recording.is_generalised = true;
+  const NodeId computed = size_node(trace, source);
+  return recording.number_nodes[source] = computed >= 0 ? computed : add_input(trace, source, std::nullopt);
 }
 
 }  // namespace torchtrace

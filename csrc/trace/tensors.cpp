@@ -7,6 +7,7 @@
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/rules.h"
+#include "trace/sizes.h"
 
 namespace torchtrace {
 namespace {
@@ -34,7 +35,35 @@ Value* trace_mode_question(const Invocation& call) {
 
 Value* trace_mode_change(const Invocation& call) { return change_mode(call.trace, call.callee, call.args); }
 
+// A tuple's method, with the result made a torch.Size if it is a tuple of ints. The sizes in it may vary.
+Value* as_size(Trace& trace, Value* result) {
+  const auto is_int = [](Value* item) { return type_of(item) == &PyLong_Type; };
+  if (as<Tuple>(result) == nullptr) return result;
+  const Values& items = items_of(trace, result);
+  return std::ranges::all_of(items, is_int) ? trace.tuple(items, global_type<"torch", "Size">()) : nullptr;
+}
+
+Value* trace_size_method(const Invocation& call) {
+  const bool is_reflected = PyDescr_NAME(call.callee) == "__radd__"_py;
+  if (is_reflected && as<Tuple>(call[1]) == nullptr) return not_implemented(call.trace);
+  PyObject* method = find_in_mro(&PyTuple_Type, is_reflected ? "__add__"_py : PyDescr_NAME(call.callee));
+  return as_size(call.trace, torchtrace::call(call.trace, call.trace.known(method),
+                                              is_reflected ? Args{{call[1], call[0]}} : call.args));
+}
+
+Value* trace_size_numel(const Invocation& call) {
+  return torchtrace::call(call.trace, call.trace.known(global<"math", "prod">()), call.args);
+}
+
 const BuiltinTable table = {
+    {"torch", "Size",
+     [](const Invocation& call) {
+       return as_size(call.trace,
+                      call.trace.tuple(call.size() == 1 ? collect(call.trace, call[0]) : Values()));
+     },
+     0, 1},
+    {"torch", "Size.__getitem__ Size.__add__ Size.__radd__", trace_size_method, 2, 2},
+    {"torch", "Size.numel", trace_size_numel, 1, 1},
     {"torch._C", "_has_torch_function", trace_has_torch_function, 1, 1, 1},
     {"torch._C", "_has_torch_function_unary _has_torch_function_variadic", trace_has_torch_function},
     {"torch._C",
@@ -51,8 +80,8 @@ const BuiltinTable table = {
     {"torch.compiler", "is_compiling is_dynamo_compiling",
      [](const Invocation& call) { return call.trace.boolean(true); }, 0, 0},
     {"torch",
-     "Size Size.__getitem__ Size.__add__ Size.__radd__ Size.__mul__ Size.__rmul__ Size.__repr__ Size.numel "
-     "promote_types can_cast _C._is_autocast_available _C._get_privateuse1_backend_name",
+     "Size.__mul__ Size.__rmul__ Size.__repr__ promote_types can_cast _C._is_autocast_available "
+     "_C._get_privateuse1_backend_name",
      trace_pure},
 };
 
@@ -64,7 +93,7 @@ const TensorMeta& meta_of(Trace& trace, Tensor* tensor) {
     graph_break(Reason::TensorOperation, type_name(tensor) + " has its own __torch_function__");
   tensor->meta = describe(tensor->real);
   if (!tensor->meta) graph_break(Reason::TensorOperation, "a tensor that is not a plain strided one");
-  trace.guards[tensor->source].tensor = std::make_unique<TensorMeta>(*tensor->meta);
+  guard_tensor(trace, tensor);
   return *tensor->meta;
 }
 
@@ -94,6 +123,8 @@ Tensor* snapshot(Trace& trace, Tensor* tensor) {
   copy->real = tensor->real;
   copy->node = tensor->node;
   copy->meta = tensor->meta;
+  copy->layout = tensor->layout;
+  copy->has_unknown_sizes = tensor->has_unknown_sizes;
   copy->base = tensor->base;
   trace.recording.snapshots.push_back(copy);
   return copy;

@@ -50,7 +50,7 @@ struct Effect {
 // The graph, and what it takes to call it.
 struct Recording {
   Graph graph;
-  std::vector<Value*> inputs;
+  std::vector<SourceId> inputs;
   int tensor_operations = 0;
   bool is_random = false;
   std::vector<Tensor*> tensors;  // all that are in the graph
@@ -59,7 +59,17 @@ struct Recording {
   int inputs_to_save = 0;
   std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
   std::vector<Tensor*> snapshots;    // tensors that a deferred call must see as they are now
-  std::unordered_map<SourceId, NodeId> number_inputs;
+  std::unordered_map<SourceId, NodeId> number_nodes;
+  // It has numbers, sizes or operations that a graph for this call alone would not, and a backend may not
+  // support.
+  bool is_generalised = false;
+
+  // Symbolic sizes; see sizes.h.
+  Ref sizes;  // a torchtrace._sizes.Sizes, once there is a symbol
+  std::unordered_map<SourceId, Tensor*> symbolic_inputs;
+  std::unordered_map<SourceId, Ref> symbols;
+  std::map<std::vector<std::int64_t>, Value*> leaves;
+  std::vector<std::pair<NodeId, Ref>> layouts;
 };
 
 class Trace {

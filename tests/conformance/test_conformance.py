@@ -8,6 +8,7 @@ import torchtrace  # noqa: F401 (imported once, for all the children)
 # The files of cases/ that must pass. `python run.py` runs the others too.
 CASE_FILES = [
     "basics",
+    "shapes",
     "guards",
     "language",
     "effects",

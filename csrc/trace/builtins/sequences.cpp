@@ -182,6 +182,17 @@ Value* trace_empty_deque(const Invocation& call) {
   return deque;
 }
 
+// Plain data is compared at once. Numbers that vary are left to the stand-ins, which guard only the outcome.
+Value* trace_comparison(const Invocation& call) {
+  const auto holds_variable = [&](Value* value) {
+    return is_variable(value) ||
+           (as<Tuple>(value) != nullptr && std::ranges::any_of(items_of(call.trace, value), is_variable));
+  };
+  const bool is_of_slice = PyDescr_TYPE(call.callee) == &PySlice_Type;
+  return !is_of_slice && std::ranges::any_of(call.args.positional, holds_variable) ? nullptr
+                                                                                   : trace_pure(call);
+}
+
 const BuiltinTable table = {
     {"builtins", "list.__len__ tuple.__len__", trace_length, 1, 1},
     {"collections", "deque.__len__", trace_length, 1, 1},
@@ -210,7 +221,7 @@ const BuiltinTable table = {
      "tuple.__eq__ tuple.__ne__ tuple.__lt__ tuple.__le__ tuple.__gt__ tuple.__ge__ tuple.__contains__ "
      "tuple.index "
      "tuple.count list.__eq__ list.__ne__ list.__contains__ slice.indices slice.__eq__ slice.__ne__",
-     trace_pure},
+     trace_comparison},
 };
 
 }  // namespace
