@@ -32,13 +32,6 @@ class Stopwatch {
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
 
-Limits read_limits() {
-  const auto read = [](const char* name) {
-    return PyLong_AsLongLong(attribute(global<"torchtrace._config", "config">(), name));
-  };
-  return {read("recompile_limit"), read("instruction_limit"), read("node_limit"), read("inline_depth_limit")};
-}
-
 bool may_pass(Reason reason) { return reason == Reason::OperationRaises || reason == Reason::FirstUse; }
 
 std::string resume_reason(const Break& at, Op op, Way way) {
@@ -179,6 +172,7 @@ class Compilation {
     for (const Frame* frame : traced_.frames) exit_.frames.push_back(FrameShape::of(*frame, trace.lasti()));
     if (!exit_.frames.empty()) plan_resumption();
     exit_.returns_extras = compiled_ && exit_.frames.empty() && !session_.may_break;
+    if (compiled_) stub_of(compiled_).returns_extras = exit_.returns_extras;
 
     PyObject* globals = site_.start.frames.empty() ? PyFunction_GET_GLOBALS(arguments_[0])
                                                    : site_.start.frames[0].globals.get();
@@ -332,6 +326,13 @@ class Compilation {
 };
 
 }  // namespace
+
+Limits read_limits() {
+  const auto read = [](const char* name) {
+    return PyLong_AsLongLong(attribute(global<"torchtrace._config", "config">(), name));
+  };
+  return {read("recompile_limit"), read("instruction_limit"), read("node_limit"), read("inline_depth_limit")};
+}
 
 void compile(Session& session, Site& site, std::span<PyObject* const> arguments) {
   Compilation compilation(session, site, arguments);

@@ -7,6 +7,9 @@
 
 namespace torchtrace {
 
+// As torchtrace.config has them now.
+Limits read_limits();
+
 // Traces the site, has the graph compiled, rewrites the code and adds the entry. It may close the site
 // instead. Throws what the user must see: GraphBreakError, BackendError, a stub callback's exception.
 void compile(Session& session, Site& site, std::span<PyObject* const> arguments);

@@ -3,6 +3,7 @@
 #include "guards/explain.h"
 #include "python/frame_hook.h"
 #include "python/members.h"
+#include "python/native_function.h"
 
 namespace torchtrace {
 namespace {
@@ -13,6 +14,15 @@ struct StubObject {
 };
 
 bool is_compiled(const Stub& stub) { return stub.kind == Stub::Kind::Compiled; }
+
+// A backend may have edited a copy of the graph, which only shows in what its callable returns.
+void check_outputs(const Stub& stub, PyObject* outputs) {
+  const Py_ssize_t expected = std::ssize(stub.graph.nodes().back().args[0].items);
+  const Py_ssize_t count = PyTuple_Check(outputs) || PyList_Check(outputs) ? Py_SIZE(outputs) : -1;
+  if (count == expected || (count > expected && stub.returns_extras)) return;
+  throw PythonError(call_python(global<"torchtrace._outputs", "wrong_outputs">(), make_str(stub.name),
+                                outputs, make_int(expected)));
+}
 
 // A resume stub hands itself back to the loop in dispatch.cpp, so that a break in a long loop uses no stack.
 PyObject* call_stub(PyObject* self, PyObject* const* args, std::size_t nargsf, PyObject* keywords) {
@@ -27,7 +37,9 @@ PyObject* call_stub(PyObject* self, PyObject* const* args, std::size_t nargsf, P
     if (!is_compiled(stub)) return make_tuple({Ref::create(self), Ref::create(inputs[0])});
     ++stub.calls;
     const HookScope unhooked(nullptr);
-    return stub.call->run(stub.compiled, stub.graph, inputs);
+    Ref outputs = stub.call->run(stub.compiled, stub.graph, inputs);
+    check_outputs(stub, outputs);
+    return outputs;
   });
 }
 

@@ -31,6 +31,7 @@ struct Stub {
   std::shared_ptr<const GuardSet> guards;
   std::optional<GraphCall> call;
   Ref compiled;
+  bool returns_extras = false;  // see Exit
 
   // Of a resume stub.
   std::shared_ptr<Site> site;
