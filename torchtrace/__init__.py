@@ -16,9 +16,15 @@ from torchtrace._backends import list_backends, lookup_backend, register_backend
 from torchtrace._C import Stub
 from torchtrace._config import config
 from torchtrace._control import allow_in_graph, disable, graph_break, mark_dynamic, reset, set_logs
+from torchtrace._draw import draw
 from torchtrace._errors import BackendError, GraphBreakError, TorchTraceError
+from torchtrace._export.graphs import dispatch_trace, export, joint_graph
+from torchtrace._find_nan import find_nan
+from torchtrace._networkx import to_networkx
 from torchtrace._optimize import optimize
+from torchtrace._record import record
 from torchtrace._stubs import on_stub, stub, stubs
+from torchtrace._taps import tap
 
 __all__ = [
     "BackendError",
@@ -28,16 +34,24 @@ __all__ = [
     "allow_in_graph",
     "config",
     "disable",
+    "dispatch_trace",
+    "draw",
+    "export",
+    "find_nan",
     "graph_break",
+    "joint_graph",
     "list_backends",
     "lookup_backend",
     "mark_dynamic",
     "on_stub",
     "optimize",
     "passes",
+    "record",
     "register_backend",
     "reset",
     "set_logs",
     "stub",
     "stubs",
+    "tap",
+    "to_networkx",
 ]

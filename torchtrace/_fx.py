@@ -80,6 +80,12 @@ class TracedGraphModule(_LazyGraphModule):
     def recompile(self) -> PythonCode | None:  # type: ignore[override]
         return None if self._is_under_construction else self._real_recompile()
 
+    def recompile_later(self) -> None:
+        """Like `recompile`, but generates the code only when it is next needed."""
+        own_class = type(self)
+        own_class._replay = None
+        own_class.forward = own_class._lazy_forward
+
     def _real_recompile(self) -> PythonCode:
         python_code = super()._real_recompile()
         own_class = type(self)

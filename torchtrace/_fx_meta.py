@@ -64,7 +64,7 @@ class Notes:
         facts = self.read_tensor(node_id)
         assert facts is not None
         sizes, strides, dtype, _, requires_grad, *_ = facts
-        layout = _memory_format(sizes, strides)
+        layout = memory_format_of(sizes, strides)
         return TensorMetadata(
             torch.Size(sizes), getattr(torch, dtype), requires_grad, strides, layout, False, {}
         )
@@ -77,7 +77,7 @@ class Notes:
         return self.examples.value(node_id)
 
 
-def _memory_format(sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.memory_format | None:
+def memory_format_of(sizes: tuple[int, ...], strides: tuple[int, ...]) -> torch.memory_format | None:
     def is_dense(fastest_first: Any) -> bool:
         expected = 1
         for dim in fastest_first:
@@ -168,7 +168,7 @@ class LazyMeta(dict[str, Any]):
         return ItemsView(self)
 
     def copy(self) -> LazyMeta:
-        twin = LazyMeta(super().items())
+        twin = type(self)(super().items())
         twin.lazy_keys, twin.node_id, twin.notes = self.lazy_keys, self.node_id, self.notes
         return twin
 

@@ -77,13 +77,15 @@ def optimize(
     fullgraph: bool = False,
     dynamic: bool | None = None,
     passes: Iterable[Pass] = (),
+    verify: bool = False,
 ) -> Optimizer:
     """Capture a function or module as graphs, and run those through `backend`.
 
     The result does what the original does. What can't be captured runs in CPython, unless `nopython`
     (or its alias `fullgraph`) asks for a `GraphBreakError` instead. With `dynamic=None`, a number that
     is seen to change becomes an input of the graph; `True` starts that way, and `False` compiles for each
-    value. `passes` edit each graph, in order, before the backend gets it.
+    value. `passes` edit each graph, in order, before the backend gets it. `verify=True` runs each new graph
+    on copies of its inputs, and raises `BackendError` if the passes and backend have changed a result.
 
         @torchtrace.optimize("native")
         def scale(x, gain):
@@ -105,4 +107,4 @@ def optimize(
     steps = tuple(passes)
     for step in steps:
         require_callable(step, "passes")
-    return Optimizer(Options(resolved, bool(nopython or fullgraph), dynamic, steps))
+    return Optimizer(Options(resolved, bool(nopython or fullgraph), dynamic, steps, bool(verify)))

@@ -7,5 +7,6 @@ def step(model, tokens):
 
 from torchtrace.passes._deduplicate import deduplicate
 from torchtrace.passes._order import effect_order, find_cycle, stable_topological_sort
+from torchtrace.passes._tap_all import tap_all
 
-__all__ = ["deduplicate", "effect_order", "find_cycle", "stable_topological_sort"]
+__all__ = ["deduplicate", "effect_order", "find_cycle", "stable_topological_sort", "tap_all"]

@@ -1,0 +1,136 @@
+#include "frame/whole.h"
+
+#include <algorithm>
+#include <set>
+
+#include "frame/compile.h"
+#include "frame/diagnostics.h"
+#include "python/collector.h"
+#include "python/frame_hook.h"
+#include "python/native_function.h"
+#include "rewrite/rebuild.h"
+#include "rewrite/rewrite.h"
+
+namespace torchtrace {
+namespace {
+
+// Stands for the graph in the rewritten code, whose caller then chooses the outputs.
+Ref pass_through(Positional outputs) {
+  std::vector<Ref> items;
+  for (PyObject* output : outputs) items.push_back(Ref::create(output));
+  return torchtrace::make_tuple(items);
+}
+
+// (name, object) for each source.
+Ref named(const Trace& trace, const std::vector<SourceId>& sources) {
+  std::vector<Ref> pairs;
+  for (const SourceId source : sources)
+    pairs.push_back(make_tuple({make_str(source_name(trace.guards, source)), trace.examples[source]}));
+  return make_list(pairs);
+}
+
+// The same for each outside value that passes the test.
+Ref named_if(const Trace& trace, const auto& test) {
+  std::vector<SourceId> sources;
+  for (const auto& value : trace.values()) {
+    if (value->is_outside() && value->kind != Value::Kind::Unread && test(*value))
+      sources.push_back(value->source);
+  }
+  return named(trace, sources);
+}
+
+bool is_module(const Value& value) {
+  return PyType_IsSubtype(value.type, global_type<"torch.nn", "Module">()) != 0;
+}
+
+// The tensors of which the trace asked whether they are some other object.
+Ref compared_tensors(const Trace& trace) {
+  std::set<SourceId> operands;
+  for (SourceId id = 0; id < trace.guards.size(); ++id) {
+    const Source& source = trace.guards[id].source;
+    if (source.kind == Source::Kind::Call && trace.examples[source.base].get() == global<"operator", "is_">())
+      operands.insert(source.operands.begin(), source.operands.end());
+  }
+  return named_if(trace, [&](const Value& value) {
+    return value.kind == Value::Kind::Tensor && (value.identity_matters || operands.contains(value.source));
+  });
+}
+
+// Keeps only the effects on `scratch`. Returns the functions of those that change no object, such as print.
+Ref drop_effects(Trace& trace, std::span<PyObject* const> scratch) {
+  const auto is_scratch = [&](const Value* value) {
+    return std::ranges::find(scratch, value->real.get()) != scratch.end();
+  };
+  std::vector<Ref> calls;
+  std::erase_if(trace.effects, [&](const Effect& effect) {
+    const Values& args = effect.call.args.positional;
+    const auto target = std::ranges::find_if(args, &Value::is_written);
+    if (target == args.end()) calls.push_back(effect.call.function);
+    return target == args.end() || !is_scratch(*target);
+  });
+  for (const auto& value : trace.values()) value->is_written = value->is_written && is_scratch(value.get());
+  trace.recording.mode_changes.clear();
+  return make_list(calls);
+}
+
+Ref stub_for(Trace& trace, const Subject& subject, Session* session) {
+  const auto* code = reinterpret_cast<PyCodeObject*>(subject.code.get());
+  Ref object = make_stub({.name = "export",
+                          .subject = {subject.code, {}},
+                          .function = Ref::create(code->co_name),
+                          .filename = Ref::create(code->co_filename),
+                          .line = code->co_firstlineno});
+  Stub& stub = stub_of(object);
+  stub.call.emplace(trace.recording, trace.guards.modes);
+  stub.graph = std::move(trace.recording.graph);
+  stub.guards = std::make_shared<GuardSet>(std::move(trace.guards));
+  if (session != nullptr) enroll(*session, object);
+  return object;
+}
+
+}  // namespace
+
+Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const> scratch, Session* session) {
+  const HookScope unhooked(nullptr);
+  const CollectorPause pause;
+  const Site site = {.subject = Subject::of(arguments[0])};
+  if (current_modes().intercepted)
+    throw_graph_break_error(Break::in(site, {Reason::Watched, "a mode or transform is active"}));
+
+  const TraceSettings settings = {
+      .limits = read_limits(), .may_break = false, .numbers_vary = Variation::Never};
+  Traced traced = trace_frames({}, arguments, settings, /*stop_at=*/-1);
+  if (traced.cause) throw_graph_break_error(Break::in(site, *traced.cause, traced.frames));
+  Trace& trace = *traced.trace;
+
+  Ref result = call_python(global<"torchtrace._export.capture", "Trace">());
+  const auto set = [&](const char* name, const Ref& value) {
+    check(PyObject_SetAttrString(result, name, value));
+  };
+  std::vector<SourceId> written;
+  for (const Tensor* tensor : trace.recording.written_inputs) written.push_back(tensor->source);
+  set("written", named(trace, written));
+  if (traced.ending == Traced::Ending::Raised) return result;
+
+  set("inputs", named(trace, trace.recording.inputs));
+  set("modules", named_if(trace, is_module));
+  set("compared", compared_tensors(trace));
+  set("changed", named_if(trace, [](const Value& value) {
+        return value.is_written && value.kind != Value::Kind::Tensor;
+      }));
+  set("calls", drop_effects(trace, scratch));
+  try {
+    const Rewritten rewritten = rewrite(traced, decode(site.subject.code), site.subject.globals,
+                                        {.compiled_stub = native_function<pass_through, 0>("pass_through")});
+    std::vector<Ref> operands;
+    for (const SourceId source : rewritten.sources) operands.push_back(trace.examples[source]);
+    set("rebuild", rewritten.function);
+    set("operands", make_list(operands));
+  } catch (const CannotRebuild& obstacle) {
+    throw_graph_break_error(Break::in(site, {Reason::CannotRebuild, obstacle.what}));
+  }
+  set("stub", stub_for(trace, site.subject, session));
+  return result;
+}
+
+}  // namespace torchtrace

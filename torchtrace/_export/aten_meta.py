@@ -1,0 +1,99 @@
+"""`node.meta` of an ATen graph. Like that of a traced graph, it is computed when it is read."""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import fx
+from torch.utils._python_dispatch import _disable_current_modes
+
+from torchtrace._fx_meta import LazyMeta, memory_format_of
+
+if TYPE_CHECKING:
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+
+class Layout(NamedTuple):
+    sizes: torch.Size
+    strides: tuple[int, ...]
+    offset: int
+    dtype: torch.dtype
+    device: torch.device
+
+
+def layout_of(value: Any) -> Any:
+    """A `Layout` for a tensor, a list for several results, and anything else as it is."""
+    if isinstance(value, torch.Tensor):
+        return Layout(value.shape, value.stride(), int(value.storage_offset()), value.dtype, value.device)
+    return [layout_of(item) for item in value] if type(value) in (tuple, list) else value
+
+
+class AtenMeta(LazyMeta):
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({key: self[key] for key in self if key != "val"},)  # fake tensors can't be pickled
+
+
+class AtenNotes:
+    """What is known of one graph's nodes. Each key of `meta` is a method that takes a node's id."""
+
+    def __init__(self) -> None:
+        self._layouts: list[Any] = []
+        self._origins: list[dict[str, Any]] = []
+
+    def describe(self, node: fx.Node, value: Any, origin: dict[str, Any], **entries: Any) -> None:
+        """`origin` is the meta of the torch-level node that `node` comes from."""
+        meta = AtenMeta(entries)
+        meta.notes = self  # type: ignore[assignment]
+        meta.node_id = len(self._layouts)
+        meta.lazy_keys = ("stack_trace", "nn_module_stack", "val")
+        if isinstance(value, (torch.Tensor, tuple, list)) and not isinstance(value, torch.Size):
+            meta.lazy_keys += ("tensor_meta",)
+        self._layouts.append(layout_of(value))
+        self._origins.append(origin)
+        node.meta = meta
+
+    def stack_trace(self, node_id: int) -> str:
+        return str(self._origins[node_id].get("stack_trace", ""))
+
+    def nn_module_stack(self, node_id: int) -> Any:
+        return self._origins[node_id].get("nn_module_stack", {})
+
+    def tensor_meta(self, node_id: int) -> Any:
+        from torch.fx.passes.shape_prop import TensorMetadata
+
+        def metadata(of: Layout) -> TensorMetadata:
+            order = memory_format_of(of.sizes, of.strides)
+            return TensorMetadata(of.sizes, of.dtype, False, of.strides, order, False, {})
+
+        return _map(metadata, self._layouts[node_id])
+
+    def val(self, node_id: int) -> Any:
+        return _map(self._fake, self._layouts[node_id])
+
+    @functools.cached_property
+    def _fake_mode(self) -> FakeTensorMode:
+        from torch._subclasses.fake_tensor import FakeTensorMode
+
+        return FakeTensorMode(allow_non_fake_inputs=True)
+
+    def _fake(self, layout: Layout) -> torch.Tensor:
+        from torch._subclasses.fake_tensor import FakeTensor
+
+        mode = self._fake_mode
+        steps = zip(layout.sizes, layout.strides, strict=True)
+        extent = 0 if 0 in layout.sizes else 1 + sum((size - 1) * stride for size, stride in steps)
+        with _disable_current_modes(), torch._C.DisableTorchFunction():
+            memory = torch.empty(layout.offset + extent, dtype=layout.dtype, device="meta")
+            return FakeTensor(
+                mode, memory.as_strided(layout.sizes, layout.strides, layout.offset), layout.device
+            )
+
+
+def _map(convert: Any, layout: Any) -> Any:
+    if isinstance(layout, Layout):
+        return convert(layout)
+    return tuple(_map(convert, item) for item in layout) if type(layout) is list else layout

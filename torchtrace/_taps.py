@@ -1,0 +1,186 @@
+"""Taps: snapshots that leave a graph as extra outputs, which any backend can compile.
+
+A tapped graph has two versions, each compiled when it is first needed. For the one that runs while nothing
+is recording, `tap` leaves the graph alone.
+"""
+
+import contextlib
+import contextvars
+import dataclasses
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import fx
+from torch.utils import _pytree as pytree
+
+from torchtrace import _record
+from torchtrace._errors import BackendError
+from torchtrace._outputs import append_output, outputs_of
+from torchtrace._record import Label
+
+_MARK = "torchtrace_snapshot"
+
+
+@dataclasses.dataclass
+class _Tap:
+    label: Label
+    snapshots: list[fx.Node]
+    spec: pytree.TreeSpec  # how they make up the value
+    positions: list[int] | None = None  # among the outputs, once the step that made the tap has ended
+
+
+class Taps:
+    """The taps that the passes and the backend ask for in one compilation."""
+
+    def __init__(self, stub: str, *, takes_snapshots: bool) -> None:
+        self.stub = stub
+        self.takes_snapshots = takes_snapshots
+        self.are_requested = False
+        self._taps: list[_Tap] = []
+
+    def add(self, node: fx.Node, value: Any, name: str | None) -> None:
+        self.are_requested = True
+        if not self.takes_snapshots:
+            return
+        parts, spec = pytree.tree_flatten(value)
+        snapshots = [_snapshot_of(part, max(node, part)) for part in parts]
+        for snapshot in snapshots:
+            append_output(node.graph, snapshot)
+        self._taps.append(_Tap(Label.of(node, name, self.stub), snapshots, spec))
+        _refresh(node.graph)
+
+    def locate(self, culprit: str) -> None:
+        """Finds the new snapshots among the outputs. Later steps may copy the graph, but move no output."""
+        places: dict[fx.Node, int] = {}
+        fresh = [tap for tap in self._taps if tap.positions is None]
+        for graph in {snapshot.graph for tap in fresh for snapshot in tap.snapshots}:
+            places |= {out: place for place, out in enumerate(outputs_of(graph)) if isinstance(out, fx.Node)}
+        for tap in fresh:
+            if not all(snapshot in places for snapshot in tap.snapshots):
+                raise BackendError(
+                    f"{culprit} removed the output of the tap {tap.label.name!r} from {self.stub}; "
+                    "read the graph's outputs after the last call to tap"
+                )
+            tap.positions = [places[snapshot] for snapshot in tap.snapshots]
+
+    @property
+    def positions(self) -> set[int]:
+        return {position for tap in self._taps for position in tap.positions or ()}
+
+    def logging(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
+        """`compiled`, with the snapshots going to the open logs instead of its caller."""
+        taken = self.positions
+        if not taken:
+            return compiled
+        taps = [(tap.label, tap.spec, tap.positions or []) for tap in self._in_running_order()]
+
+        def run(*inputs: Any) -> list[Any]:
+            outputs = compiled(*inputs)
+            if len(outputs) <= max(taken):
+                raise BackendError(f"the backend compiled {self.stub} before its last call to tap")
+            for label, spec, positions in taps:
+                _record.write(label.entry(pytree.tree_unflatten([outputs[at] for at in positions], spec)))
+            return [output for position, output in enumerate(outputs) if position not in taken]
+
+        return run
+
+    def _in_running_order(self) -> list[_Tap]:
+        """Taps may be asked for in any order. A copy of a graph keeps the names of its nodes."""
+        ranks = {node.name: rank for rank, node in enumerate(self._taps[-1].snapshots[0].graph.nodes)}
+        return sorted(self._taps, key=lambda tap: ranks.get(tap.snapshots[0].name, 0))
+
+
+_current: contextvars.ContextVar[Taps | None] = contextvars.ContextVar("taps", default=None)
+
+
+@contextlib.contextmanager
+def collecting(taps: Taps | None) -> Iterator[None]:
+    token = _current.set(taps)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def tap(node: fx.Node, name: str | None = None) -> None:
+    """Ask for a snapshot of `node`'s value, as it is just after that node. `record` collects it.
+
+    Call it in a pass or a backend, before the graph is compiled. The function's result stays as it is.
+
+        def watch_softmax(gm):
+            for node in gm.graph.find_nodes(op="call_method", target="softmax"):
+                torchtrace.tap(node, "attention")
+    """
+    if not isinstance(node, fx.Node):
+        raise TypeError(f"tap takes a node of an FX graph, not a {type(node).__name__}")
+    if name is not None and not isinstance(name, str):
+        raise TypeError(f"a tap's name must be a string, not {name!r}")
+    value = value_of(node)
+    if value is None:
+        raise ValueError(f"the node {node.name} has no value to tap")
+    if (taps := _current.get()) is not None:
+        return taps.add(node, value, name)
+    # No stub is going to take outputs off this graph, as after export, so it has to log for itself.
+    stub = getattr(node.graph.owning_module, "meta", {}).get("stub")
+    with node.graph.inserting_before(_place_after(max([node, *pytree.tree_leaves(value)]))):
+        node.graph.call_function(log_snapshot, (value, *Label.of(node, name, stub))).meta[_MARK] = True
+    _refresh(node.graph)
+
+
+@fx.node.has_side_effect
+def log_snapshot(value: Any, *label: Any) -> None:
+    if _record.open_logs.get():
+        copied = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
+        _record.write(Label(*label).entry(copied))
+
+
+def is_snapshot(node: fx.Node) -> bool:
+    return _MARK in node.meta
+
+
+def value_of(node: fx.Node) -> Any:
+    """The node that holds `node`'s value, a tuple of them for an operation with several results, or None."""
+    if node.target is operator.setitem:
+        return node.args[0]
+    if "tensor_meta" in node.meta or node.op == "placeholder":
+        return node
+    if node.op == "output" or ("stack_trace" in node.meta and _has_only_an_effect(node)):
+        return None
+    items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
+    is_sequence = items and "example_value" in node.meta and all(isinstance(key, int) for key in items)
+    return tuple(items.values()) if is_sequence else node
+
+
+def _has_only_an_effect(node: fx.Node) -> bool:
+    return not node.users and node.target in fx.node._side_effectful_functions
+
+
+def _place_after(node: fx.Node) -> fx.Node:
+    """The node before which to insert, so that inputs stay first and snapshots keep their order."""
+    following = node.next
+    while following.op == "placeholder" or is_snapshot(following):
+        following = following.next
+    return following
+
+
+def _snapshot_of(value: fx.Node, point: fx.Node) -> fx.Node:
+    graph = value.graph
+    is_number = "tensor_meta" not in value.meta and "example_value" in value.meta
+    with graph.inserting_before(_place_after(point)):
+        if is_number:
+            made = [graph.call_function(operator.mul, (value, 1))]
+        else:
+            detached = graph.call_method("detach", (value,))
+            made = [detached, graph.call_method("clone", (detached,))]
+    for node in made:
+        node.meta[_MARK] = True
+    return made[-1]
+
+
+def _refresh(graph: fx.Graph) -> None:
+    """Makes `forward` follow the edit, without generating code for each of a thousand taps if it can."""
+    module = graph.owning_module
+    if module is not None:
+        getattr(module, "recompile_later", module.recompile)()
