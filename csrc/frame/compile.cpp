@@ -178,9 +178,8 @@ class Compilation {
                                                    : site_.start.frames[0].globals.get();
     Rewritten rewritten = rewrite(traced_, decode(site_.code), globals, exit_);
     entry_.function = std::move(rewritten.function);
-    entry_.sources = std::move(rewritten.sources);
+    wanted_ = std::move(rewritten.sources);
     entry_.resumes = !exit_.frames.empty();
-    if (compiled_) entry_.graph_inputs = trace.recording.inputs;
   }
 
   void plan_resumption() {
@@ -287,7 +286,7 @@ class Compilation {
   }
 
   void install() {
-    finished_guards();
+    entry_.checker = std::make_unique<Checker>(finished_guards(), std::move(wanted_));
     std::vector<Ref> fresh;
     if (compiled_) {
       site_.has_graph = true;
@@ -323,6 +322,7 @@ class Compilation {
   Exit exit_;
   Ref compiled_;
   Entry entry_;
+  std::vector<SourceId> wanted_;
 };
 
 }  // namespace

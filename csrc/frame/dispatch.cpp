@@ -39,15 +39,6 @@ class CaptureScope {
   ~CaptureScope() { end_capture(); }
 };
 
-Ref gather(const std::vector<SourceId>& sources, const std::vector<Ref>& values, PyObject* last) {
-  Ref tuple = steal_or_throw(PyTuple_New(std::ssize(sources) + (last != nullptr ? 1 : 0)));
-  Py_ssize_t index = 0;
-  for (const SourceId source : sources)
-    PyTuple_SET_ITEM(tuple.get(), index++, Py_NewRef(values[source].get()));
-  if (last != nullptr) PyTuple_SET_ITEM(tuple.get(), index, Py_NewRef(last));
-  return tuple;
-}
-
 struct Hit {
   std::shared_ptr<const Entry> entry;
   Ref inputs;  // for its function
@@ -60,9 +51,10 @@ Hit look_up(Site& site, Arguments arguments, const Modes& modes) {
   for (std::size_t index = 0; index < site.entries.size(); ++index) {
     std::shared_ptr<const Entry> entry = site.entries[index];
     const auto holds = [&](const GuardSet& guards) { return guards.holds(arguments, modes, values); };
-    if (!std::ranges::all_of(entry->preconditions, holds) || !holds(*entry->guards)) continue;
+    Ref inputs =
+        std::ranges::all_of(entry->preconditions, holds) ? entry->checker->check(arguments, modes) : Ref();
+    if (!inputs) continue;
     if (index > 0 && index < site.entries.size()) std::swap(site.entries[index], site.entries[0]);
-    Ref inputs = gather(entry->sources, values, gather(entry->graph_inputs, values, nullptr));
     return {std::move(entry), std::move(inputs)};
   }
   return {};

@@ -8,7 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "guards/guard_set.h"
+#include "guards/checker.h"
 #include "trace/tracer.h"
 
 namespace torchtrace {
@@ -18,10 +18,9 @@ struct Entry {
   std::shared_ptr<const GuardSet> guards;
   // Those of traces that broke for a reason that may pass. Once one fails, the site is traced again.
   std::vector<GuardSet> preconditions;
-  Ref function;  // the rewritten code; null to run the frame in CPython
-  std::vector<SourceId> sources;
-  std::vector<SourceId> graph_inputs;
-  bool resumes = false;  // the function returns (resume stub, state)
+  Ref function;                      // the rewritten code; null to run the frame in CPython
+  std::unique_ptr<Checker> checker;  // gives the tuple that the function takes
+  bool resumes = false;              // the function returns (resume stub, state)
 };
 
 // The function that users think of a site as part of. For a module, that is its forward.

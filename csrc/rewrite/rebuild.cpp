@@ -57,6 +57,10 @@ Ref frame_like(const CallSite& site) {
 
 Rebuilder::Rebuilder(Trace& trace, CodeWriter& writer, int inputs, int outputs)
     : trace_(trace), writer_(writer), inputs_(inputs), outputs_(outputs) {
+  for (const SourceId input : trace.recording.inputs) {
+    source_positions_[input] = static_cast<int>(sources_.size());
+    sources_.push_back(input);
+  }
   for (const auto& value : trace.values()) {
     const Attributes* attributes = value->attributes_or_null.get();
     if (attributes != nullptr && attributes->dict != nullptr && !value->is_outside())

@@ -32,12 +32,14 @@ Position graph_position(const Graph& graph, const Code& root) {
 }
 
 // Leaves the graph's outputs on the stack.
-void write_graph_call(CodeWriter& writer, int inputs, PyObject* stub) {
+void write_graph_call(CodeWriter& writer, int inputs, PyObject* stub, std::size_t input_count) {
   if (stub == nullptr) return writer.emit(Op::LoadConst, 0, Py_None);
   writer.emit(Op::LoadConst, 0, stub);
   writer.prepare_call();
   writer.emit(Op::LoadLocal, inputs);
-  writer.emit(Op::LoadConst, 0, make_int(-1));
+  writer.emit(Op::LoadConst, 0, Py_None);
+  writer.emit(Op::LoadConst, 0, make_int(static_cast<long long>(input_count)));
+  writer.emit(Op::BuildSlice, 2);
   writer.emit(Op::GetItem);
   writer.emit(Op::CallUnpacked, 0);
 }
@@ -51,7 +53,7 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
   const int outputs = writer.add_local(".outputs");
   writer.set_position(graph_position(graph, root));
   writer.emit(Op::StoreLocal, inputs);
-  write_graph_call(writer, inputs, exit.compiled_stub);
+  write_graph_call(writer, inputs, exit.compiled_stub, traced.trace->recording.inputs.size());
   writer.emit(Op::StoreLocal, outputs);
 
   const Values results = exit.frames.empty() ? Values{traced.result} : state_of(traced);

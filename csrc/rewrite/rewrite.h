@@ -9,7 +9,7 @@
 namespace torchtrace {
 
 struct Rewritten {
-  // Takes a tuple of the values of `sources`, followed by a tuple of the graph's inputs.
+  // Takes a tuple of the values of `sources`, the first of which are the graph's inputs.
   Ref function;
   std::vector<SourceId> sources;
 };
