@@ -14,6 +14,7 @@ from torch._guards import TracingContext, tracing
 
 from torchtrace import _aot_inputs, _aot_limits, _aot_modes
 from torchtrace._backends import Backend
+from torchtrace._subgraphs import with_direct_calls
 
 _AS_IN_EAGER = {
     "backward_pass_autocast": "off",  # backward() is called outside autocast, as PyTorch advises
@@ -24,7 +25,7 @@ _AS_IN_EAGER = {
 def compile_graph(compiler: Backend, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """What `compiler` makes of `gm`, right for every call that the stub's guards let through."""
     if _aot_limits.needs_eager_autograd(gm):
-        return gm.forward
+        return with_direct_calls(gm).forward
     graph = _copy_graph(gm)  # compilers edit what they get
     final_modes = _aot_modes.balance(graph)
     inputs = _aot_inputs.Inputs(graph, example_inputs, gm.meta.get("fake_mode"))

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtrace._subgraphs import with_direct_calls
+
 
 def _name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call_") else ""
@@ -27,13 +29,14 @@ def for_plain_memory(
     uses_offsets = any("as_strided" in _name_of(node) for node in gm.graph.nodes)
     if not written and not uses_offsets:
         return compiled
+    uncompiled = with_direct_calls(gm)
 
     def run_if_plain(*inputs: Any) -> Any:
         if uses_offsets and any(inputs[position].storage_offset() for position in tensors):
-            return gm.forward(*inputs)
+            return uncompiled.forward(*inputs)
         storages = [inputs[position].untyped_storage()._cdata for position in tensors]
         if any(storages.count(inputs[position].untyped_storage()._cdata) > 1 for position in written):
-            return gm.forward(*inputs)
+            return uncompiled.forward(*inputs)
         return compiled(*inputs)
 
     return run_if_plain

@@ -34,8 +34,8 @@ class FxWitness : public Witness {
   std::optional<RecordedValue> recorded_value(NodeId id) override {
     // The lazy entries of a traced node are in the IR already.
     const Ref meta = steal_or_throw(PyObject_GetAttr(node(id), "meta"_py));
-    if (graph_[id].kind != Node::Kind::GetAttr && PyDict_Check(meta) && PyDict_GET_SIZE(meta.get()) == 0)
-      return std::nullopt;
+    const bool has_entries = !PyDict_Check(meta) || PyDict_GET_SIZE(meta.get()) > 0;
+    if (!has_entries && !is_symbolic_ && graph_[id].kind != Node::Kind::GetAttr) return std::nullopt;
     const Ref record = ask("recorded_value"_py, id);
     if (record.get() == Py_None) return std::nullopt;
     RecordedValue value{.facts = {.description = str_of(attribute(record, "description")),
@@ -80,6 +80,7 @@ class FxWitness : public Witness {
   PyObject* evidence_;
   Ref nodes_;
   Graph graph_;
+  bool is_symbolic_ = flag(evidence_, "is_symbolic");
 };
 
 Ref to_python(int number) { return make_int(number); }

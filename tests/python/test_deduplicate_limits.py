@@ -1,6 +1,7 @@
 """What deduplication leaves outside, and how it fares on other tracers' graphs and on whole models."""
 
 import copy
+import functools
 
 import models
 import pytest
@@ -275,6 +276,43 @@ def test_dynamic_graphs(backend):
     for size in (4, 6):
         torch.testing.assert_close(observe(optimized, True, size), observe(folds, True, size))
     assert all((4, 2) in shares(stub.graph) for stub in torchtrace.stubs(optimized))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_size_that_varies_does_not_match_one_that_is_fixed(backend):
+    def fn(x, y):
+        return wave(x).mean(0).sum() + wave(y).mean(0).sum()
+
+    optimized = torchtrace.optimize(backend, passes=[passes.deduplicate])(fn)
+    for rows in (3, 4, 5):
+        x, y = torch.rand(rows, 2), torch.rand(4, 2)
+        torch.testing.assert_close(optimized(x, y), fn(x, y))
+    assert [shares(stub.graph) for stub in torchtrace.stubs(optimized)] == [[], []]
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("numbers", [(2, 3, 4), (0.5, 1.5, 2.5)])
+def test_numbers_that_vary(backend, numbers):
+    def fn(x, y, gain):
+        return wave(x.sin() * gain) @ wave(y.sin() * gain)
+
+    optimized = torchtrace.optimize(backend, passes=[passes.deduplicate])(fn)
+    for gain in numbers:
+        observed = [observe(functools.partial(run, gain=gain), True) for run in (optimized, fn)]
+        torch.testing.assert_close(*observed, rtol=1e-4, atol=1e-4)
+    assert all(shares(stub.graph) for stub in torchtrace.stubs(optimized))
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:3])
+def test_sizes_that_depend_on_data_stay_outside(backend):
+    assert check(lambda x, y: wave(x[x > 0.3]).sum() + wave(y[y > 0.3]).sum(), backend) == []
+
+
+def test_a_graph_that_aot_eager_leaves_uncompiled_still_trains():
+    def fn(x, y):
+        return wave(x) * wave(y) + torch.ones(4, requires_grad=True)
+
+    assert check(fn, "aot_eager") == [(3, 2)]
 
 
 def test_sizes_that_are_only_equal_by_chance_do_not_match():

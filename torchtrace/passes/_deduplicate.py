@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from torchtrace import _C
-from torchtrace.passes._evidence import Evidence, stored_value
+from torchtrace.passes._evidence import Evidence, stored_value, symbolic_layout, symbols_in
 from torchtrace.passes._order import make_moves
 
 
@@ -29,7 +29,7 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
     if not regions:
         return gm
     make_moves(evidence.nodes, moves)
-    rewriter = _Rewriter(gm, evidence.nodes)
+    rewriter = _Rewriter(gm, evidence)
     for number, (copies, inputs, outputs) in enumerate(regions, first_number):
         rewriter.share(f"subgraph_{number}", copies, inputs, outputs)
     gm.recompile()
@@ -45,28 +45,52 @@ def _has_example(node: fx.Node) -> bool:
     return node.op == "get_attr" or "val" in node.meta or "example_value" in node.meta
 
 
-def _symbols_in(value: Any) -> set[Any]:
-    is_tensor = isinstance(value, torch.Tensor)
-    numbers = (*value.shape, *value.stride()) if is_tensor else (value,)
-    formulas = (number.node.expr for number in numbers if isinstance(number, torch.SymInt))
-    return {symbol for formula in formulas for symbol in formula.free_symbols}
+class _Symbols:
+    """Nodes for the symbols in a graph's sizes.
+
+    Inductor can't solve for a symbol that a body gets only within a formula, such as `2*s0`, so each symbol
+    of a body's operands is passed as an operand too.
+    """
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        self.inputs: list[fx.Node] = graph.find_nodes(op="placeholder")
+        self.nodes = {_expression_of(stored_value(node)): node for node in reversed(self.inputs)}
+
+    def needed_by(self, operands: list[fx.Node]) -> list[fx.Node]:
+        needed = set().union(*map(symbols_in, operands))
+        needed -= {_expression_of(stored_value(node)) for node in operands}
+        found = (self.nodes.get(symbol) or self.read(symbol) for symbol in sorted(needed, key=str))
+        return [node for node in found if node is not None]
+
+    def read(self, symbol: Any) -> fx.Node | None:
+        for tensor in self.inputs:
+            for method, numbers in zip(("size", "stride"), symbolic_layout(tensor) or (), strict=False):
+                for dim, number in enumerate(numbers):
+                    if _expression_of(number) != symbol:
+                        continue
+                    with self.graph.inserting_after(self.inputs[-1]):
+                        node = self.nodes[symbol] = self.graph.call_method(method, (tensor, dim))
+                    node.meta["val" if "val" in tensor.meta else "example_value"] = number
+                    return node
+        return None
+
+
+def _expression_of(value: Any) -> Any:
+    return value.node.expr if isinstance(value, torch.SymInt) else None
 
 
 class _Rewriter:
-    def __init__(self, gm: fx.GraphModule, nodes: list[fx.Node]) -> None:
+    def __init__(self, gm: fx.GraphModule, evidence: Evidence) -> None:
         self.gm = gm
         self.graph = gm.graph
         # By position in the original graph. A region's output gives way to the node that unpacks it.
-        self.nodes = list(nodes)
-        self.size_inputs = [
-            (stored_value(node).node.expr, node)
-            for node in nodes
-            if node.op == "placeholder" and isinstance(stored_value(node), torch.SymInt)
-        ]
+        self.nodes = list(evidence.nodes)
+        self.symbols = _Symbols(gm.graph) if evidence.is_symbolic else None
 
     def share(self, name: str, copies: list[list[int]], inputs: list[list[int]], outputs: list[int]) -> None:
         parameters = self.nodes_at(inputs[0])
-        sizes = self.sizes_needed_by(parameters)
+        sizes = self.symbols.needed_by(parameters) if self.symbols else []
         self.gm.add_module(name, self.make_body(self.nodes_at(copies[0]), parameters + sizes, outputs))
         # PyTorch traces a body once for each identifier, which is right only for operands known to be alike.
         are_alike = all(_has_example(self.nodes[position]) for each in inputs for position in each)
@@ -76,13 +100,6 @@ class _Rewriter:
 
     def nodes_at(self, positions: list[int]) -> list[fx.Node]:
         return [self.nodes[position] for position in positions]
-
-    def sizes_needed_by(self, parameters: list[fx.Node]) -> list[fx.Node]:
-        """Inductor can't solve for a symbol that a body only gets within a formula, such as `2*s0`."""
-        if not self.size_inputs:
-            return []
-        symbols = set().union(*(_symbols_in(stored_value(node)) for node in parameters))
-        return [node for symbol, node in self.size_inputs if symbol in symbols and node not in parameters]
 
     def make_body(
         self, members: list[fx.Node], parameters: list[fx.Node], outputs: list[int]

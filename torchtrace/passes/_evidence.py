@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import fx
@@ -12,11 +12,13 @@ from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
 from torchtrace._fx import is_held_constant
-from torchtrace._fx_meta import TensorFacts
+from torchtrace._fx_meta import LazyMeta, TensorFacts
 from torchtrace.passes import _schemas
 
 _ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+Layout = tuple[tuple[Any, ...], tuple[Any, ...]]
 
 
 class Record(NamedTuple):
@@ -35,12 +37,32 @@ def stored_value(node: fx.Node) -> Any:
     return dict.get(node.meta, "val", dict.get(node.meta, "example_value"))
 
 
+def symbolic_layout(node: fx.Node) -> Layout | None:
+    """The sizes and strides of a tensor, if any of them is symbolic. This makes no fake tensor."""
+    value, meta = stored_value(node), node.meta
+    if value is None and isinstance(meta, LazyMeta) and meta.notes.examples is not None:
+        return meta.notes.examples.layouts.get(meta.node_id)
+    if isinstance(value, FakeTensor | FunctionalTensor) and _is_strided(value):
+        layout = tuple(value.shape), value.stride()
+        return layout if any(isinstance(number, torch.SymInt) for number in layout[0] + layout[1]) else None
+    return None
+
+
+def symbols_in(node: fx.Node) -> set[Any]:
+    """The symbols in a tensor's sizes and strides, or in an integer."""
+    sizes, strides = symbolic_layout(node) or ((stored_value(node),), ())
+    formulas = (number.node.expr for number in (*sizes, *strides) if isinstance(number, torch.SymInt))
+    return {symbol for formula in formulas for symbol in formula.free_symbols}
+
+
 class Evidence:
     """One graph's. It stands in for the graph's module, which a graph need not have."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.graph = graph
         self.nodes: list[fx.Node] = list(graph.nodes)
+        # Then the IR has only the hints of symbolic sizes, and every node is worth asking about.
+        self.is_symbolic = any(map(symbols_in, graph.find_nodes(op="placeholder", sort=False)))
         self._guesser = _schemas.Guesser()
 
     def __getattr__(self, name: str) -> Any:
@@ -56,6 +78,10 @@ class Evidence:
             return _record_tensor(value)
         if isinstance(value, (int, float, *_SYMBOLIC)):
             return _record_number(value)
+        if layout := symbolic_layout(node):
+            meta = cast(LazyMeta, node.meta)
+            facts = meta.notes.read_tensor(meta.node_id)
+            return _record_layout(layout, facts[2:]) if facts else None
         # ShapeProp's.
         shape = dict.get(node.meta, "tensor_meta")
         if value is None and hasattr(shape, "stride") and "example_value" not in node.meta:
@@ -90,26 +116,40 @@ def _hint(number: Any) -> Any:
     return number.node.hint if isinstance(number, _SYMBOLIC) else number
 
 
+def _formula(number: Any) -> str:
+    return _spelled(number.node.expr) if isinstance(number, _SYMBOLIC) else str(number)
+
+
+# Printing an expression takes far longer than all else that is done for a node.
+_spelled = functools.lru_cache(maxsize=256, typed=True)(str)
+
+
 def _record_number(number: Any) -> Record:
     hint = _hint(number)
     is_integer = type(number) in (int, torch.SymInt) and hint is not None
-    formula = str(number) if isinstance(number, _SYMBOLIC) else ""
+    formula = _formula(number) if isinstance(number, _SYMBOLIC) else ""
     return Record(is_integer=is_integer, description=formula, number=hint)
 
 
+def _is_strided(tensor: torch.Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
+
+
 def _record_tensor(tensor: torch.Tensor) -> Record:
-    requires_grad = tensor.requires_grad
-    is_strided = tensor.layout is torch.strided and not tensor.is_nested and not tensor.is_quantized
-    if type(tensor) not in _ORDINARY_TENSORS or not is_strided:
-        return Record(requires_grad=requires_grad)
-    numbers = (*tensor.shape, *tensor.stride())
-    hints = tuple(map(_hint, numbers))
-    if None in hints:
-        return Record(requires_grad=requires_grad)
+    if type(tensor) not in _ORDINARY_TENSORS or not _is_strided(tensor):
+        return Record(requires_grad=tensor.requires_grad)
     kind = str(tensor.dtype).removeprefix("torch."), str(tensor.device)
-    bits = tensor.is_conj(), tensor.is_neg()
-    state = requires_grad, tensor.is_leaf, tensor.is_inference()
-    facts = (hints[: tensor.dim()], hints[tensor.dim() :], *kind, *state, *bits)
-    is_symbolic = any(isinstance(number, torch.SymInt) for number in numbers)
-    description = repr((numbers, kind, bits)) if is_symbolic else ""
+    flags = tensor.requires_grad, tensor.is_leaf, tensor.is_inference(), tensor.is_conj(), tensor.is_neg()
+    return _record_layout((tuple(tensor.shape), tensor.stride()), (*kind, *flags))
+
+
+def _record_layout(layout: Layout, other_facts: tuple[Any, ...]) -> Record:
+    dtype, device, requires_grad, _, _, is_conj, is_neg = other_facts
+    sizes, strides = (tuple(map(_hint, numbers)) for numbers in layout)
+    if None in sizes + strides:
+        return Record(requires_grad=requires_grad)
+    formulas = list(map(_formula, (*layout[0], *layout[1])))
+    is_static = all(map(str.isdigit, formulas))
+    description = "" if is_static else repr((formulas, dtype, device, is_conj, is_neg))
+    facts = cast(TensorFacts, (sizes, strides, *other_facts))
     return Record(is_tensor=True, description=description, requires_grad=requires_grad, facts=facts)
