@@ -1,5 +1,6 @@
 """Backends by name."""
 
+import functools
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -7,7 +8,7 @@ import torch
 
 from torchtrace import _C, _aot_cache
 from torchtrace._control import require_callable
-from torchtrace._subgraphs import with_direct_calls
+from torchtrace._subgraphs import inductor_settings, with_direct_calls
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
@@ -44,7 +45,8 @@ def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..
     from torchtrace import _aot
 
     _aot_cache.redirect_headers()
-    return _aot.compile_graph(cast(Backend, compile_fx), gm, example_inputs)
+    compiler = functools.partial(compile_fx, config_patches=inductor_settings(gm))
+    return _aot.compile_graph(cast(Backend, compiler), gm, example_inputs)
 
 
 BUILT_IN: dict[str, Backend] = {

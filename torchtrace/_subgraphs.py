@@ -1,4 +1,4 @@
-"""Runs `invoke_subgraph` outside AOTAutograd, where PyTorch can't differentiate it."""
+"""What the backends need in order to run `invoke_subgraph` right."""
 
 import copy
 from typing import Any
@@ -17,7 +17,10 @@ def _calls_in(graph: fx.Graph) -> list[fx.Node]:
 
 
 def with_direct_calls(gm: fx.GraphModule) -> fx.GraphModule:
-    """A module that calls its subgraphs as plain functions; `gm` itself if it has none."""
+    """A module that calls its subgraphs as plain functions; `gm` itself if it has none.
+
+    PyTorch can't differentiate `invoke_subgraph` outside AOTAutograd.
+    """
     if not _calls_in(gm.graph):
         return gm
     graph = copy.deepcopy(gm.graph)
@@ -30,3 +33,11 @@ def with_direct_calls(gm: fx.GraphModule) -> fx.GraphModule:
         if isinstance(child, fx.GraphModule):
             setattr(direct, name, with_direct_calls(child))
     return direct
+
+
+def inductor_settings(gm: fx.GraphModule) -> dict[str, Any]:
+    """Inductor takes a subgraph's results to be distinct buffers, and overwrites one when it is done with it.
+
+    But what AOTAutograd saves for the backward pass may be another result, or an operand.
+    """
+    return {"allow_buffer_reuse": False, "inplace_buffers": False} if _calls_in(gm.graph) else {}
