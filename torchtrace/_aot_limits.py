@@ -14,9 +14,10 @@ def _name_of(node: fx.Node) -> str:
 
 
 def needs_eager_autograd(gm: fx.GraphModule) -> bool:
-    """Whether the graph makes or unmakes leaves. Compiled, it is one autograd node, with none inside."""
+    """Whether the graph makes leaves or inference tensors, which one compiled autograd node can't."""
     return any(
-        _name_of(node) == "requires_grad_" or node.kwargs.get("requires_grad") for node in gm.graph.nodes
+        _name_of(node) in ("requires_grad_", "set_inference_mode") or node.kwargs.get("requires_grad")
+        for node in gm.graph.nodes
     )
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from torchtrace import _control
+from torchtrace import _control, _transforms
 
 
 class Owner(enum.IntEnum):
@@ -117,7 +117,11 @@ def _role_of_function(function: types.FunctionType) -> Role:
         and vars(sys.modules[function.__module__]).get(name) is function
         and not name.startswith("_")
     )
-    if is_public_operation or (module == "torch._tensor" and name in _PYTHON_METHODS):
+    if (
+        is_public_operation
+        or function in _transforms.TARGETS
+        or (module == "torch._tensor" and name in _PYTHON_METHODS)
+    ):
         return Role.OPERATION
     return Role.ORDINARY
 

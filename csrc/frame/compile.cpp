@@ -10,6 +10,7 @@
 #include "python/native_function.h"
 #include "rewrite/rebuild.h"
 #include "rewrite/rewrite.h"
+#include "tensor/function_modes.h"
 #include "trace/sizes.h"
 
 namespace torchtrace {
@@ -102,7 +103,7 @@ class Compilation {
   bool may_recompile() {
     std::vector<Difference> nearest;
     for (const auto& entry : std::vector(site_.entries)) {
-      auto found = differences(*entry->guards, arguments_, current_modes());
+      auto found = differences(*entry->guards, arguments_, FunctionModesSuspended::modes_of_call());
       for (const Difference& difference : found)
         site_.varying.insert(difference.varied.begin(), difference.varied.end());
       if (nearest.empty() || (!found.empty() && found.size() < nearest.size())) nearest = std::move(found);
@@ -267,6 +268,7 @@ class Compilation {
         restore_modes(modes);
       }
     } const restorer;
+    const SubclassesDisabled plain_tensors;
     PyObject* module = graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples)));
     std::vector<Ref> written;
     for (const int position : stub.call->written()) written.push_back(make_int(position));

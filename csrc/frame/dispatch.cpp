@@ -11,6 +11,7 @@
 #include "python/frame_hook.h"
 #include "python/parameters.h"
 #include "rewrite/resume.h"
+#include "tensor/function_modes.h"
 
 namespace torchtrace {
 namespace {
@@ -95,8 +96,8 @@ Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const 
 bool is_watched(const Session& session, const Site& site, const Modes& modes) {
   const bool is_debugged = is_being_debugged();
   if (!is_debugged && !modes.intercepted) return false;
-  const Break at = Break::in(
-      site, {Reason::Watched, is_debugged ? "a trace function is set" : "a mode or transform is active"});
+  const Break at = Break::in(site, {Reason::Watched, is_debugged ? "a trace function is set"
+                                                                 : "a dispatch mode or transform is active"});
   if (!is_debugged && !session.may_break) throw_graph_break_error(at);
   log_break(at);
   return true;
@@ -107,10 +108,15 @@ struct Progress {
   bool resumes = false;
 };
 
-Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments arguments) {
+Hit find_entry(Session& session, Site& site, Arguments arguments) {
   const Modes modes = current_modes();
-  if (is_watched(*session, site, modes)) return {};
-  const Hit hit = look_up_or_compile(*session, site, arguments, modes);
+  const FunctionModesSuspended suspended(modes);
+  if (is_watched(session, site, modes.intercepted ? current_modes() : modes)) return {};
+  return look_up_or_compile(session, site, arguments, modes);
+}
+
+Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments arguments) {
+  const Hit hit = find_entry(*session, site, arguments);
   if (!hit.entry || !hit.entry->function) return {};
 
   // The instruction at a break may call Python functions, which are captured on their own.

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "graph/fx.h"
+#include "tensor/function_modes.h"
 
 namespace torchtrace {
 namespace {
@@ -64,6 +65,9 @@ GraphCall::GraphCall(const Recording& recording, const Modes& modes)
     : input_count_(recording.inputs.size()),
       saved_count_(recording.inputs_to_save),
       is_random_(recording.is_random),
+      has_subclass_inputs_(std::ranges::any_of(
+          recording.tensors,
+          [](const Tensor* tensor) { return tensor->is_outside() && !is_plain_tensor(tensor->real); })),
       modes_(modes) {
   for (const Value* tensor : recording.written_inputs) {
     written_.push_back(
@@ -72,6 +76,12 @@ GraphCall::GraphCall(const Recording& recording, const Modes& modes)
 }
 
 Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* const> inputs) const {
+  // The trace has inlined their handlers.
+  std::optional<FunctionModesSuspended> no_modes;
+  std::optional<SubclassesDisabled> plain_tensors;
+  if (modes_.intercepted) no_modes.emplace(modes_);
+  if (has_subclass_inputs_) plain_tensors.emplace();
+
   const Checkpoint checkpoint(inputs, written_, saved_count_, is_random_);
   if (Ref outputs = Ref::steal(PyObject_Vectorcall(compiled, inputs.data(), inputs.size(), nullptr)))
     return outputs;

@@ -26,6 +26,7 @@ class GraphCall {
   std::vector<int> written_;
   std::size_t saved_count_;  // the first of `written_` that are copied before each call
   bool is_random_;
+  bool has_subclass_inputs_;
   Modes modes_;
 };
 

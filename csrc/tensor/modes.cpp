@@ -185,6 +185,7 @@ bool is_mode_setter(PyObject* callable) {
           "autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache"}) {
       found.push_back(imported("torch._C", name).release());
     }
+    found.push_back(imported("torchtrace._C", "set_inference_mode").release());
     return found;
   }();
   return std::ranges::find(setters, callable) != setters.end();

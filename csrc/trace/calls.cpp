@@ -9,6 +9,7 @@
 #include "trace/names.h"
 #include "trace/rules.h"
 #include "trace/tensors.h"
+#include "trace/torch_function.h"
 
 namespace torchtrace {
 namespace {
@@ -178,6 +179,7 @@ Value* call(Trace& trace, Value* callee, const Args& args, bool is_direct) {
   if (const Method* method = as<Method>(callee))
     return call(trace, method->function, args.with_first(method->self), is_direct);
   if (callee->is_outside()) {
+    if (Value* result = call_seen_by_modes(trace, callee, args)) return result;
     if (Value* result = call_builtin(trace, callee, args, is_direct)) return result;
     if (Value* result = call_by_role(trace, callee, args)) return result;
     if (PyCFunction_Check(callee->real.get()) || is_method_descriptor(callee->real)) {

@@ -52,6 +52,7 @@ Ref key_object(Trace& trace, Value* value) {
     return keys;
   }
   if (is_enum_member(value) ||
+      (value->is_outside() && value->type == global_type<"types", "MethodWrapperType">()) ||
       (value->is_outside() && PyCFunction_Check(value->real.get()) && value->is_pinned)) {
     trace.pin(value);
   } else if (!is_address(value) && !is_compared_by_identity(trace, value)) {

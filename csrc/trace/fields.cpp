@@ -30,6 +30,7 @@ bool only_reads_storage(PyObject* descriptor) {
   return owner == &PyFunction_Type || owner == &PyType_Type || owner == &PyCell_Type ||
          owner == &PyCFunction_Type || owner == &PyProperty_Type || owner == as_type(PyExc_BaseException) ||
          owner == &PyMethodDescr_Type || owner == &PyWrapperDescr_Type ||
+         owner == global_type<"types", "MethodWrapperType">() ||
          owner == global_type<"collections", "deque">();
 }
 

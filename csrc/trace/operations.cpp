@@ -8,7 +8,9 @@
 #include "tensor/inference.h"
 #include "trace/recording.h"
 #include "trace/sizes.h"
+#include "trace/subgraphs.h"
 #include "trace/tensors.h"
+#include "trace/torch_function.h"
 
 namespace torchtrace {
 namespace {
@@ -30,7 +32,12 @@ class Operation {
 
   bool has_tensors() const { return std::ranges::any_of(operands_, &Operand::tensor); }
 
-  bool has_numbers() const { return std::ranges::any_of(operands_, &Operand::number); }
+  // The operations of a subgraph have already pinned the floats that they depend on.
+  bool has_numbers() const {
+    return std::ranges::any_of(operands_, [&](const Operand& operand) {
+      return operand.number != nullptr && !(PyFloat_Check(operand.number) && runs_subgraph(node_.target));
+    });
+  }
   bool has_layouts() const {
     return any_tensor([](const Tensor* tensor) { return bool(tensor->layout); });
   }
@@ -313,7 +320,10 @@ std::pair<Node::Kind, PyObject*> target_for(Trace& trace, PyObject* callee, cons
 }  // namespace
 
 Value* call_torch(Trace& trace, PyObject* callee, const Args& args, bool is_question) {
+  if (is_overridden(trace, args))
+    return PyFunction_Check(callee) ? nullptr : call_handlers(trace, callee, args);
   const auto [kind, target] = target_for(trace, callee, args);
+  check_question(trace, target);
   Operation operation(trace, kind, target, args);
   if (PyFunction_Check(callee) && !operation.has_tensors()) return nullptr;
   auto inference = operation.infer();

@@ -60,6 +60,8 @@ Value* try_directly(Trace& trace, const Operator& op, Value* left, Value* right)
   const bool is_stock = as<Tensor>(left) != nullptr
                             ? has_stock_method(trace, left, op.method)
                             : as<Tensor>(right) != nullptr && has_stock_method(trace, right, op.reflected);
+  // A subclass's own reflected method comes first.
+  if (as<Tensor>(right) != nullptr && !has_stock_method(trace, right, op.reflected)) return nullptr;
   return is_stock ? call_torch(trace, op.function, {{left, right}}) : nullptr;
 }
 

@@ -8,23 +8,24 @@
 #include "trace/builtins/builtin.h"
 #include "trace/rules.h"
 #include "trace/sizes.h"
+#include "trace/subgraphs.h"
+#include "trace/torch_function.h"
 
 namespace torchtrace {
 namespace {
 
 bool is_in(PyObject* names, PyObject* name) { return check(PySet_Contains(names, name)) != 0; }
 
+void require_no_handler(Trace& trace, Tensor* tensor, PyObject* name) {
+  if (may_be_handled(trace, tensor))
+    graph_break(Reason::TensorOperation, "." + str_of(name) + " under __torch_function__");
+}
+
 // A graph never runs a backward pass, so a gradient is just a field of the tensor that has it.
 Value* gradient(Trace& trace, Tensor* tensor) {
   if (!meta_of(trace, tensor).is_leaf)
     graph_break(Reason::TensorOperation, "the grad of a tensor that is not a leaf");
   return tensor->is_outside() ? get_field(trace, tensor, "grad"_py) : trace.none();
-}
-
-Value* trace_has_torch_function(const Invocation& call) {
-  const Values values = call.datum != 0 ? collect(call.trace, call[0]) : call.args.positional;
-  return call.trace.boolean(std::ranges::any_of(
-      values, [&](Value* value) { return overrides_torch_functions(call.trace, value); }));
 }
 
 // The guard on modes covers these, and the trace keeps the thread's real modes up to date.
@@ -64,18 +65,18 @@ const BuiltinTable table = {
      0, 1},
     {"torch", "Size.__getitem__ Size.__add__ Size.__radd__", trace_size_method, 2, 2},
     {"torch", "Size.numel", trace_size_numel, 1, 1},
-    {"torch._C", "_has_torch_function", trace_has_torch_function, 1, 1, 1},
-    {"torch._C", "_has_torch_function_unary _has_torch_function_variadic", trace_has_torch_function},
     {"torch._C",
-     "is_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled get_autocast_dtype "
+     "is_grad_enabled _is_fwd_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled "
+     "get_autocast_dtype "
      "is_autocast_cache_enabled is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype "
-     "_is_any_autocast_enabled _get_tracing_state _is_tracing _is_torch_function_mode_enabled "
-     "_len_torch_function_stack _len_torch_dispatch_stack _are_functorch_transforms_active",
+     "_is_any_autocast_enabled _get_tracing_state _is_tracing "
+     "_len_torch_dispatch_stack",
      trace_mode_question},
     {"torch._C",
      "_set_grad_enabled set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled "
      "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache",
      trace_mode_change, 0, 2},
+    {"torchtrace._C", "set_inference_mode", trace_mode_change, 3, 3},
     {"torch._C", "_log_api_usage_once", [](const Invocation& call) { return call.trace.none(); }},
     {"torch.compiler", "is_compiling is_dynamo_compiling",
      [](const Invocation& call) { return call.trace.boolean(true); }, 0, 0},
@@ -89,8 +90,6 @@ const BuiltinTable table = {
 
 const TensorMeta& meta_of(Trace& trace, Tensor* tensor) {
   if (tensor->meta) return *tensor->meta;
-  if (overrides_torch_functions(trace, tensor))
-    graph_break(Reason::TensorOperation, type_name(tensor) + " has its own __torch_function__");
   tensor->meta = describe(tensor->real);
   if (!tensor->meta) graph_break(Reason::TensorOperation, "a tensor that is not a plain strided one");
   guard_tensor(trace, tensor);
@@ -98,6 +97,8 @@ const TensorMeta& meta_of(Trace& trace, Tensor* tensor) {
 }
 
 Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
+  check_question(trace, name);
+  if (name == "grad"_py || name == "grad_fn"_py) require_no_handler(trace, tensor, name);
   if (name == "grad"_py) return gradient(trace, tensor);
   if (name == "grad_fn"_py && meta_of(trace, tensor).is_leaf) return trace.none();
   if (!is_in(global<"torchtrace._rules", "TENSOR_ATTRIBUTES">(), name))
@@ -107,6 +108,7 @@ Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
 }
 
 void set_tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name, Value* value) {
+  require_no_handler(trace, tensor, name);
   if (name == "grad"_py && tensor->is_outside() && is_none(value)) {
     set_field(trace, tensor, name, value);
   } else if (name == "requires_grad"_py && !tensor->is_outside() && meta_of(trace, tensor).is_leaf) {
@@ -117,7 +119,7 @@ void set_tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name, Value* v
 }
 
 Tensor* snapshot(Trace& trace, Tensor* tensor) {
-  if (overrides_torch_functions(trace, tensor)) return nullptr;
+  if (may_be_handled(trace, tensor)) return nullptr;
   auto* copy = trace.make<Tensor>(tensor->type);
   copy->source = tensor->source;
   copy->real = tensor->real;

@@ -48,27 +48,29 @@ bool can_vary(const PyTypeObject* type) {
 }  // namespace
 
 bool is_constant_type(PyTypeObject* type) {
-  static const std::unordered_set<PyTypeObject*> types = {Py_TYPE(Py_None),
-                                                          Py_TYPE(Py_Ellipsis),
-                                                          Py_TYPE(Py_NotImplemented),
-                                                          &PyBool_Type,
-                                                          &PyLong_Type,
-                                                          &PyFloat_Type,
-                                                          &PyComplex_Type,
-                                                          &PyUnicode_Type,
-                                                          &PyBytes_Type,
-                                                          &PyRange_Type,
-                                                          &PyCode_Type,
-                                                          &Py_GenericAliasType,
-                                                          global_type<"types", "UnionType">(),
-                                                          global_type<"re", "Pattern">(),
-                                                          global_type<"re", "Match">(),
-                                                          global_type<"torch", "dtype">(),
-                                                          global_type<"torch", "device">(),
-                                                          global_type<"torch", "layout">(),
-                                                          global_type<"torch", "memory_format">(),
-                                                          global_type<"torch", "finfo">(),
-                                                          global_type<"torch", "iinfo">()};
+  static const std::unordered_set<PyTypeObject*> types = {
+      Py_TYPE(Py_None),
+      Py_TYPE(Py_Ellipsis),
+      Py_TYPE(Py_NotImplemented),
+      &PyBool_Type,
+      &PyLong_Type,
+      &PyFloat_Type,
+      &PyComplex_Type,
+      &PyUnicode_Type,
+      &PyBytes_Type,
+      &PyRange_Type,
+      &PyCode_Type,
+      &Py_GenericAliasType,
+      global_type<"types", "UnionType">(),
+      global_type<"_collections_abc", "_CallableGenericAlias">(),
+      global_type<"re", "Pattern">(),
+      global_type<"re", "Match">(),
+      global_type<"torch", "dtype">(),
+      global_type<"torch", "device">(),
+      global_type<"torch", "layout">(),
+      global_type<"torch", "memory_format">(),
+      global_type<"torch", "finfo">(),
+      global_type<"torch", "iinfo">()};
   return types.contains(type);
 }
 

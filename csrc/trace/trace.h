@@ -72,6 +72,17 @@ struct Recording {
   std::vector<std::pair<NodeId, Ref>> layouts;
 };
 
+// The traced thread's __torch_function__ state; see torch_function.h.
+struct Overrides {
+  Values modes;  // innermost last
+  Values modes_on_entry;
+  Values disablers;  // the DisableTorchFunction and DisableTorchFunctionSubclass objects that are entered
+
+  bool operator==(const Overrides&) const = default;
+};
+
+class Subgraph;
+
 class Trace {
  public:
   Trace(std::span<PyObject* const> arguments, const TraceSettings& settings);
@@ -130,6 +141,8 @@ class Trace {
   std::vector<Ref> examples;  // the value of each source on this call
   Recording recording;
   std::vector<Effect> effects;
+  Overrides overrides;
+  Subgraph* subgraph = nullptr;  // the innermost that is being traced
 
   Frame* frame = nullptr;  // left at the innermost frame when a GraphBreak passes through
   Step steps = 0;

@@ -5,6 +5,7 @@
 #include "trace/interpreter.h"
 #include "trace/names.h"
 #include "trace/rules.h"
+#include "trace/torch_function.h"
 
 namespace torchtrace {
 namespace {
@@ -113,6 +114,7 @@ Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, co
   Trace& trace = *traced.trace;
   trace.stop_at = stop_at;
   try {
+    read_function_modes(trace);
     traced.result = start.frames.empty() ? run_function(trace) : run_continued(trace, start);
   } catch (const Stop&) {
     traced.ending = Traced::Ending::Stopped;
@@ -126,6 +128,7 @@ Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, co
   for (Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) traced.frames.push_back(frame);
   std::ranges::reverse(traced.frames);
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
+  write_function_modes(trace);
   return traced;
 }
 

@@ -14,6 +14,8 @@ CASE_FILES = [
     "effects",
     "breaks",
     "runtime",
+    "pytorch",
+    "training",
     "reported_guards",
     "reported_effects",
     "reported_control",

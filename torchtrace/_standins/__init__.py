@@ -4,7 +4,16 @@ A stand-in covers the calls that succeed and the errors that programs catch. For
 `unsupported`, or fails to bind its arguments, and the graph breaks so that the real function can run.
 """
 
-from torchtrace._standins import iterators, mappings, objects, protocols, sequences  # noqa: F401
+from torchtrace._standins import (  # noqa: F401
+    autograd,
+    contexts,
+    iterators,
+    mappings,
+    objects,
+    protocols,
+    sequences,
+    transforms,
+)
 from torchtrace._standins.intrinsics import STAND_INS
 
 __all__ = ["STAND_INS"]

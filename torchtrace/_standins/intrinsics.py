@@ -1,7 +1,7 @@
 """What stand-ins are built from: functions that the tracer implements, and types that have no public name."""
 
 import collections
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeVar
 
 import torch
@@ -58,4 +58,30 @@ def underlying(view: Any) -> Any:
 
 
 def empty_deque(maxlen: int | None) -> Any:
+    raise NotImplementedError
+
+
+def subgraph(
+    function: Callable[[], tuple[Any, Any]], given: Sequence[torch.Tensor], grad: bool, is_torch_func: bool, /
+) -> tuple[torch.fx.GraphModule, tuple[Any, ...], Any]:
+    """Trace a function without side effects into a graph of its own, with grad mode on or off.
+
+    The function returns that graph's output, and something else that holds no tensor made inside. The result
+    is the graph; what to pass to it after `given` and its parameters; and that something else.
+    """
+    raise NotImplementedError
+
+
+def rehearse(function: Callable[[], object], /) -> None:
+    """Like `subgraph` with grad mode off, but only the guards are kept."""
+    raise NotImplementedError
+
+
+def parameter(example: torch.Tensor, requires_grad: bool, /) -> torch.Tensor:
+    """A new input of the subgraph, a leaf like the example. All come before its first operation."""
+    raise NotImplementedError
+
+
+def is_made_inside(value: Any, /) -> bool:
+    """Whether the object is newer than the subgraph that is being traced."""
     raise NotImplementedError

@@ -36,6 +36,7 @@ const BuiltinTable table = {
      trace_pure},
     {"re", "compile escape findall fullmatch match search split sub", trace_pure},
     {"bisect", "bisect_left bisect_right", trace_pure},
+    {"_collections_abc", "_CallableGenericAlias", trace_pure},
     {"sys", "intern", trace_pure},
     {"sys", "getrecursionlimit", trace_reading},
     {"contextvars", "ContextVar.get", trace_reading},

@@ -1,0 +1,169 @@
+#include "trace/states.h"
+
+#include <algorithm>
+#include <ranges>
+#include <unordered_set>
+
+#include "python/introspection.h"
+#include "trace/protocols.h"
+
+namespace torchtrace {
+namespace {
+
+using Kind = Value::Kind;
+
+// A part may be null.
+template <typename Visit>
+void for_each_entry(const Dict* dict, const Visit& visit) {
+  for (const auto [key, item] : dict->entries) {
+    visit(key);
+    visit(item);
+  }
+}
+
+template <typename Visit>
+void for_each_content(const Value* value, const Visit& visit) {
+  switch (value->kind) {
+    case Kind::Tuple: std::ranges::for_each(static_cast<const Tuple*>(value)->items, visit); break;
+    case Kind::List: std::ranges::for_each(static_cast<const List*>(value)->items, visit); break;
+    case Kind::Dict: for_each_entry(static_cast<const Dict*>(value), visit); break;
+    case Kind::Method:
+      visit(static_cast<const Method*>(value)->function);
+      visit(static_cast<const Method*>(value)->self);
+      break;
+    case Kind::Generator:
+      if (const Frame* frame = static_cast<const Generator*>(value)->frame) {
+        std::ranges::for_each(frame->locals, visit);
+        std::ranges::for_each(frame->stack, visit);
+      }
+      break;
+    default: break;
+  }
+}
+
+template <typename Visit>
+void for_each_part(const Value* value, const Visit& visit) {
+  for_each_content(value, visit);
+  const Attributes* attributes = value->attributes_or_null.get();
+  if (attributes == nullptr) return;
+  if (attributes->dict != nullptr) for_each_entry(attributes->dict, visit);
+  if (value->type == &PyFunction_Type) return;  // its fields appear as they are read
+  for (const auto& field : attributes->fields) visit(field.second);
+}
+
+class Digest {
+ public:
+  void add(std::uint64_t number) { value_ = (value_ ^ (value_ >> 29U) ^ (number + 1)) * 0x9E3779B97F4A7C15U; }
+  void add_address(const void* address) { add(reinterpret_cast<std::uintptr_t>(address)); }
+  std::uint64_t value() const { return value_; }
+
+ private:
+  std::uint64_t value_ = 0;
+};
+
+// Zero for an outside object that is unchanged, however much of it has been read. Other changes to the
+// outside than those seen here are among the trace's effects.
+std::uint64_t digest_of(const Value* value) {
+  Digest digest;
+  if (value->kind == Kind::Iterator && static_cast<const Iterator*>(value)->position > 0)
+    digest.add(static_cast<const Iterator*>(value)->position);
+  if (value->is_outside() &&
+      !(value->is_written && (value->kind == Kind::List || value->kind == Kind::Tensor)))
+    return digest.value();
+
+  if (value->is_outside()) {
+    digest.add(0);
+    for_each_content(value, [&](const Value* part) { digest.add_address(part); });
+  } else {
+    for_each_part(value, [&](const Value* part) { digest.add_address(part); });
+  }
+  if (value->kind == Kind::Generator && static_cast<const Generator*>(value)->frame != nullptr)
+    digest.add(static_cast<const Generator*>(value)->frame->index);
+  if (value->kind == Kind::Set) {
+    const Ref keys = steal_or_throw(PySequence_Tuple(static_cast<const Set*>(value)->keys));
+    for (PyObject* key : tuple_items(keys)) digest.add_address(key);
+  }
+  if (value->kind == Kind::Tensor && static_cast<const Tensor*>(value)->meta) {
+    const TensorMeta& meta = *static_cast<const Tensor*>(value)->meta;
+    for (const std::int64_t size : meta.sizes) digest.add(size);
+    for (const std::int64_t stride : meta.strides) digest.add(stride);
+    digest.add(meta.requires_grad ? 1 : 0);
+  }
+  return digest.value();
+}
+
+// dict[key] = value, on an outside dict and with a constant key
+bool stores_item(const Effect& effect) {
+  const PyObject* function = effect.call.function;
+  return (function == find_in_mro(&PyDict_Type, "__setitem__"_py) ||
+          function == find_in_mro(&PyODict_Type, "__setitem__"_py)) &&
+         as<Constant>(effect.call.args.positional[1]) != nullptr;
+}
+
+// Whether the dict has the value for the key that it had after the `earlier` effects.
+bool is_restored(Trace& trace, Dict* dict, Value* key, std::span<const Effect> earlier) {
+  Value* now = dict_get(trace, dict, key);
+  for (const Effect& effect : earlier | std::views::reverse) {
+    const Values& args = effect.call.args.positional;
+    if (args.empty() || args[0] != dict) continue;
+    if (!stores_item(effect)) return false;
+    if (is_same_constant(args[1]->real, key->real)) return resolve(args[2]) == resolve(now);
+  }
+  if (!now->is_outside()) return false;
+  const Source& source = trace.guards[now->source].source;
+  return source.kind == Source::Kind::DictItem && source.base == dict->source && source.object != nullptr &&
+         is_same_constant(source.object, key->real);
+}
+
+}  // namespace
+
+State::State(Trace& trace)
+    : trace_(trace),
+      effect_count_(trace.effects.size()),
+      snapshot_count_(trace.recording.snapshots.size()),
+      overrides_(trace.overrides) {
+  digests_.reserve(trace.values().size());
+  for (const auto& value : trace.values()) digests_.push_back(digest_of(value.get()));
+}
+
+void State::drop_undone_effects() const {
+  const auto earlier = std::span(trace_.effects).first(effect_count_);
+  const auto since = std::span(trace_.effects).subspan(effect_count_);
+  const auto is_undone = [&](const Effect& effect) {
+    const Values& args = effect.call.args.positional;
+    return is_restored(trace_, require<Dict>(args[0]), args[1], earlier);
+  };
+  if (std::ranges::all_of(since, stores_item) && std::ranges::all_of(since, is_undone))
+    trace_.effects.resize(effect_count_);
+}
+
+bool State::has_changed() const {
+  if (trace_.effects.size() != effect_count_ || trace_.recording.snapshots.size() != snapshot_count_ ||
+      trace_.overrides != overrides_) {
+    return true;
+  }
+  for (std::size_t index = 0; index < trace_.values().size(); ++index) {
+    const Value* value = trace_.values()[index].get();
+    const bool is_earlier = index < digests_.size();
+    if ((is_earlier || value->is_outside()) && digest_of(value) != (is_earlier ? digests_[index] : 0))
+      return true;
+  }
+  return false;
+}
+
+bool leads_to(const Value* value, const std::function<bool(const Value*)>& test) {
+  std::unordered_set<const Value*> seen = {value};
+  std::vector<const Value*> pending = {value};
+  while (!pending.empty()) {
+    const Value* next = pending.back();
+    pending.pop_back();
+    if (next->is_outside()) continue;
+    if (test(next)) return true;
+    for_each_part(next, [&](const Value* part) {
+      if (part != nullptr && seen.insert(part).second) pending.push_back(part);
+    });
+  }
+  return false;
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,30 @@
+// What values hold, for telling whether some traced code had side effects.
+#pragma once
+
+#include <functional>
+
+#include "trace/trace.h"
+
+namespace torchtrace {
+
+// All that Python code can change in a trace, as it was when this was made. The data of tensors is not in it.
+class State {
+ public:
+  explicit State(Trace& trace);
+  // Forgets the effects since, if all they did was to swap items of dicts and put them back.
+  void drop_undone_effects() const;
+  // Making objects is no change, nor is changing those.
+  bool has_changed() const;
+
+ private:
+  Trace& trace_;
+  std::size_t effect_count_;
+  std::size_t snapshot_count_;
+  Overrides overrides_;
+  std::vector<std::uint64_t> digests_;  // one for each value
+};
+
+// Whether the value passes the test, or refers to one that does by way of objects that the trace made.
+bool leads_to(const Value* value, const std::function<bool(const Value*)>& test);
+
+}  // namespace torchtrace

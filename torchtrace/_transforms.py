@@ -1,0 +1,65 @@
+"""The targets of the nodes that run a subgraph under one of PyTorch's transforms.
+
+Each takes the subgraph, the operands that the transform has to see, and `free`: whatever else the
+subgraph uses. A subgraph takes the former and then the latter.
+"""
+
+import threading
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch.fx import GraphModule
+
+Tensors = Sequence[torch.Tensor]
+
+# `apply` counts every argument as an input that needs a gradient, so the subgraph reaches `forward` this way.
+_next_forward = threading.local()
+
+
+def _forward(ctx: Any, *args: Any) -> Any:
+    body, free = vars(_next_forward).pop("call")
+    outputs, saved = body.forward(*free)
+    for name, value in saved.items():
+        setattr(ctx, name, value)
+    return outputs
+
+
+def with_traced_forward(function: Any) -> type:
+    """An autograd Function whose forward is a subgraph. Its context and its backward are `function`'s."""
+    twin: Any = type(function.__name__, (torch.autograd.Function,), {"forward": staticmethod(_forward)})
+    twin._backward_cls = function._backward_cls
+    return twin  # type: ignore[no-any-return]
+
+
+def autograd_function(body: GraphModule, function: Any, args: Sequence[Any], free: Sequence[Any]) -> Any:
+    """`function` comes from `with_traced_forward`. The subgraph returns its outputs, and `vars(ctx)`."""
+    _next_forward.call = body, free
+    try:
+        return function.apply(*args)
+    finally:
+        vars(_next_forward).clear()
+
+
+def checkpoint(body: GraphModule, args: Tensors, free: Sequence[Any], /, **options: Any) -> Any:
+    # A backend that traces this would not rewind the random state, and so recompute with other numbers.
+    if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
+        return body.forward(*args, *free)
+    return torch.utils.checkpoint.checkpoint(
+        lambda *saved: body.forward(*saved, *free), *args, use_reentrant=False, **options
+    )
+
+
+def vmap(body: GraphModule, batched: Tensors, free: Sequence[Any], /, **options: Any) -> Any:
+    return torch.func.vmap(lambda *samples: body.forward(*samples, *free), **options)(*batched)
+
+
+def grad_and_value(body: GraphModule, inputs: Tensors, free: Sequence[Any]) -> Any:
+    """The subgraph returns a scalar and auxiliary tensors. This returns the gradients, and then those."""
+    transformed = torch.func.grad_and_value(lambda wrapped: body.forward(*wrapped, *free), has_aux=True)
+    gradients, (value, aux) = transformed(tuple(inputs))
+    return gradients, value, *aux
+
+
+TARGETS = (autograd_function, checkpoint, vmap, grad_and_value)
