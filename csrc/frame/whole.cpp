@@ -56,6 +56,28 @@ Ref compared_tensors(const Trace& trace) {
   });
 }
 
+// Null stands for absence on both sides.
+bool is_still(const Value* value, PyObject* original) {
+  if (value == nullptr || original == nullptr) return value == nullptr && original == nullptr;
+  return value->real.get() == original ||
+         (value->kind == Value::Kind::Constant && is_same_constant(value->real, original));
+}
+
+// False for a dict or list that ends as it began, as when a flag is set and later cleared.
+bool is_changed(const Value& value) {
+  if (!value.is_written || value.kind == Value::Kind::Tensor) return false;
+  if (value.kind == Value::Kind::Dict) {
+    return !std::ranges::all_of(static_cast<const Dict&>(value).entries, [&](const Dict::Entry& entry) {
+      return entry.key->real && is_still(entry.value, PyDict_GetItem(value.real, entry.key->real));
+    });
+  }
+  if (!PyList_Check(value.real.get()) || value.kind != Value::Kind::List) return true;
+  const auto& list = static_cast<const List&>(value);
+  if (!list.is_loaded) return !list.items.empty();
+  const std::span original(PySequence_Fast_ITEMS(value.real.get()), PyList_GET_SIZE(value.real.get()));
+  return !std::ranges::equal(list.items, original, is_still);
+}
+
 // Keeps only the effects on `scratch`. Returns the functions of those that change no object, such as print.
 Ref drop_effects(Trace& trace, std::span<PyObject* const> scratch) {
   const auto is_scratch = [&](const Value* value) {
@@ -115,9 +137,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
   set("inputs", named(trace, trace.recording.inputs));
   set("modules", named_if(trace, is_module));
   set("compared", compared_tensors(trace));
-  set("changed", named_if(trace, [](const Value& value) {
-        return value.is_written && value.kind != Value::Kind::Tensor;
-      }));
+  set("changed", named_if(trace, is_changed));
   set("calls", drop_effects(trace, scratch));
   try {
     const Rewritten rewritten = rewrite(traced, decode(site.subject.code), site.subject.globals,

@@ -170,7 +170,8 @@ class Arguments:
         with contextlib.suppress(TypeError, ValueError):  # A builtin has none, and a decorator's may be off.
             declared = inspect.signature(f.forward if isinstance(f, nn.Module) else f)
             declared.bind(*args, **kwargs)
-            signature = declared
+            bare = [each.replace(annotation=each.empty) for each in declared.parameters.values()]
+            signature = inspect.Signature(bare)  # annotations may not pickle
         specs, named = {}, []
         for name, argument in _by_name(signature, args, kwargs).items():
             leaves, specs[name] = leaves_with_names(argument, name)

@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import fx, nn
-from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.utils import _pytree as pytree
 
 from torchtrace._export.calling import FlatCall, Inputs, Leaf, StructuredCall, TensorKind, refuse_overlap
 from torchtrace._export.capture import Program, capture
 from torchtrace._export.lowering import Input, Lowered, lower
+from torchtrace._export.module import ExportedModule
 
 # What every GraphModule has, and so no parameter or submodule of one can be called.
-_RESERVED = {*dir(fx.GraphModule), *vars(nn.Module()), "meta", "in_spec", "out_spec", "_graph", "_code"}
+_RESERVED = {*dir(ExportedModule), *vars(nn.Module()), "meta", "in_spec", "out_spec", "_graph", "_code"}
 
 
 class Exported(NamedTuple):
@@ -59,7 +59,7 @@ def export(f: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | Non
             attributes[node.target] = fx.graph_module._get_attr(program.gm, node.target)
     _restore_callers_grad_mode(graph)
     graph.set_codegen(StructuredCall(program.arguments, program.out_spec))
-    return Exported(_module(attributes, graph), program.stub.guards)
+    return Exported(ExportedModule(attributes, graph), program.stub.guards)
 
 
 def dispatch_trace(
@@ -136,16 +136,9 @@ def _aten_module(program: Program, state: State, lowered: Lowered, call: Any) ->
     shift = len(state)
     identities = {at + shift: [each + shift for each in twins] for at, twins in arguments.identities.items()}
     lowered.graph.set_codegen(FlatCall(Inputs(leaves, identities, updated)))
-    gm = _module(lowered.attributes, lowered.graph)
-    specs = {"in_spec": program.in_spec, "out_spec": program.out_spec}
-    vars(gm).update(specs)
-    gm.meta[fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY] = specs  # which deepcopy looks for
+    gm = ExportedModule(lowered.attributes, lowered.graph)
+    gm.keep(in_spec=program.in_spec, out_spec=program.out_spec)
     return gm
-
-
-def _module(attributes: dict[str, Any], graph: fx.Graph) -> fx.GraphModule:
-    """Its code is generated when it is first needed, which a graph that is only read never is."""
-    return _LazyGraphModule(attributes, graph)
 
 
 def _parameter_name(program: Program, value: Any) -> str | None:
@@ -154,7 +147,8 @@ def _parameter_name(program: Program, value: Any) -> str | None:
 
 
 def _identifier(text: str) -> str:
-    return re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "input"
+    name = re.sub(r"\W+", "_", text, flags=re.ASCII).strip("_") or "input"
+    return "self_" if name == "self" else name  # FX renames what else it can't use
 
 
 def _attribute_paths(program: Program) -> dict[int, str]:

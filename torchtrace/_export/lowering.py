@@ -55,6 +55,7 @@ class _Lowering(fx.Interpreter):
     def run(self, operands: Sequence[Any]) -> Lowered:  # type: ignore[override]
         recorder = self.recorder
         starts = [self._start(each) for each in self.inputs]
+        # Where one tensor is given twice, the graph reads it from the later place.
         primals = [
             _functional(alias, each.value) for (_, alias), each in zip(starts, self.inputs, strict=True)
         ]
@@ -74,7 +75,8 @@ class _Lowering(fx.Interpreter):
         updated = []
         for place, ((start, alias), each) in enumerate(zip(starts, self.inputs, strict=True)):
             final = final_by_id.get(id(each.value), start)
-            if isinstance(alias, torch.Tensor) and final is not start:
+            is_read = isinstance(alias, torch.Tensor) and by_id[id(each.value)] is primals[place]
+            if is_read and final is not start:
                 updated.append(place)
                 written = self._write_back(start, final, each.value)
                 returned = [written if node is final else node for node in returned]
@@ -150,7 +152,7 @@ class _Lowering(fx.Interpreter):
         with _outside_recording():
             example = torch.zeros(output.shape, dtype=output.dtype, device=output.device)
             self.tangents[name] = example.detach()
-        with graph.inserting_before(next((node for node in graph.nodes if node.op != "placeholder"), None)):
+        with graph.inserting_after(max(graph.find_nodes(op="placeholder"))):
             origin, self.recorder.origin = self.recorder.origin, {}
             self.recorder.add("placeholder", name, (), {}, example)
             self.recorder.origin = origin
