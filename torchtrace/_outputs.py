@@ -23,8 +23,8 @@ def outputs_of(graph: fx.Graph) -> list[Any]:
     return list(returned) if isinstance(returned, (tuple, list)) else [returned]
 
 
-def append_output(graph: fx.Graph, node: fx.Node) -> None:
-    output_node(graph).args = ((*outputs_of(graph), node),)
+def append_outputs(graph: fx.Graph, nodes: Sequence[fx.Node]) -> None:
+    output_node(graph).args = ((*outputs_of(graph), *nodes),)
 
 
 def _identity(output: Any) -> object:

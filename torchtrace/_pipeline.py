@@ -5,7 +5,6 @@ import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
 from torch import fx
 
 from torchtrace import _C, _backends, _dump, _outputs, _record, _taps, _verify
@@ -48,14 +47,14 @@ class Options:
     def compile(self, gm: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
         """The callable for a new stub."""
         traced_meta = dict(gm.meta)
+        symbolic_metas = [node.meta for node in gm.graph.nodes] if "fake_mode" in gm.meta else []
         build = Build(self, gm, _taps.Taps(gm.meta["stub"], takes_snapshots=bool(_record.open_logs.get())))
         compiled = build.run(example_inputs, is_first=True)
         if build.taps is None or not build.taps.are_requested:
             return compiled
         switch = TapSwitch(self, build.gm, traced_meta, {build.taps.takes_snapshots: compiled})
-        # What a backend assumes of symbolic sizes is only guarded if it does so now.
-        if any(isinstance(example, torch.SymInt) for example in example_inputs):
-            switch.add_version(not build.taps.takes_snapshots, example_inputs)
+        if symbolic_metas:  # What a backend assumes of the sizes is only guarded if it does so now.
+            switch.add_version(not build.taps.takes_snapshots, example_inputs, symbolic_metas)
         return switch
 
 
@@ -139,13 +138,17 @@ class TapSwitch:
             _C.call_isolated(lambda: self.add_version(is_recording, inputs))
         return self.versions[is_recording](*inputs)
 
-    def add_version(self, takes_snapshots: bool, inputs: Sequence[Any]) -> None:
+    def add_version(
+        self, takes_snapshots: bool, inputs: Sequence[Any], metas: Sequence[dict[str, Any]] = ()
+    ) -> None:
         stub = _stub_of(self.gm)
         if stub is None:  # reset() has dropped it, in the midst of its last call
             self.versions[takes_snapshots] = self.versions[not takes_snapshots]
             return
         gm = _C.traced_graph(stub, inputs)
         gm.meta.update(self.traced_meta)
+        for node, meta in zip(gm.graph.nodes, metas, strict=False):
+            node.meta = meta.copy()
         build = Build(self.options, gm, _taps.Taps(stub.name, takes_snapshots=takes_snapshots))
         self.versions[takes_snapshots] = build.run(harmless_inputs(gm, inputs), is_first=False)
 

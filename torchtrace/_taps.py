@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from torchtrace import _record
 from torchtrace._errors import BackendError
-from torchtrace._outputs import append_output, outputs_of
+from torchtrace._outputs import append_outputs, outputs_of
 from torchtrace._record import Label
 
 _MARK = "torchtrace_snapshot"
@@ -46,8 +46,7 @@ class Taps:
             return
         parts, spec = pytree.tree_flatten(value)
         snapshots = [_snapshot_of(part, max(node, part)) for part in parts]
-        for snapshot in snapshots:
-            append_output(node.graph, snapshot)
+        append_outputs(node.graph, snapshots)
         self._taps.append(_Tap(Label.of(node, name, self.stub), snapshots, spec))
         _refresh(node.graph)
 
@@ -55,15 +54,15 @@ class Taps:
         """Finds the new snapshots among the outputs. Later steps may copy the graph, but move no output."""
         places: dict[fx.Node, int] = {}
         fresh = [tap for tap in self._taps if tap.positions is None]
-        for graph in {snapshot.graph for tap in fresh for snapshot in tap.snapshots}:
+        for graph in {node.graph for tap in fresh for node in tap.snapshots}:
             places |= {out: place for place, out in enumerate(outputs_of(graph)) if isinstance(out, fx.Node)}
         for tap in fresh:
-            if not all(snapshot in places for snapshot in tap.snapshots):
+            if not all(node in places for node in tap.snapshots):
                 raise BackendError(
                     f"{culprit} removed the output of the tap {tap.label.name!r} from {self.stub}; "
                     "read the graph's outputs after the last call to tap"
                 )
-            tap.positions = [places[snapshot] for snapshot in tap.snapshots]
+            tap.positions = [places[node] for node in tap.snapshots]
 
     @property
     def positions(self) -> set[int]:
@@ -117,9 +116,9 @@ def tap(node: fx.Node, name: str | None = None) -> None:
         raise TypeError(f"tap takes a node of an FX graph, not a {type(node).__name__}")
     if name is not None and not isinstance(name, str):
         raise TypeError(f"a tap's name must be a string, not {name!r}")
-    value = value_of(node)
-    if value is None:
+    if not has_value(node):
         raise ValueError(f"the node {node.name} has no value to tap")
+    value = _value_of(node)
     if (taps := _current.get()) is not None:
         return taps.add(node, value, name)
     # No stub is going to take outputs off this graph, as after export, so it has to log for itself.
@@ -129,32 +128,38 @@ def tap(node: fx.Node, name: str | None = None) -> None:
     _refresh(node.graph)
 
 
+def snapshot(value: Any) -> Any:
+    return pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
+
+
 @fx.node.has_side_effect
 def log_snapshot(value: Any, *label: Any) -> None:
     if _record.open_logs.get():
-        copied = pytree.tree_map_only(torch.Tensor, lambda tensor: tensor.detach().clone(), value)
-        _record.write(Label(*label).entry(copied))
+        _record.write(Label(*label).entry(snapshot(value)))
 
 
 def is_snapshot(node: fx.Node) -> bool:
     return _MARK in node.meta
 
 
-def value_of(node: fx.Node) -> Any:
-    """The node that holds `node`'s value, a tuple of them for an operation with several results, or None."""
+def has_value(node: fx.Node) -> bool:
+    """False for the output, and for a call that only changes a mode."""
+    is_mode_setter = not node.all_input_nodes and node.target in fx.node._side_effectful_functions
+    return node.op != "output" and not (is_mode_setter and "tensor_meta" not in node.meta)
+
+
+def _value_of(node: fx.Node) -> Any:
+    """The node that holds `node`'s value, or a tuple of them for an operation with several results."""
     if node.target is operator.setitem:
         return node.args[0]
-    if "tensor_meta" in node.meta or node.op == "placeholder":
-        return node
-    if node.op == "output" or ("stack_trace" in node.meta and _has_only_an_effect(node)):
-        return None
-    items = {user.args[1]: user for user in node.users if user.target is operator.getitem}
-    is_sequence = items and "example_value" in node.meta and all(isinstance(key, int) for key in items)
-    return tuple(items.values()) if is_sequence else node
-
-
-def _has_only_an_effect(node: fx.Node) -> bool:
-    return not node.users and node.target in fx.node._side_effectful_functions
+    items = {
+        user.args[1]: user
+        for user in node.users
+        if user.target is operator.getitem and isinstance(user.args[1], int)
+    }
+    if items and "tensor_meta" not in node.meta and isinstance(node.meta.get("example_value"), (tuple, list)):
+        return tuple(items.values())
+    return node
 
 
 def _place_after(node: fx.Node) -> fx.Node:
@@ -167,13 +172,12 @@ def _place_after(node: fx.Node) -> fx.Node:
 
 def _snapshot_of(value: fx.Node, point: fx.Node) -> fx.Node:
     graph = value.graph
-    is_number = "tensor_meta" not in value.meta and "example_value" in value.meta
     with graph.inserting_before(_place_after(point)):
-        if is_number:
-            made = [graph.call_function(operator.mul, (value, 1))]
-        else:
+        if "tensor_meta" in value.meta:
             detached = graph.call_method("detach", (value,))
             made = [detached, graph.call_method("clone", (detached,))]
+        else:  # a number, a tensor whose sizes depend on data, or whatever a pass has added
+            made = [graph.call_function(snapshot, (value,))]
     for node in made:
         node.meta[_MARK] = True
     return made[-1]

@@ -3,10 +3,11 @@
 import operator
 from collections.abc import Callable
 
+import torch
 from torch import fx
 
 from torchtrace._control import require_callable
-from torchtrace._taps import is_snapshot, tap, value_of
+from torchtrace._taps import has_value, is_snapshot, tap
 
 
 class _TapAll:
@@ -19,13 +20,16 @@ class _TapAll:
 
     def __call__(self, gm: fx.GraphModule) -> None:
         for node in list(gm.graph.nodes):
-            if not is_snapshot(node) and value_of(node) is not None and self.where(node):
+            if not is_snapshot(node) and has_value(node) and self.where(node):
                 tap(node)
 
 
 def _computes_a_tensor(node: fx.Node) -> bool:
-    is_tensor = "tensor_meta" in node.meta or node.target is operator.setitem
-    return is_tensor and node.op.startswith("call")
+    if not node.op.startswith("call"):
+        return False
+    if "tensor_meta" in node.meta or node.target is operator.setitem:
+        return True
+    return isinstance(node.meta.get("example_value"), torch.Tensor)  # one whose sizes depend on data
 
 
 def tap_all(where: Callable[[fx.Node], object] | None = None) -> Callable[[fx.GraphModule], None]:
