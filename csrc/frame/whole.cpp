@@ -14,11 +14,11 @@
 namespace torchtrace {
 namespace {
 
-// Stands for the graph in the rewritten code, whose caller then chooses the outputs.
-Ref pass_through(Positional outputs) {
-  std::vector<Ref> items;
-  for (PyObject* output : outputs) items.push_back(Ref::create(output));
-  return torchtrace::make_tuple(items);
+Ref first_argument(Positional args) { return Ref::create(args[0]); }
+
+// Stands for the graph in the rewritten code: it returns `outputs`, whatever it is given.
+Ref returning(PyObject* outputs) {
+  return steal_or_throw(PyMethod_New(native_function<first_argument, 1>("first_argument"), outputs));
 }
 
 // (name, object) for each source.
@@ -139,9 +139,12 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
   set("compared", compared_tensors(trace));
   set("changed", named_if(trace, is_changed));
   set("calls", drop_effects(trace, scratch));
+  const Ref outputs = make_list({});
+  const Ref graph_call = returning(outputs);
+  set("outputs", outputs);
   try {
-    const Rewritten rewritten = rewrite(traced, decode(site.subject.code), site.subject.globals,
-                                        {.compiled_stub = native_function<pass_through, 0>("pass_through")});
+    const Rewritten rewritten =
+        rewrite(traced, decode(site.subject.code), site.subject.globals, {.compiled_stub = graph_call});
     std::vector<Ref> operands;
     for (const SourceId source : rewritten.sources) operands.push_back(trace.examples[source]);
     set("rebuild", rewritten.function);

@@ -33,8 +33,9 @@ class Trace:
     compared: Named  # the tensors whose identity the function looked at
     changed: Named  # the Python objects that it changes
     calls: list[Callable[..., Any]]  # those that it makes for their effect, such as print
-    rebuild: Callable[[tuple[Any, ...]], Any]  # makes the result from (*operands, the graph's outputs)
+    rebuild: Callable[[tuple[Any, ...]], Any]  # makes the result from `operands` and `outputs`
     operands: list[Any]
+    outputs: list[Any]  # empty: whatever is put here is taken for the graph's outputs
     stub: _C.Stub | None = None
 
 
@@ -75,14 +76,13 @@ def capture(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any
     assert trace.stub is not None and trace.stub.graph is not None
     gm, inputs = trace.stub.graph, [value for _, value in trace.inputs]
     _refuse_tensor_attributes(trace, leaves)
-    output_count = len(outputs_of(gm.graph))
-    stand_ins = tuple(torch.empty(0) for _ in range(output_count))
-    result = trace.rebuild((*trace.operands, stand_ins))
+    trace.outputs += [torch.empty(0) for _ in outputs_of(gm.graph)]
+    result = trace.rebuild(tuple(trace.operands))
     if options is not None:
         written = {id(tensor) for _, tensor in trace.written}
         gm.meta["written_inputs"] = tuple(at for at, value in enumerate(inputs) if id(value) in written)
         gm = _edited(gm, inputs, options)
-    out_spec = _return_leaves(gm, inputs, result, stand_ins, trace)
+    out_spec = _return_leaves(gm, inputs, result, trace)
     _warn_of_effects(f, trace)
 
     state = _module_state(f, trace)
@@ -192,15 +192,13 @@ def _edited(gm: fx.GraphModule, inputs: list[Any], options: Options) -> fx.Graph
     return build.gm
 
 
-def _return_leaves(
-    gm: fx.GraphModule, inputs: list[Any], result: Any, stand_ins: tuple[torch.Tensor, ...], trace: Trace
-) -> pytree.TreeSpec:
-    """Makes the graph return the leaves of `result`, in which `stand_ins` stand for its outputs."""
+def _return_leaves(gm: fx.GraphModule, inputs: list[Any], result: Any, trace: Trace) -> pytree.TreeSpec:
+    """Makes the graph return the leaves of `result`, in which `trace.outputs` stand for its own."""
     graph = gm.graph
     outputs = outputs_of(graph)
-    result = with_extras(result, outputs[len(stand_ins) :])
+    result = with_extras(result, outputs[len(trace.outputs) :])
     nodes = dict(zip(map(id, inputs), graph.find_nodes(op="placeholder"), strict=True))
-    nodes |= dict(zip(map(id, stand_ins), outputs, strict=False))
+    nodes |= dict(zip(map(id, trace.outputs), outputs, strict=False))
     stale = {id(value) for _, value in trace.changed if value is not None}
 
     returned = []
