@@ -338,6 +338,50 @@ def test_each_mutated_input_gets_one_final_copy():
     assert_close(got, want)
 
 
+def test_a_view_of_a_mutated_input_shares_its_memory():
+    x = X.clone()
+    (row,) = torchtrace.dispatch_trace(lambda x: x.add_(1).unbind()[1][1:], (x,))(x)
+    row.zero_()
+    assert x.tolist() == [[1, 2, 3], [4, 0, 0]]
+
+
+@pytest.mark.parametrize("inside", [False, True])
+def test_batch_norm_in_inference_mode(inside):
+    model = nn.BatchNorm1d(3)
+    twin = copy.deepcopy(model)
+    with torch.inference_mode(not inside):
+        graph = traced(torch.inference_mode()(model.forward), X)
+        assert_close(model.state_dict(), twin.state_dict())
+        assert_close(graph(X), twin(X))
+    assert_close(model.state_dict(), twin.state_dict())
+
+
+def test_one_hot_keeps_its_check():
+    graph = traced(lambda labels: F.one_hot(labels, 3), torch.tensor([1, 1]))
+    assert graph(torch.tensor([0, 2])).tolist() == [[1, 0, 0], [0, 0, 1]]
+    with pytest.raises(RuntimeError, match="num_classes"):
+        graph(torch.tensor([0, 3]))
+
+
+def test_joint_graph_of_shared_regions_and_a_custom_function():
+    class Tripled(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 1)
+        backward = staticmethod(lambda ctx, gradient: gradient * 3)
+
+    model = nn.Sequential(
+        *(nn.Sequential(nn.Linear(3, 3), nn.ReLU(), nn.Linear(3, 3), nn.Tanh()) for _ in range(3))
+    )
+    fn = torchtrace.optimize(passes=[torchtrace.passes.deduplicate])(lambda x: Tripled.apply(model(x)))
+    check_joint_graph(fn, model, (X,))
+
+
+def test_exporting_is_not_itself_captured():
+    with torchtrace.optimize("eager"):
+        gm = torchtrace.dispatch_trace(torch.sin, (X,))
+    assert torchtrace.stubs() == []
+    compile(gm.print_readable(print_output=False), "<readable>", "exec")
+
+
 def test_an_update_of_a_parameter_and_of_a_computed_input():
     weight = nn.Parameter(torch.ones(3))
 

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import enum
 import inspect
+import re
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import fx, nn
@@ -72,17 +73,21 @@ class Leaf:
     def check(self, value: Any) -> None:
         expected = self.expected
         if not isinstance(expected, TensorKind):
-            if not _is_same(value, expected):
-                which = "" if is_plain_constant(expected) else "the very object "
-                self._refuse(f"{which}{expected!r:.80}", f"{value!r:.80}")
-        elif not isinstance(value, torch.Tensor):
+            if _is_same(value, expected):
+                return
+            if is_plain_constant(expected):
+                self._refuse(f"{expected!r:.80}", f"{value!r:.80}")
+            raise TorchTraceError(
+                f"this graph was traced for {self.name} being one particular {type(expected).__name__}, "
+                "not another; trace it again, or register its class with torch.utils._pytree"
+            )
+        if not isinstance(value, torch.Tensor):
             self._refuse("a tensor", f"{value!r:.80}")
-        else:
-            for field, want, got in zip(expected._fields, expected, TensorKind.of(value), strict=True):
-                if want is not None and want != got:
-                    self._refuse(f"a tensor of {field} {want}", f"one of {field} {got}")
+        for field, want, got in zip(expected._fields, expected, TensorKind.of(value), strict=True):
+            if want is not None and want != got:
+                self._refuse(f"a tensor of {field} {want}", f"one of {field} {got}")
 
-    def _refuse(self, expected: str, found: str) -> None:
+    def _refuse(self, expected: str, found: str) -> NoReturn:
         raise TorchTraceError(
             f"this graph was traced for {self.name} being {expected}, and was given {found}; trace it again"
         )
@@ -219,7 +224,8 @@ def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[s
 
 
 def _variables(free_vars: list[str]) -> str:
-    return "[" + ", ".join(free_vars) + "]"
+    """As a list, without the annotations that `print_readable` adds."""
+    return "[" + ", ".join(re.split(r"\W", each, maxsplit=1)[0] for each in free_vars) + "]"
 
 
 class FlatCall(fx.graph.CodeGen):

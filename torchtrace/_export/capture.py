@@ -231,7 +231,7 @@ def _warn_of_effects(f: Callable[..., Any], trace: Trace) -> None:
     effects += [f"calls {name_of(function)}" for function in trace.calls]
     if effects:
         listed = ", ".join(dict.fromkeys(effects))
-        warnings.warn(f"{name_of(f)} {listed}; the exported graph does not", stacklevel=4)
+        warnings.warn(f"{name_of(f)} {listed}; the exported graph does not", stacklevel=5)
 
 
 def _module_state(f: Callable[..., Any], trace: Trace) -> dict[int, tuple[str, torch.Tensor]]:

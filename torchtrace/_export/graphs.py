@@ -9,6 +9,7 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
+from torchtrace._control import disable
 from torchtrace._export.calling import FlatCall, Inputs, Leaf, StructuredCall, TensorKind, refuse_overlap
 from torchtrace._export.capture import Program, capture
 from torchtrace._export.lowering import Input, Lowered, lower
@@ -25,6 +26,7 @@ class Exported(NamedTuple):
     guards: list[str]
 
 
+@disable
 def export(f: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | None = None) -> Exported:
     """One torch-level graph of `f(*args, **kwargs)`, and the conditions under which it stands for `f`.
 
@@ -62,6 +64,7 @@ def export(f: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | Non
     return Exported(ExportedModule(attributes, graph), program.stub.guards)
 
 
+@disable
 def dispatch_trace(
     f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> fx.GraphModule:
@@ -77,6 +80,7 @@ def dispatch_trace(
     return _aten_module(program, [], _lower(program, [], joint=False), (args, kwargs))
 
 
+@disable
 def joint_graph(
     f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None = None
 ) -> fx.GraphModule:

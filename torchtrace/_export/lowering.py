@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import fx
 
 from torchtrace import _C, _record
 from torchtrace._export.recorder import AtenRecorder
+from torchtrace._subgraphs import with_direct_calls
 
 aten = torch.ops.aten
 
@@ -36,7 +38,7 @@ def lower(gm: fx.GraphModule, operands: Sequence[Any], inputs: Sequence[Input], 
     """`operands` go with `gm`'s placeholders. Those that are tensors must be among the values of `inputs`."""
     token = _record.open_logs.set(())  # this run is not the program's
     try:
-        return _C.call_isolated(lambda: _Lowering(gm, inputs, joint).run(operands))
+        return _C.call_isolated(lambda: _Lowering(with_direct_calls(gm), inputs, joint).run(operands))
     finally:
         _record.open_logs.reset(token)
 
@@ -79,7 +81,9 @@ class _Lowering(fx.Interpreter):
             if is_read and final is not start:
                 updated.append(place)
                 written = self._write_back(start, final, each.value)
-                returned = [written if node is final else node for node in returned]
+                returned[: len(outputs)] = [
+                    self._rebased(node, final, written) for node in returned[: len(outputs)]
+                ]
         graph = recorder.graph
         graph.output(tuple(returned))
         _eliminate_dead_code(graph)
@@ -110,6 +114,9 @@ class _Lowering(fx.Interpreter):
         if self.starts_with_grad and not torch.is_grad_enabled() and not self.is_joint:
             return self._without_history(result, [self.env[used] for used in n.all_input_nodes])
         return result
+
+    def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return super().call_function(_one_hot if target is torch._C._nn.one_hot else target, args, kwargs)
 
     @staticmethod
     def _without_history(result: Any, operands: list[Any]) -> Any:
@@ -171,6 +178,25 @@ class _Lowering(fx.Interpreter):
         return recorder.add(
             "call_function", aten.copy_.default, (start, final), {}, example.detach(), "copy_"
         )
+
+    def _rebased(self, output: Any, final: fx.Node, written: fx.Node) -> Any:
+        """An output that is a mutated input, or a view of one, must share the caller's memory."""
+        if output is final:
+            return written
+        target = getattr(output, "target", None)
+        if target is not operator.getitem and not getattr(target, "is_view", False):
+            return output
+        base = self._rebased(output.args[0], final, written)
+        if base is output.args[0]:
+            return output
+        return self.recorder.graph.node_copy(output, lambda used: base if used is output.args[0] else used)
+
+
+def _one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
+    """PyTorch's own reads the indices into Python in order to check them."""
+    is_in_range = ((tensor >= 0) & (tensor < num_classes)).all()
+    aten._assert_async.msg(is_in_range, "Class values must be non-negative and smaller than num_classes.")
+    return (tensor.unsqueeze(-1) == torch.arange(num_classes, device=tensor.device)).long()
 
 
 def _requires_grad(value: Any) -> bool:

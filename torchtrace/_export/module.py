@@ -51,6 +51,10 @@ class Operator:
     path: str
 
 
+def _use_of(node: fx.Node) -> Any:
+    return Use(node.name)
+
+
 def _stored(node: fx.Node) -> tuple[Any, ...]:
     is_operator = isinstance(node.target, (torch._ops.OpOverload, torch._ops.OpOverloadPacket))
     target = Operator(str(node.target)) if is_operator else node.target
@@ -59,7 +63,7 @@ def _stored(node: fx.Node) -> tuple[Any, ...]:
         meta["nn_module_stack"] = {
             key: (path, getattr(kind, "__name__", kind)) for key, (path, kind) in modules.items()
         }
-    arguments = fx.map_arg((node.args, node.kwargs), lambda used: Use(used.name))
+    arguments = fx.map_arg((node.args, node.kwargs), _use_of)
     return node.name, node.op, target, arguments, meta
 
 

@@ -14,6 +14,12 @@ aten = torch.ops.aten
 
 # In training these update their running statistics, though their schemas don't say so.
 _BATCH_NORMS = (aten.native_batch_norm.default, aten.cudnn_batch_norm.default, aten.miopen_batch_norm.default)
+# In inference mode these arrive whole, and would hide one of those.
+_HIDDEN_BATCH_NORMS = (
+    aten.batch_norm.default,
+    aten._batch_norm_impl_index.default,
+    aten.instance_norm.default,
+)
 _NODE = "_torchtrace_node"
 
 
@@ -73,6 +79,9 @@ class AtenRecorder(TorchDispatchMode):
             return alias
         if func is aten.lift_fresh.default:  # each call needs a tensor of its own
             func = aten.lift_fresh_copy.default
+        if func in _HIDDEN_BATCH_NORMS:
+            with self:
+                return func._op_dk(torch._C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
         if func in _BATCH_NORMS and args[5] and args[3] is not None:
             return self._batch_norm(func, args)
         _refuse_unless_pure(func, args, kwargs, self.origin)
