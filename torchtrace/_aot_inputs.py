@@ -14,11 +14,26 @@ from torchtrace._fx_examples import with_history
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
 
+def _is_subclass(value: Any) -> bool:
+    cls = type(value)
+    return (
+        issubclass(cls, torch.Tensor)
+        and cls not in (torch.Tensor, torch.nn.Parameter)
+        and cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+    )
+
+
+@torch.enable_grad()
+def _as_plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.as_subclass(torch.Tensor)
+
+
 class Inputs:
     """Edits a graph's placeholders, and holds a fake example of each.
 
     - Each tensor has a storage of its own, which it starts.
     - A Python number becomes a tensor that the graph reads, so that its value can't be compiled in.
+    - A tensor subclass becomes a plain tensor: the tracer has already inlined its `__torch_function__`.
     - Each symbolic size becomes an input too: Inductor's cache checks its guards against those alone.
     """
 
@@ -29,25 +44,27 @@ class Inputs:
         self.examples: list[Any] = []
         self._graph = graph
         self._placeholders = list(graph.find_nodes(op="placeholder"))
-        self._numbers: list[tuple[int, Callable[[Any], torch.Tensor]]] = []
+        self._conversions: list[tuple[int, Callable[[Any], torch.Tensor]]] = []
         self._sizes: list[tuple[Callable[..., int], int, int]] = []
         for position, (node, real) in enumerate(zip(self._placeholders, reals, strict=True)):
             example = node.meta.get("example_value", real)
             if type(example) in _NUMBER_DTYPES:
                 example = self._box_number(position, example)
+            elif _is_subclass(real):
+                self._conversions.append((position, _as_plain))
             self._describe(node, self._fake(example) if isinstance(example, torch.Tensor) else example)
         self._lift_sizes()
 
     def adapt(self, compiled: Callable[..., Any]) -> Callable[..., Any]:
         """Makes what was compiled for the edited graph take the original's inputs."""
-        numbers, sizes = self._numbers, self._sizes
-        if not numbers and not sizes:
+        conversions, sizes = self._conversions, self._sizes
+        if not conversions and not sizes:
             return compiled
 
         def run_on_adapted(*inputs: Any) -> Any:
             adapted = list(inputs)
-            for position, box in numbers:
-                adapted[position] = box(inputs[position])
+            for position, convert in conversions:
+                adapted[position] = convert(inputs[position])
             for read, position, dim in sizes:
                 adapted.append(read(inputs[position], dim))
             return compiled(*adapted)
@@ -81,7 +98,7 @@ class Inputs:
         value.meta["example_value"] = number
         placeholder.replace_all_uses_with(value, lambda user: user is not value)
         box = functools.partial(torch.tensor, dtype=_NUMBER_DTYPES[type(number)], device="cpu")
-        self._numbers.append((position, box))
+        self._conversions.append((position, box))
         return box(number)
 
     def _lift_sizes(self) -> None:

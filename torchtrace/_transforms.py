@@ -44,6 +44,11 @@ def autograd_function(body: GraphModule, function: Any, args: Sequence[Any], fre
 
 def checkpoint(body: GraphModule, args: Tensors, free: Sequence[Any], /, **options: Any) -> Any:
     # A backend that traces this would not rewind the random state, and so recompute with other numbers.
+    # AOTAutograd takes a tag instead, and replays the numbers itself.
+    if torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None:
+        from torch._higher_order_ops.wrap import tag_activation_checkpoint
+
+        return tag_activation_checkpoint(body, *args, *free, use_reentrant=False)
     if torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing():
         return body.forward(*args, *free)
     return torch.utils.checkpoint.checkpoint(
