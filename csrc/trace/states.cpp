@@ -4,6 +4,7 @@
 #include <ranges>
 #include <unordered_set>
 
+#include "guards/explain.h"
 #include "python/introspection.h"
 #include "trace/protocols.h"
 
@@ -100,6 +101,12 @@ bool stores_item(const Effect& effect) {
          as<Constant>(effect.call.args.positional[1]) != nullptr;
 }
 
+bool is_interchangeable(Trace& trace, Value* left, Value* right) {
+  if (resolve(left) == resolve(right)) return true;
+  return as<Constant>(left) != nullptr && as<Constant>(right) != nullptr &&
+         is_same_constant(trace.pin(left), trace.pin(right));
+}
+
 // Whether the dict has the value for the key that it had after the `earlier` effects.
 bool is_restored(Trace& trace, Dict* dict, Value* key, std::span<const Effect> earlier) {
   Value* now = dict_get(trace, dict, key);
@@ -107,12 +114,20 @@ bool is_restored(Trace& trace, Dict* dict, Value* key, std::span<const Effect> e
     const Values& args = effect.call.args.positional;
     if (args.empty() || args[0] != dict) continue;
     if (!stores_item(effect)) return false;
-    if (is_same_constant(args[1]->real, key->real)) return resolve(args[2]) == resolve(now);
+    if (is_same_constant(trace.pin(args[1]), trace.pin(key))) return is_interchangeable(trace, args[2], now);
   }
-  if (!now->is_outside()) return false;
-  const Source& source = trace.guards[now->source].source;
-  return source.kind == Source::Kind::DictItem && source.base == dict->source && source.object != nullptr &&
-         is_same_constant(source.object, key->real);
+  // A tensor that is read again is a new value, so the first reading is known by its source.
+  const Source source = now->is_outside() ? trace.guards[now->source].source : Source();
+  if (source.kind == Source::Kind::DictItem && source.base == dict->source && source.object != nullptr &&
+      is_same_constant(source.object, key->real)) {
+    return true;
+  }
+  Value* original = trace.read({.kind = Source::Kind::DictItem, .base = dict->source, .object = key->real});
+  return original != nullptr && is_interchangeable(trace, original, now);
+}
+
+std::string describe(const Trace& trace, const Value* value) {
+  return value->is_outside() ? source_name(trace.guards, value->source) : "a " + type_name(value->type);
 }
 
 }  // namespace
@@ -137,18 +152,23 @@ void State::drop_undone_effects() const {
     trace_.effects.resize(effect_count_);
 }
 
-bool State::has_changed() const {
-  if (trace_.effects.size() != effect_count_ || trace_.recording.snapshots.size() != snapshot_count_ ||
-      trace_.overrides != overrides_) {
-    return true;
+std::optional<std::string> State::first_change() const {
+  if (trace_.effects.size() != effect_count_) {
+    const Recipe& call = trace_.effects[effect_count_].call;
+    const Values& args = call.args.positional;
+    const std::string subject = args.empty() ? "" : " on " + describe(trace_, args[0]);
+    const Ref name = optional_attribute(call.function, "__name__");
+    return (name ? str_of(name) : "a call") + subject;
   }
+  if (trace_.recording.snapshots.size() != snapshot_count_) return "a write to a tensor that was printed";
+  if (trace_.overrides != overrides_) return "a change of __torch_function__ modes";
   for (std::size_t index = 0; index < trace_.values().size(); ++index) {
     const Value* value = trace_.values()[index].get();
     const bool is_earlier = index < digests_.size();
     if ((is_earlier || value->is_outside()) && digest_of(value) != (is_earlier ? digests_[index] : 0))
-      return true;
+      return "a change to " + describe(trace_, value);
   }
-  return false;
+  return std::nullopt;
 }
 
 bool leads_to(const Value* value, const std::function<bool(const Value*)>& test) {

@@ -2,6 +2,8 @@
 #pragma once
 
 #include <functional>
+#include <optional>
+#include <string>
 
 #include "trace/trace.h"
 
@@ -13,8 +15,8 @@ class State {
   explicit State(Trace& trace);
   // Forgets the effects since, if all they did was to swap items of dicts and put them back.
   void drop_undone_effects() const;
-  // Making objects is no change, nor is changing those.
-  bool has_changed() const;
+  // Words for one thing that has changed, if any has. Making objects is no change, nor is changing those.
+  std::optional<std::string> first_change() const;
 
  private:
   Trace& trace_;

@@ -70,8 +70,9 @@ class Subgraph {
       unsupported("a transformed function that raises");
     }
     before.drop_undone_effects();
-    if (before.has_changed() || current_modes() != modes)
-      unsupported("a transformed function with side effects");
+    if (const auto change = before.first_change())
+      unsupported("a side effect in a transformed function (" + *change + ")");
+    if (current_modes() != modes) unsupported("a transformed function that leaves a mode changed");
     restore_modes(outer_modes);
     return result;
   }

@@ -52,13 +52,14 @@ def checkpoint(function: Function, /, *args: Any, use_reentrant: bool | None = N
         made = [
             at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor) and is_made_inside(leaf)
         ]
-        outputs = tuple(leaves[at] for at in made)
+        outputs = tuple(leaves[at] for at in made) or None  # A node can't stand for an empty tuple.
         return outputs, ([None if at in made else leaf for at, leaf in enumerate(leaves)], made, spec)
 
     tensors = [each for each in args if isinstance(each, torch.Tensor)]
     body, free, (leaves, made, spec) = subgraph(run, tensors, torch.is_grad_enabled(), False)
     evaluate(_import_for_checkpoint)
-    for at, output in zip(made, _transforms.checkpoint(body, tensors, free, **options), strict=True):
+    outputs = _transforms.checkpoint(body, tensors, free, **options)
+    for at, output in zip(made, outputs or (), strict=True):
         leaves[at] = output
     return pytree.tree_unflatten(leaves, spec)
 

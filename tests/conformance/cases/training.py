@@ -167,6 +167,25 @@ def checkpoint_with_side_effects(opt):
     return [y, before, len(seen)]
 
 
+@case("whole")
+def checkpoint_that_restores_state(opt):
+    """State that is set for a while is no side effect, and a function may compute nothing."""
+    settings = {"factor": 1, "is_inside": False}
+
+    def block(x):
+        before = settings["factor"]
+        settings.update(factor=3, is_inside=True)
+        try:
+            return x.sin() * settings["factor"]
+        finally:
+            settings.update(factor=before, is_inside=False)
+
+    def f(x):
+        return checkpoint(block, checkpoint(lambda t: t, x, use_reentrant=False), use_reentrant=False)
+
+    return [with_gradient(opt(f), 3), settings]
+
+
 @case("partial")
 def reentrant_checkpoint(opt):
     """It gives the parameters their gradients with the same dropout mask."""
