@@ -62,6 +62,9 @@ def _rehearse_backward(function: Any, ctx: Context, outputs: tuple[Any, ...]) ->
 def apply(function: Any, /, *given: Any, **kwargs: Any) -> Any:
     if kwargs or torch._C._are_functorch_transforms_active():
         unsupported("an autograd Function with keywords, or under torch.func")
+    # PyTorch reads these from the class that it applies, which will be the twin.
+    if any(getattr(function, name, False) for name in ("boxed_grads_call", "clear_saved_tensors_on_access")):
+        unsupported("an autograd Function with its own way of passing tensors to backward")
     has_setup = function.setup_context is not Function.setup_context
     args = _with_defaults(function.forward, given) if has_setup else given
     tensors = [each if isinstance(each, torch.Tensor) else None for each in args]

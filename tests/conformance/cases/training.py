@@ -108,6 +108,24 @@ def function_sees_what_the_trace_changed(opt):
     return [with_gradient(g, 2, 2) for _ in range(2)]
 
 
+@case("any")
+def function_with_boxed_gradients(opt):
+    """Its backward gets a list, on the versions of PyTorch that have the option."""
+
+    class Boxed(Function):
+        boxed_grads_call = True
+
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2
+
+        @staticmethod
+        def backward(ctx, gradients):
+            return gradients[0].expand(2, 2)
+
+    return with_gradient(opt(lambda x: Boxed.apply(x.sin())), 2, 2)
+
+
 @case("partial")
 def function_with_side_effects(opt):
     """Those of the forward and of the backward each happen once for each call."""
