@@ -144,6 +144,7 @@ class Boundary::Inspection {
 
   std::vector<bool> find_backward_passes() const {
     std::vector<bool> found;
+    found.reserve(region_.copies.size());
     for (const Copy& copy : region_.copies) {
       found.push_back(std::ranges::any_of(copy, [&](NodeId id) { return analysis_.gets_gradient[id]; }));
     }

@@ -89,8 +89,11 @@ class Inliner {
       if (node.kind == Node::Kind::GetAttr || node.kind == Node::Kind::CallModule) {
         node.target = make_str(path + "." + str_of(node.target));
       }
-      substitutes.push_back(node.kind == Node::Kind::Input ? *next_operand++
-                                                           : Argument::of_node(flat_.add(std::move(node))));
+      if (node.kind == Node::Kind::Input) {
+        substitutes.push_back(*next_operand++);
+      } else {
+        substitutes.push_back(Argument::of_node(flat_.add(std::move(node))));
+      }
     }
     return Argument::of_constant(none());
   }

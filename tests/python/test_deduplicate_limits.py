@@ -191,12 +191,16 @@ def draws_twice_alike(x, y):
         (starts_at_other_offsets, [(4, 3)]),
         (turns_grad_off, [(3, 2), (3, 2)]),
         (autocasts, [(3, 2)]),
-        (draws_twice_alike, [(3, 2)]),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
 def test_the_pure_part_is_shared(fn, expected, backend):
     assert check(fn, backend) == expected
+
+
+@pytest.mark.parametrize("backend", BACKENDS[:3])  # Inductor has random numbers of its own.
+def test_draws_stay_outside(backend):
+    assert check(draws_twice_alike, backend) == [(3, 2)]
 
 
 @pytest.mark.parametrize("backend", BACKENDS[:3])

@@ -32,7 +32,7 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
     rewriter = _Rewriter(gm, evidence)
     for number, (copies, inputs, outputs) in enumerate(regions, first_number):
         rewriter.share(f"subgraph_{number}", copies, inputs, outputs)
-    gm.recompile()
+    getattr(gm, "recompile_later", gm.recompile)()
     return gm
 
 
