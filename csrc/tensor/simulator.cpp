@@ -120,6 +120,13 @@ bool asks_about_metadata(const OperatorCall& call) {
   return name == "is_same_size" || name == "dense_dim" || name == "sparse_dim" || name == "_fused_sdp_choice";
 }
 
+// As c10d::allreduce_ and _c10d_functional::wait_tensor do.
+bool talks_to_other_processes(const OperatorCall& call) {
+  const std::string_view name = call.op.schema().name();
+  const std::string_view library = name.substr(0, name.find("::"));
+  return library.find("c10d") != std::string_view::npos || library == "_dtensor" || library == "symm_mem";
+}
+
 }  // namespace
 
 bool is_composite(const OperatorCall& call) {
@@ -178,6 +185,8 @@ Stack Simulator::compute(const OperatorCall& call) {
 
 // The kernel for the meta device is the fake implementation. It works as well on the real device's tensors.
 Stack Simulator::run_fake_implementation(const OperatorCall& call) {
+  // A graph may be run again, reordered or pruned, and on one rank alone.
+  if (talks_to_other_processes(call)) refuse(Refusal::Kind::Unsupported, call, "is a collective");
   if (!call.op.hasKernelForDispatchKey(DispatchKey::Meta)) {
     refuse(Refusal::Kind::Unsupported, call, "has no fake implementation");
   }
