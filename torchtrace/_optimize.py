@@ -14,6 +14,7 @@ from torchtrace._backends import Backend, lookup_backend
 from torchtrace._control import require_callable
 from torchtrace._module import OptimizedModule, call_anything
 from torchtrace._pipeline import Options, Pass
+from torchtrace._rules import is_dynamo_wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -59,7 +60,7 @@ def _optimize_callable(target: Callable[..., Any], options: Options) -> _C.Optim
     if isinstance(target, types.MethodType):
         function, prefix = target.__func__, (target.__self__,)
     owner = prefix[0] if prefix else target  # a bound method is made anew on each access
-    if not isinstance(function, types.FunctionType):
+    if not isinstance(function, types.FunctionType) or is_dynamo_wrapper(function.__code__):
         function, prefix = call_anything, (target,)
     shown = inspect.unwrap(target.func if isinstance(target, functools.partial) else target)
     shown = getattr(shown, "__func__", shown)

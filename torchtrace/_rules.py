@@ -97,6 +97,15 @@ _READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda
 _DISABLED_CODE = _control.disable(print).__code__
 
 
+def is_dynamo_wrapper(code: types.CodeType) -> bool:
+    """What runs under one is not ours to capture: Dynamo's compiler, compiled code, or disabled code."""
+    return (
+        code.co_name in ("compile_wrapper", "_fn")
+        and code.co_filename == _folder(torch.__file__, "_dynamo", "eval_frame.py")
+        and code.co_varnames[:2] == ("args", "kwargs")
+    )
+
+
 def _role_of_operation(name: str) -> Role:
     if name in _QUESTIONS:
         return Role.QUESTION
@@ -108,6 +117,8 @@ def _role_of_operation(name: str) -> Role:
 def _role_of_function(function: types.FunctionType) -> Role:
     module, name = function.__globals__.get("__name__"), function.__name__
     if function.__code__ is _DISABLED_CODE or function.__dict__.get("_torchdynamo_disable"):
+        return Role.DISABLED
+    if is_dynamo_wrapper(function.__code__):
         return Role.DISABLED
     if function is _control.graph_break or (module, name) == ("torch._dynamo.decorators", "graph_break"):
         return Role.BREAK

@@ -9,6 +9,7 @@
 #include "frame/diagnostics.h"
 #include "frame/interest.h"
 #include "python/frame_hook.h"
+#include "python/native_function.h"
 #include "python/parameters.h"
 #include "rewrite/resume.h"
 #include "tensor/function_modes.h"
@@ -38,6 +39,24 @@ class CaptureScope {
   CaptureScope(const CaptureScope&) = delete;
   CaptureScope& operator=(const CaptureScope&) = delete;
   ~CaptureScope() { end_capture(); }
+};
+
+// Under torch.compile, Dynamo would trace our rewritten code and the backend's, and fail on the stubs in it.
+class DynamoPause {
+ public:
+  DynamoPause() {
+    if (has_foreign_hook()) callback_ = call_python(switch_function(), none());
+  }
+  DynamoPause(const DynamoPause&) = delete;
+  DynamoPause& operator=(const DynamoPause&) = delete;
+  ~DynamoPause() {
+    if (callback_) Py_XDECREF(PyObject_CallOneArg(switch_function(), callback_));
+  }
+
+ private:
+  static PyObject* switch_function() { return global<"torch._C", "_dynamo.eval_frame.set_eval_frame">(); }
+
+  Ref callback_;
 };
 
 struct Hit {
@@ -150,6 +169,7 @@ void name_on_first_use(Session& session, PyObject* object) {
 // `arguments` are the function and its bound parameters. Null if the frame is to run in CPython.
 Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Arguments arguments) {
   const HookScope unhooked(nullptr);
+  const DynamoPause pause;
   Progress progress = run_site(session, entry_site, arguments);
   while (progress.resumes) {
     const Ref pending = std::move(progress.result);
@@ -173,7 +193,11 @@ std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
   }
   const std::shared_ptr<Session> session = current;
   const std::shared_ptr<Site> site = session->entry_site(function, function);
-  if (!is_interesting(*site, function, parameters)) return std::nullopt;
+  if (!is_interesting(*site, function, parameters)) {
+    if (site->interest != Site::Interest::NorInItsCallees) return std::nullopt;
+    const HookScope unhooked(nullptr);
+    return steal_or_throw(PyObject_Call(function, parameters[0], parameters[1]));
+  }
   std::vector<PyObject*> arguments = {function};
   arguments.insert(arguments.end(), parameters.begin(), parameters.end());
   Ref result = run_frame(session, *site, arguments);

@@ -43,7 +43,8 @@ class Search {
 Interest interest_in(PyObject* function) {
   const HookScope unhooked(nullptr);
   const Code& code = decode(PyFunction_GET_CODE(function));
-  if (owner_of(code) != Owner::User) return Interest::Never;
+  if (owner_of(code) != Owner::User)
+    return is_dynamo_wrapper(code) ? Interest::NorInItsCallees : Interest::Never;
   // It is called for one operation at a time, and would be compiled again for each.
   if (code.object->co_name == "__torch_function__"_py) return Interest::Never;
   const bool names_torch = std::ranges::any_of(code.instructions, [&](const Instruction& instruction) {

@@ -36,7 +36,7 @@ struct Subject {
 // A place from which code is traced: the start of a function, or the point after a break.
 struct Site {
   // How the hook treats the function's frames.
-  enum class Interest : std::uint8_t { Unknown, Never, IfGivenTensors, Always };
+  enum class Interest : std::uint8_t { Unknown, Never, NorInItsCallees, IfGivenTensors, Always };
 
   Start start;
   Subject subject;

@@ -164,6 +164,11 @@ Ref call_unhooked(PyObject* function, PyObject* const* args, std::size_t nargsf,
   return steal_or_throw(result);
 }
 
+bool has_foreign_hook() {
+  const _PyFrameEvalFunction current = _PyInterpreterState_GetEvalFrameFunc(PyInterpreterState_Get());
+  return (current == evaluate_frame ? predecessor : current) != _PyEval_EvalFrameDefault;
+}
+
 bool is_being_debugged() {
   const PyThreadState* thread = PyThreadState_Get();
   if (thread->c_tracefunc != nullptr && thread->c_traceobj != nullptr &&

@@ -33,6 +33,9 @@ FrameHandler set_frame_handler(FrameHandler handler);
 // Calls a Python function without offering its own frame to the handler; the frames it causes are offered.
 Ref call_unhooked(PyObject* function, PyObject* const* args, std::size_t nargsf, PyObject* kwnames);
 
+// Whether another extension has installed a hook, before or after ours.
+bool has_foreign_hook();
+
 // Whether a trace function written in Python, such as a debugger's, is set on this thread.
 bool is_being_debugged();
 

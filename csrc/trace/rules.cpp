@@ -18,4 +18,9 @@ Owner owner_of(const Code& code) {
       PyLong_AsLong(call_python(global<"torchtrace._rules", "owner_of">(), code.object->co_filename)));
 }
 
+bool is_dynamo_wrapper(const Code& code) {
+  return call_python(global<"torchtrace._rules", "is_dynamo_wrapper">(), as_object(code.object)).get() ==
+         Py_True;
+}
+
 }  // namespace torchtrace

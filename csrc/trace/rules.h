@@ -20,5 +20,7 @@ enum class Role : std::uint8_t {
 Role role_of(Trace& trace, PyObject* callable);
 
 Owner owner_of(const Code& code);
+// Whether it is what torch.compile or torch.compiler.disable wraps a function in. Takes (*args, **kwargs).
+bool is_dynamo_wrapper(const Code& code);
 
 }  // namespace torchtrace
