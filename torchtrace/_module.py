@@ -50,7 +50,17 @@ class OptimizedModule(nn.Module):
         return getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        setattr(self.__wrapped__, name, value)
+        if name == "__class__" and issubclass(value, OptimizedModule):  # as fully_shard mixes its methods in
+            object.__setattr__(self, name, value)
+        else:
+            setattr(self.__wrapped__, name, value)
+
+    # PyTorch keeps some of a module's state, such as whether it is sharded, in tables keyed by the module.
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == (other.__wrapped__ if isinstance(other, OptimizedModule) else other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
 
     def __delattr__(self, name: str) -> None:
         delattr(self.__wrapped__, name)
