@@ -4,7 +4,8 @@ AOTAutograd specialises on whatever it sees in the example inputs, and relies on
 is shown inputs with nothing to specialise on, and a call that they don't stand for runs the graph as it is.
 """
 
-import copy
+import gc
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,8 +13,9 @@ from torch import fx
 from torch._functorch import config as aot_config
 from torch._guards import TracingContext, tracing
 
-from torchtrace import _aot_inputs, _aot_limits, _aot_modes
+from torchtrace import _aot_cache, _aot_inputs, _aot_limits, _aot_modes
 from torchtrace._backends import Backend
+from torchtrace._fx import copy_graph
 from torchtrace._subgraphs import with_direct_calls
 
 _AS_IN_EAGER = {
@@ -21,26 +23,23 @@ _AS_IN_EAGER = {
     "donated_buffer": False,  # or retain_graph=True would be an error
 }
 
+requests = itertools.count()  # watched by _aot_foreign
+
 
 def compile_graph(compiler: Backend, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """What `compiler` makes of `gm`, right for every call that the stub's guards let through."""
+    next(requests)
     if _aot_limits.needs_eager_autograd(gm):
         return with_direct_calls(gm).forward
-    graph = _copy_graph(gm)  # compilers edit what they get
+    _aot_cache.redirect()
+    _aot_cache.redirect_headers()
+    graph = copy_graph(gm.graph)  # compilers edit what they get
     final_modes = _aot_modes.balance(graph)
     inputs = _aot_inputs.Inputs(graph, example_inputs, gm.meta.get("fake_mode"))
     module = fx.GraphModule(gm, graph)
     module.meta["stub"] = gm.meta.get("stub")
     with tracing(TracingContext(inputs.fake_mode)), aot_config.patch(_AS_IN_EAGER):
         compiled = compiler(module, inputs.examples)
+    gc.collect(1)  # compilers leave cycles of frames behind, and those of their callers hold the real inputs
     compiled = _aot_modes.followed_by(final_modes, inputs.adapt(compiled))
-    return _aot_limits.for_plain_memory(compiled, gm, example_inputs)
-
-
-def _copy_graph(gm: fx.GraphModule) -> fx.Graph:
-    graph = fx.Graph()
-    copies: dict[fx.Node, fx.Node] = {}
-    for node in gm.graph.nodes:
-        copies[node] = graph.node_copy(node, copies.__getitem__)
-    graph.set_codegen(copy.copy(gm.graph._codegen))
-    return graph
+    return _aot_limits.where_valid(compiled, gm, example_inputs)

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtrace import _C
 from torchtrace._subgraphs import with_direct_calls
 
 
@@ -13,31 +14,45 @@ def _name_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", node.target)) if node.op.startswith("call_") else ""
 
 
+def _may_require_grad(node: fx.Node) -> bool:
+    return bool(getattr(node.meta.get("tensor_meta"), "requires_grad", True))
+
+
 def needs_eager_autograd(gm: fx.GraphModule) -> bool:
-    """Whether the graph makes leaves or inference tensors, which one compiled autograd node can't."""
-    return any(
-        _name_of(node) in ("requires_grad_", "set_inference_mode") or node.kwargs.get("requires_grad")
-        for node in gm.graph.nodes
-    )
+    """Compiled, a graph is one autograd node, which makes no leaves or inference tensors."""
+    for node in gm.graph.nodes:
+        name = _name_of(node)
+        if name in ("requires_grad_", "set_inference_mode") or node.kwargs.get("requires_grad"):
+            return True
+        # Outside grad mode, oneDNN's kernel does not return the workspace that its backward needs.
+        if name == "lstm" and any(map(_may_require_grad, node.users)):
+            return True
+    return False
 
 
-def for_plain_memory(
+def where_valid(
     compiled: Callable[..., Any], gm: fx.GraphModule, example_inputs: Sequence[Any]
 ) -> Callable[..., Any]:
-    """Calls `compiled` where it can't matter how the inputs lie in memory, and `gm` otherwise."""
+    """Calls `gm` instead of `compiled` when an assumption fails. Checks only those that the graph needs."""
     tensors = [at for at, example in enumerate(example_inputs) if isinstance(example, torch.Tensor)]
-    written = gm.meta.get("written_inputs", tensors)
+    written = tuple(gm.meta.get("written_inputs", tensors))
     uses_offsets = any("as_strided" in _name_of(node) for node in gm.graph.nodes)
-    if not written and not uses_offsets:
+    outputs = gm.graph.output_node().all_input_nodes
+    has_history = any(example_inputs[position].requires_grad for position in tensors)
+    saves_tensors = has_history and any(map(_may_require_grad, outputs))
+    if not (written or uses_offsets or saves_tensors):
         return compiled
     uncompiled = with_direct_calls(gm)
+    saved_tensors_hooks = torch._C._autograd._top_saved_tensors_default_hooks
 
-    def run_if_plain(*inputs: Any) -> Any:
-        if uses_offsets and any(inputs[position].storage_offset() for position in tensors):
-            return uncompiled.forward(*inputs)
-        storages = [inputs[position].untyped_storage()._cdata for position in tensors]
-        if any(storages.count(inputs[position].untyped_storage()._cdata) > 1 for position in written):
+    def run_compiled_if_valid(*inputs: Any) -> Any:
+        if (
+            (written and _C.writes_to_shared_memory(inputs, written))
+            or (uses_offsets and any(inputs[position].storage_offset() for position in tensors))
+            # A checkpoint may recompute in eager, and expects the same tensors to be saved again.
+            or (saves_tensors and saved_tensors_hooks(True))
+        ):
             return uncompiled.forward(*inputs)
         return compiled(*inputs)
 
-    return run_if_plain
+    return run_compiled_if_valid

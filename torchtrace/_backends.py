@@ -31,10 +31,12 @@ def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[.
     """Has AOTAutograd trace the forward and backward ATen graphs, and runs them in Python."""
     _aot_cache.redirect()
     from torch._dynamo.backends import debugging
+    from torch._inductor import config
 
     from torchtrace import _aot
 
-    return _aot.compile_graph(debugging.aot_eager, gm, example_inputs)
+    with config.patch(fallback_random=True):  # or FX takes an unused draw for dead code
+        return _aot.compile_graph(debugging.aot_eager, gm, example_inputs)
 
 
 def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
@@ -44,7 +46,6 @@ def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..
 
     from torchtrace import _aot
 
-    _aot_cache.redirect_headers()
     compiler = functools.partial(compile_fx, config_patches=inductor_settings(gm))
     return _aot.compile_graph(cast(Backend, compiler), gm, example_inputs)
 

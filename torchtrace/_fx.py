@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import copy
 import keyword
 import linecache
 import types
@@ -115,6 +116,16 @@ def _forget_source(filename: str) -> None:
 def is_held_constant(path: str) -> bool:
     """Whether a `get_attr` node reads a constant that has no spelling in source code."""
     return path.startswith(_CONSTANT_PREFIX)
+
+
+def copy_graph(graph: fx.Graph) -> fx.Graph:
+    """A copy whose nodes can be edited. Unlike `deepcopy`, it leaves the values in their `meta` shared."""
+    twin = fx.Graph()
+    copies: dict[fx.Node, fx.Node] = {}
+    for node in graph.nodes:
+        copies[node] = twin.node_copy(node, copies.__getitem__)
+    twin.set_codegen(copy.copy(graph._codegen))
+    return twin
 
 
 class Builder:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import fx
 
-from torchtrace import _C, _backends, _dump, _outputs, _record, _taps, _verify
+from torchtrace import _C, _aot_foreign, _backends, _dump, _outputs, _record, _taps, _verify
 from torchtrace._errors import BackendError
 
 Pass = Callable[[fx.GraphModule], fx.GraphModule | None]
@@ -89,7 +89,7 @@ class Build:
     def apply_backend(self, example_inputs: list[Any]) -> Callable[..., Any]:
         backend = self.options.backend
         with self._checked(backend):
-            compiled = backend(self.gm, example_inputs)
+            compiled = _aot_foreign.call_backend(backend, self.gm, example_inputs)
         if not callable(compiled):
             raise BackendError(
                 f"{name_of(backend)} returned {compiled!r:.80} for {self._stub}, which is not callable"
