@@ -1,7 +1,8 @@
 """Runs measure.py for torchtrace and torch.compile in turn, each in a new process, and prints ratios.
 
-python compare.py capture MODELS              Dynamo's cost over ours: higher is better
-python compare.py run FUNCTIONS --threads 2   the native backend beside eager and Inductor
+python compare.py capture MODELS                  Dynamo's cost over ours: higher is better
+python compare.py run FUNCTIONS --threads 2       the native backend beside eager and Inductor
+python compare.py run MODELS --backend inductor   Inductor through torchtrace and through torch.compile
 python compare.py capture MODELS --require first_call=20 overhead=5
 """
 
@@ -38,7 +39,8 @@ def ratios(name: str, options: argparse.Namespace) -> Figures:
             "with_import": (peer["import"] + peer["first_call"]) / (ours["import"] + ours["first_call"]),
             "overhead": peer["overhead"] / ours["overhead"],
         }
-    ours, peer = measure("torchtrace:native", name, options), measure("dynamo:inductor", name, options)
+    ours = measure(f"torchtrace:{options.backend}", name, options)
+    peer = measure("dynamo:inductor", name, options)
     return {
         "over_eager": ours["speedup"],
         "over_inductor": ours["speedup"] / peer["speedup"],
@@ -55,6 +57,7 @@ def main() -> int:
     parser.add_argument("what", choices=["capture", "run"])
     parser.add_argument("group", choices=["FUNCTIONS", "MODELS", "WORKLOADS"])
     parser.add_argument("--workloads", type=Path, default=HERE / "models.py")
+    parser.add_argument("--backend", default="native", help="torchtrace's, for run")
     parser.add_argument("--threads", type=int, default=1)
     parser.add_argument("--require", nargs="*", default=[], metavar="FIGURE=MINIMUM")
     options = parser.parse_args()
