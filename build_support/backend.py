@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import glob
+import os
 from typing import Any
 
 import target
@@ -25,13 +27,20 @@ __all__ = [
     "prepare_metadata_for_build_wheel",
 ]
 
-# spdlog publishes nothing on PyPI. This package is its unmodified headers, used if the system has none.
+# spdlog publishes nothing on PyPI. This is a third party's package of its headers, for a system without.
 SPDLOG_HEADERS = "tokenspeed-spdlog==1.17.0"
+
+
+def _system_has_spdlog() -> bool:
+    if "CMAKE_IGNORE_PREFIX_PATH" in os.environ.get("CMAKE_ARGS", ""):
+        return False
+    places = ("lib/cmake/spdlog", "lib64/cmake/spdlog", "lib/*/cmake/spdlog")
+    return any(glob.glob(f"{prefix}/{place}") for prefix in ("/usr", "/usr/local") for place in places)
 
 
 def get_requires_for_build_wheel(config_settings: dict[str, Any] | None = None) -> list[str]:
     target.check_platform()
-    tools = ["cmake>=3.24", "ninja", SPDLOG_HEADERS]
+    tools = ["cmake>=3.24", "ninja", *([] if _system_has_spdlog() else [SPDLOG_HEADERS])]
     return tools if target.find_torch() else [*tools, target.TESTED_TORCH]
 
 

@@ -70,9 +70,9 @@ class Compilation {
     try {
       capture();
     } catch (const PythonError& error) {
-      if (!error.matches(PyExc_Exception) || error.matches(PyExc_RecursionError) ||
-          error.matches(PyExc_MemoryError))
-        throw;
+      if (error.matches(PyExc_RecursionError))
+        return;  // the frame itself may need less depth than tracing it
+      if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
       return fail(error.what());
     } catch (const std::logic_error& error) {
       return fail(error.what());

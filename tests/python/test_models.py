@@ -1,0 +1,83 @@
+"""Real architectures are captured whole, and match eager in outputs and gradients."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import models
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+
+import torchtrace
+
+pytestmark = pytest.mark.transformers
+
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
+MLP = {"intermediate_size": 64, **TINY}
+GROUPED = {"num_key_value_heads": 2, "head_dim": 8, **MLP}
+TWO_STACKS = {"d_model": 32, "encoder_layers": 2, "decoder_layers": 2, "pad_token_id": 1}
+TWO_STACKS |= {
+    f"{side}_{part}": size
+    for side in ("encoder", "decoder")
+    for part, size in [("attention_heads", 4), ("ffn_dim", 64)]
+}
+MASKED, SEQ2SEQ = "AutoModelForMaskedLM", "AutoModelForSeq2SeqLM"
+
+OTHERS = {
+    "roberta": lambda: models.text_model("roberta", MASKED, **MLP),
+    "albert": lambda: models.text_model("albert", MASKED, **MLP),
+    "deberta-v2": lambda: models.text_model("deberta-v2", MASKED, **MLP),
+    "distilbert": lambda: models.text_model("distilbert", MASKED, hidden_dim=64, **TINY),
+    "bart": lambda: models.text_model("bart", SEQ2SEQ, **TWO_STACKS),
+    "pegasus": lambda: models.text_model("pegasus", SEQ2SEQ, **TWO_STACKS),
+    "opt": lambda: models.text_model("opt", models.CAUSAL, ffn_dim=64, word_embed_proj_dim=32, **TINY),
+    "gpt_neox": lambda: models.text_model("gpt_neox", models.CAUSAL, **MLP),
+    "bloom": lambda: models.text_model("bloom", models.CAUSAL, **TINY),
+    "mixtral": lambda: models.text_model("mixtral", models.CAUSAL, num_local_experts=4, **GROUPED),
+    "gemma2": lambda: models.text_model("gemma2", models.CAUSAL, **GROUPED),
+    "qwen3": lambda: models.text_model("qwen3", models.CAUSAL, **GROUPED),
+    "swin": lambda: models.image_model(
+        "swin", image_size=64, embed_dim=16, depths=[2, 2], num_heads=[2, 4], window_size=4
+    ),
+    "dinov2": lambda: models.image_model("dinov2", image_size=64, patch_size=16, **TINY),
+    "regnet": lambda: models.image_model("regnet", hidden_sizes=[16, 32], depths=[1, 2], groups_width=8),
+}
+
+
+def results_and_gradients(run, model, kwargs):
+    results = [leaf for leaf in tree_leaves(run(**kwargs)) if isinstance(leaf, torch.Tensor)]
+    loss = sum(result.square().mean() for result in results if result.requires_grad)
+    return results, torch.autograd.grad(
+        loss, [p for p in model.parameters() if p.requires_grad], allow_unused=True
+    )
+
+
+@pytest.mark.parametrize("name", [*models.MODELS, *OTHERS])
+def test_one_graph_with_eagers_outputs_and_gradients(name):
+    model, _, kwargs = {**models.MODELS, **OTHERS}[name]()
+    optimized = torchtrace.optimize("native", nopython=True)(model)
+    got = [results_and_gradients(optimized, model, kwargs) for _ in range(2)]
+    torch.testing.assert_close(got, [results_and_gradients(model, model, kwargs)] * 2)
+    assert [stub.calls for stub in torchtrace.stubs(optimized)] == [2]
+
+
+def test_generation_needs_four_graphs_for_any_prompt():
+    model, _, _ = models.text_model("llama", models.CAUSAL, **GROUPED)
+    prompts = [torch.randint(3, 1000, (1, length)) for length in (5, 9, 3, 14)]
+
+    def generate():
+        return [model.generate(ids, max_new_tokens=6, min_new_tokens=6, do_sample=False) for ids in prompts]
+
+    expected = generate()
+    model.forward = torchtrace.optimize("native", nopython=True)(model.forward)
+    torch.testing.assert_close(generate(), expected)
+    assert len(torchtrace.stubs()) <= 4
+    assert sum(stub.calls for stub in torchtrace.stubs()) == 24
+
+
+@pytest.mark.slow
+def test_pretrained_example():
+    example = Path(__file__).parents[2] / "examples" / "distilgpt2.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
+    assert "logits match" in done.stdout and "__compiled_fn_1" in done.stdout
