@@ -22,6 +22,10 @@ if TYPE_CHECKING:
 _SUFFIXES = (".svg", ".png", ".dot", ".graphml")
 _FILLS = {"forward": "#d6e6f7", "backward": "#fbdfc3"}
 _LINES = {"forward": "#2f6399", "backward": "#b5601a"}
+# Beyond this many nodes, Graphviz takes minutes to place labels and to route long edges around boxes.
+_DETAILED_NODES = 150
+_QUICK_LAYOUT = "graph [splines=line, nslimit=1, nslimit1=5, mclimit=0.2];"
+_TAG = 'shape=plain, style=""'
 _NO_GRAPHVIZ = (
     "a picture needs Graphviz, and its `dot` is not on the PATH. Install it with `apt-get install graphviz`, "
     "`brew install graphviz` or `conda install graphviz`, or write a .dot or .graphml file instead."
@@ -107,9 +111,12 @@ def _dot_lines(graph: networkx.MultiDiGraph) -> Iterator[str]:
     yield 'graph [fontname="Helvetica", fontsize=11, labeljust=l, ranksep=0.25, nodesep=0.3, newrank=true];'
     yield 'node [fontname="Helvetica", fontsize=11, shape=box, style="filled,rounded", height=0.3];'
     yield 'edge [fontname="Helvetica", fontsize=9, arrowsize=0.6];'
+    is_detailed = len(graph) - len(picks) <= _DETAILED_NODES
+    if not is_detailed:
+        yield _QUICK_LAYOUT
     for phase, box in phases.items():
         yield from _box_lines(box, phase, phase)
-    for source, name, data in graph.edges(data=True):
+    for place, (source, name, data) in enumerate(graph.edges(data=True)):
         if name not in picks:
             label = "" if data["shape"] is None else f" {data['dtype']}{list(data['shape'])}"
             while source in picks:
@@ -118,7 +125,16 @@ def _dot_lines(graph: networkx.MultiDiGraph) -> Iterator[str]:
             phase = graph.nodes[source]["phase"]
             is_saved = (phase, graph.nodes[name]["phase"]) == ("forward", "backward")
             style = f'color="{_LINES[phase]}", style={"dashed" if is_saved else "solid"}'
-            yield f"{ids[source]} -> {ids[name]} [label={_quoted(label)}, {style}];"
+            caption = "label" if is_detailed else "tooltip"
+            tail, head = ids[source], ids[name]
+            # In a large graph these edges span most of the picture, so they end at a tag instead.
+            if not is_detailed and is_saved:
+                tail = f"tag{place}"
+                yield f"{tail} [label={_quoted(source)}, {_TAG}];"
+            elif not is_detailed and graph.nodes[name]["op"] == "output":
+                head = f"tag{place}"
+                yield f'{head} [label="output {data["position"]}", {_TAG}];'
+            yield f"{tail} -> {head} [{caption}={_quoted(label)}, {style}];"
     yield "}\n"
 
 

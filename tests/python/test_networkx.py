@@ -109,6 +109,14 @@ def test_pictures_show_names_as_text(tmp_path):
     assert (tmp_path / "joint.png").read_bytes().startswith(b"\x89PNG")
 
 
+@needs_graphviz
+def test_a_large_graph_has_tags_for_its_long_edges(tmp_path):
+    model = nn.Sequential(*(nn.Linear(3, 3) for _ in range(20)))
+    torchtrace.draw(torchtrace.joint_graph(model, (X,)), tmp_path / "joint.svg")
+    texts = {element.text for element in ElementTree.parse(tmp_path / "joint.svg").findall(".//{*}text")}
+    assert {"addmm_18", "output 40"} <= texts
+
+
 def test_without_graphviz_the_error_says_how_to_get_it(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     gm = odd_graph()
