@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "graph/fx.h"
+#include "python/native_function.h"
 #include "tensor/function_modes.h"
 
 namespace torchtrace {
@@ -26,7 +27,7 @@ class Checkpoint {
     if (is_random) random_.emplace();
     for (const int position : written) {
       PyObject* tensor = inputs[position];
-      if (copies_.size() < saved_count) {
+      if (copies_.size() < saved_count || shares_memory_with_a_copied_one(tensor)) {
         copies_.emplace_back(tensor, copy_of(tensor));
       } else {
         versions_.emplace_back(tensor, version_of(tensor));
@@ -46,6 +47,13 @@ class Checkpoint {
   }
 
  private:
+  // Its version then moves with the other's, and can't tell whether it was written itself.
+  bool shares_memory_with_a_copied_one(PyObject* tensor) const {
+    return std::ranges::any_of(copies_, [&](const auto& entry) {
+      return call_python(global<"torch._C", "_is_alias_of">(), entry.first, tensor).get() == Py_True;
+    });
+  }
+
   std::optional<RandomState> random_;
   std::vector<std::pair<PyObject*, Ref>> copies_;
   std::vector<std::pair<PyObject*, Ref>> versions_;
