@@ -5,7 +5,6 @@ import functools
 import os
 import sys
 import types
-import warnings
 from typing import Any
 
 import torch
@@ -170,5 +169,8 @@ def role_of(callee: Any) -> int:
     return Role.ORDINARY
 
 
-def warning_can_raise() -> bool:
-    return any(action == "error" for action, *_ in warnings.filters)
+def makes_type_hints(generic: Any) -> bool:
+    """Whether subscripting it only describes a type."""
+    home = generic if isinstance(generic, type) else type(generic)
+    is_class_or_special = home is generic or home.__module__ == "typing"
+    return is_class_or_special and home.__module__ in ("builtins", "collections", "collections.abc", "typing")

@@ -185,10 +185,11 @@ class Compilation {
 
   void plan_resumption() {
     // Once the program holds a frame object, that frame has to be the one that goes on.
-    exit_.runs_instruction = break_->cause.reason != Reason::InspectsFrame;
-    const Successors successors = exit_.runs_instruction
-                                      ? successors_of(exit_.frames)
-                                      : Successors{Start{.frames = exit_.frames, .is_left_to_python = true}};
+    const bool is_inspected = break_->cause.reason == Reason::InspectsFrame;
+    exit_.runs_instruction = !is_inspected && break_->cause.reason != Reason::Lifetime;
+    const Successors successors =
+        exit_.runs_instruction ? successors_of(exit_.frames)
+                               : Successors{Start{.frames = exit_.frames, .is_left_to_python = is_inspected}};
     for (const Way way : {kFallsThrough, kJumps, kRaises}) {
       if (!successors[way]) continue;
       const std::shared_ptr<Site> next = session_.resume_site(*successors[way], site_);

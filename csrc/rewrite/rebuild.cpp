@@ -8,7 +8,8 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "rewrite/runtime.h"
-#include "trace/protocols.h"
+#include "trace/keys.h"
+#include "trace/rules.h"
 
 namespace torchtrace {
 namespace {
@@ -28,6 +29,23 @@ const Recipe* recipe_of(const Value* value) {
 }
 
 bool is_new_iterator(const Value* value) { return value->kind == Kind::Iterator && !value->is_outside(); }
+
+// Such as the closure that models an operator.itemgetter.
+bool is_stand_in(const Value* value) {
+  return value->type == &PyFunction_Type &&
+         owner_of(decode(PyFunction_GET_CODE(value->real.get()))) == Owner::StandIn;
+}
+
+// A set's order depends on its history, of which adding its items one by one may not be the equal.
+bool keeps_order_when_refilled(PyObject* keys) {
+  const Ref items = steal_or_throw(PySequence_Tuple(keys));
+  const auto is_ordered_by_address = [](PyObject* item) {
+    return item != Py_None && Py_TYPE(item)->tp_hash == PyBaseObject_Type.tp_hash;
+  };
+  if (has_proxy(keys) || std::ranges::any_of(tuple_items(items), is_ordered_by_address)) return true;
+  const Ref again = steal_or_throw(PySequence_Tuple(steal_or_throw(PySet_New(items))));
+  return std::ranges::equal(tuple_items(items), tuple_items(again));
+}
 
 template <typename Id>
 int position_in(std::vector<Id>& ids, std::unordered_map<Id, int>& positions, Id id) {
@@ -139,11 +157,9 @@ void Rebuilder::create(Value* value) {
                           : Values{method->function, method->self}}});
       break;
     }
-    case Kind::Set:
-      if (value->type != &PySet_Type && value->type != &PyFrozenSet_Type) cannot_rebuild(value);
-      call({Ref::create(value->type), {{trace_.tuple(items_of(trace_, static_cast<Set*>(value)))}}});
-      break;
+    case Kind::Set: create_set(static_cast<Set*>(value)); break;
     default:
+      if (is_stand_in(value)) cannot_rebuild(value);
       if (value->type == &PyList_Type || value->type == &PyDict_Type) {
         writer_.emit(value->kind == Kind::List ? Op::BuildList : Op::BuildDict, 0);
       } else if (recipe != nullptr) {
@@ -166,7 +182,20 @@ void Rebuilder::create_tuple(Tuple* tuple) {
   if (!is_exact) writer_.emit(Op::Call, recipe != nullptr ? 2 : 1);
 }
 
+void Rebuilder::create_set(Set* set) {
+  // Where a break is not allowed, an order that Python doesn't promise is not worth an error.
+  if (trace_.settings.may_break && !keeps_order_when_refilled(set->keys)) cannot_rebuild(set);
+  if (set->type == &PySet_Type) return call({Ref::create(set->type)});
+  if (set->type != &PyFrozenSet_Type || has_proxy(set->keys)) cannot_rebuild(set);
+  call({Ref::create(set->type), {{trace_.tuple(items_of(trace_, set))}}});
+}
+
 void Rebuilder::create_iterator(Iterator* iterator) {
+  // Only the real iterator would notice what happens to its set or deque, or wait at the end of a list that
+  // shrank.
+  const bool is_past_end = iterator->container->kind == Kind::List &&
+                           iterator->position > std::ssize(static_cast<List*>(iterator->container)->items);
+  if (!iterator->is_exhausted && (iterator->original != nullptr || is_past_end)) cannot_rebuild(iterator);
   Value* iterable = iterator->is_exhausted ? trace_.tuple({}) : iterator->container;
   begin_call(runtime::advanced());
   if (const Dict* dict = iterable->kind == Kind::Dict ? static_cast<Dict*>(iterable) : nullptr) {
@@ -192,7 +221,7 @@ void Rebuilder::fill_dict(Value* owner, Dict* dict, PyObject* filler) {
 }
 
 void Rebuilder::fill(Value* value) {
-  if (value->kind == Kind::Dict) fill_dict(value, static_cast<Dict*>(value), runtime::fill_dict());
+  if (value->kind == Kind::Dict || value->type == &PySet_Type) unkeyed_.push_back(value);
   if (value->kind == Kind::List && !static_cast<List*>(value)->items.empty()) {
     call({Ref::create(runtime::assign_items()), Args{static_cast<List*>(value)->items}.with_first(value)});
     writer_.emit(Op::PopTop);
@@ -208,9 +237,34 @@ void Rebuilder::fill(Value* value) {
   }
 }
 
-void Rebuilder::fill_pending() {
+void Rebuilder::fill_objects() {
   while (!unfilled_.empty()) {
     for (Value* value : std::exchange(unfilled_, {})) fill(value);
+  }
+}
+
+// A key's __hash__ may read its attributes, so keys are filled before their dict or set is.
+void Rebuilder::fill_keyed(Value* container) {
+  Values keys;
+  if (container->kind == Kind::Set) keys = items_of(trace_, static_cast<Set*>(container));
+  if (container->kind == Kind::Dict)
+    std::ranges::transform(entries_of(trace_, static_cast<Dict*>(container)), std::back_inserter(keys),
+                           &Dict::Entry::key);
+  for (Value* key : keys) {
+    if (key->is_outside() || key->kind == Kind::Constant) continue;
+    load(key);
+    writer_.emit(Op::PopTop);
+  }
+  fill_objects();
+  if (container->kind == Kind::Dict)
+    return fill_dict(container, static_cast<Dict*>(container), runtime::fill_dict());
+  call({Ref::create(find_in_mro(&PySet_Type, "update"_py)), {{container, trace_.tuple(std::move(keys))}}});
+  writer_.emit(Op::PopTop);
+}
+
+void Rebuilder::fill_pending() {
+  for (fill_objects(); !unkeyed_.empty(); fill_objects()) {
+    for (Value* container : std::exchange(unkeyed_, {})) fill_keyed(container);
   }
 }
 

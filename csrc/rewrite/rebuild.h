@@ -38,9 +38,12 @@ class Rebuilder {
   void load_indexed(int local, int index);
   void create(Value* value);
   void create_tuple(Tuple* tuple);
+  void create_set(Set* set);
   void create_iterator(Iterator* iterator);
   void fill(Value* value);
   void fill_dict(Value* owner, Dict* dict, PyObject* filler);
+  void fill_keyed(Value* container);
+  void fill_objects();
   void fill_pending();
   void prepare(Value* value);
   void begin_call(PyObject* function);
@@ -60,6 +63,7 @@ class Rebuilder {
   std::unordered_map<const Value*, int> locals_;
   std::unordered_map<const Value*, Value*> dict_owners_;
   Values unfilled_;
+  Values unkeyed_;  // dicts and sets that lack only their entries
 };
 
 }  // namespace torchtrace

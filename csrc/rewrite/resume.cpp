@@ -113,6 +113,7 @@ class StepWriter {
     writer_.emit(Op::StoreLocal, callees);
     pack(shape_);
     writer_.emit(Op::LoadLocal, callees);
+    writer_.emit(Op::DeleteLocal, callees);
     writer_.emit(Op::Binary, static_cast<int>(BinaryOperator::Add));
     if (stubs_ == nullptr) {
       writer_.emit(Op::LoadLocal, way);
@@ -143,6 +144,10 @@ class StepWriter {
       if (shape.stack[slot] == Slot::Value) writer_.emit(Op::LoadLocal, spills_[slot]);
     }
     writer_.emit(Op::BuildTuple, shape.value_count());
+    // An exception's traceback holds this frame, which must not hold the exception in turn.
+    for (std::size_t slot = 0; slot < shape.stack.size(); ++slot) {
+      if (shape.stack[slot] == Slot::Value) writer_.emit(Op::DeleteLocal, spills_[slot]);
+    }
   }
 
   void leave(const FrameShape& shape, Way way) {

@@ -17,6 +17,8 @@ bool is_data_descriptor(Trace& trace, Value* descriptor) {
 }
 
 [[noreturn]] void raise_missing(Trace& trace, Value* owner, PyObject* name) {
+  if (const Method* method = as<Method>(owner); method != nullptr && method->type == &PyMethod_Type)
+    owner = method->function;
   std::string subject = "'" + type_name(owner) + "' object";
   if (PyTypeObject* type = as_class(owner)) subject = "type object '" + type_name(type) + "'";
   if (type_of(owner) == &PyModule_Type)
@@ -80,6 +82,21 @@ Value* method_lookup(Trace& trace, Value* owner, PyObject* name) {
   return find_attr(trace, method->function, name);
 }
 
+// A threading.local keeps its attributes in a dict of the running thread's.
+void use_dict_of_thread(Trace& trace, Value* local) {
+  Dict*& dict = resolve(local)->attributes().dict;
+  if (dict != nullptr) return;
+  Value* found = trace.read_call(global<"_thread", "_local.__getattribute__">(),
+                                 {resolve(local), trace.known("__dict__"_py)});
+  if (found == nullptr) unsupported("a threading.local whose __init__ raises");
+  dict = require<Dict>(found);
+}
+
+Value* thread_local_lookup(Trace& trace, Value* owner, PyObject* name) {
+  use_dict_of_thread(trace, owner);
+  return name == "__dict__"_py ? instance_dict(trace, owner) : object_lookup(trace, owner, name);
+}
+
 Value* constant_lookup(Trace& trace, Value* owner, PyObject* name) {
   return fold(trace, global<"builtins", "getattr">(), {{owner, trace.known(name)}});
 }
@@ -94,6 +111,7 @@ Lookup native_lookup(Value* owner, Value* getattribute) {
   if (is(PyType_Type) && as_class(owner) != nullptr) return class_lookup;
   if (is(PyModule_Type)) return module_lookup;
   if (is(PySuper_Type)) return super_lookup;
+  if (is(*global_type<"_thread", "_local">())) return thread_local_lookup;
   return as<Constant>(owner) != nullptr ? constant_lookup : nullptr;
 }
 
@@ -129,6 +147,8 @@ void object_assign(Trace& trace, Value* owner, PyObject* name, Value* value) {
   }
   Dict* dict = instance_dict(trace, owner);
   Value* key = trace.known(name);
+  if (dict == nullptr && inherited != nullptr)
+    unsupported("changing the read-only attribute " + str_of(name));
   if (dict == nullptr || (value == nullptr && dict_get(trace, dict, key) == nullptr))
     raise_missing(trace, owner, name);
   if (as_class(owner) == nullptr) {
@@ -156,6 +176,11 @@ Value* trace_assign(const Invocation& call) {
   if (type != nullptr && (type->tp_flags & Py_TPFLAGS_IMMUTABLETYPE) != 0) return nullptr;
   object_assign(call.trace, call[0], name_from(call.trace, call[1]), call.optional(2));
   return call.trace.none();
+}
+
+Value* trace_thread_local_assign(const Invocation& call) {
+  use_dict_of_thread(call.trace, call[0]);
+  return name_from(call.trace, call[1]) != "__dict__"_py ? trace_assign(call) : nullptr;
 }
 
 Value* trace_getattr(const Invocation& call) {
@@ -231,6 +256,8 @@ const BuiltinTable table = {
     {"types", "ModuleType.__getattribute__", trace_getattribute, 2, 2},
     {"builtins", "object.__setattr__ type.__setattr__", trace_assign, 3, 3},
     {"builtins", "object.__delattr__ type.__delattr__", trace_assign, 2, 2},
+    {"_thread", "_local.__setattr__", trace_thread_local_assign, 3, 3},
+    {"_thread", "_local.__delattr__", trace_thread_local_assign, 2, 2},
     {"types", "FunctionType.__get__ MethodDescriptorType.__get__ WrapperDescriptorType.__get__",
      trace_function_get, 2, 3},
     {"functools", "_lru_cache_wrapper.__get__", trace_function_get, 2, 3},
@@ -301,7 +328,8 @@ Value* make_method(Trace& trace, Value* function, Value* self) {
 }
 
 PyObject* name_from(Trace& trace, Value* string) {
-  if (type_of(string) != &PyUnicode_Type) unsupported("a " + type_name(string) + " as a name");
+  if (type_of(string) != &PyUnicode_Type || as<Constant>(string) == nullptr)
+    unsupported("a " + type_name(string) + " as a name");
   PyObject* name = Py_NewRef(trace.pin(string));
   PyUnicode_InternInPlace(&name);
   return trace.keep(Ref::steal(name));

@@ -33,6 +33,8 @@ constexpr Wording kWordings[] = {
     {Reason::InspectsFrame, "the program inspects its frames", "Pass the values that it needs as arguments."},
     {Reason::CannotRebuild, "an object made here has to outlive the graph",
      "Use it up before the next break or return, for instance with list()."},
+    {Reason::Lifetime, "an object with a finalizer or a weak reference is let go",
+     "Keep it until the optimized code returns."},
     {Reason::Unsupported, "Python that can't be traced",
      "Rewrite the line, or move it out of the optimized code."},
     {Reason::Watched, "each step is being watched",

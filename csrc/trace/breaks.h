@@ -22,6 +22,7 @@ enum class Reason : std::uint8_t {
   OutsideIterator,
   InspectsFrame,
   CannotRebuild,
+  Lifetime,
   Unsupported,
   Watched,
   Limit,

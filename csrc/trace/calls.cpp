@@ -1,10 +1,12 @@
 // Calls: what each kind of callable does, and the binding of arguments for inlined functions.
 #include <algorithm>
+#include <stdexcept>
 
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "python/parameters.h"
 #include "trace/builtins/builtin.h"
+#include "trace/deferred.h"
 #include "trace/interpreter.h"
 #include "trace/names.h"
 #include "trace/rules.h"
@@ -38,23 +40,41 @@ Value* default_for(Trace& trace, Value* function, const Code& code, int paramete
   return defaults->items[defaults->items.size() - from_end];
 }
 
+// CPython words the error itself, for a twin of the function that is given as many Nones.
+[[noreturn]] void raise_mismatch(Trace& trace, const Frame& frame, Value* function, const Args& args) {
+  const auto nones = [](std::size_t count) { return torchtrace::make_tuple(std::vector(count, none())); };
+  const auto nones_named = [](const auto& keywords) {
+    Ref dict = steal_or_throw(PyDict_New());
+    for (const auto& keyword : keywords) check(PyDict_SetItem(dict, keyword.first, Py_None));
+    return dict;
+  };
+  if (frame.owner == Owner::StandIn) unsupported("these arguments of a built-in function");
+  const Ref twin = steal_or_throw(
+      PyFunction_NewWithQualName(as_object(frame.code->object), frame.globals,
+                                 name_from(trace, get_field(trace, function, "__qualname__"_py))));
+  if (Tuple* defaults = as<Tuple>(get_field(trace, function, "__defaults__"_py)))
+    check(PyFunction_SetDefaults(twin, nones(items_of(trace, defaults).size())));
+  if (Dict* defaults = as<Dict>(get_field(trace, function, "__kwdefaults__"_py)))
+    check(PyFunction_SetKwDefaults(twin, nones_named(keywords_from(trace, defaults))));
+  if (Ref::steal(PyObject_Call(twin, nones(args.positional.size()), nones_named(args.keywords))))
+    throw std::logic_error("CPython binds arguments that the tracer could not");
+  raise(trace, PythonError());
+}
+
 void bind_arguments(Trace& trace, Frame& frame, Value* function, const Args& args) {
   const Code& code = *frame.code;
   const int given = static_cast<int>(args.positional.size());
-  const auto mismatch = [&] {
-    unsupported("arguments that don't fit " + str_of(code.object->co_qualname) + "()");
-  };
   std::vector<PyObject*> names;
   for (const auto& keyword : args.keywords) names.push_back(keyword.first);
   const auto match = match_parameters(code.object, code.local_names, given, names);
-  if (!match) mismatch();
+  if (!match) raise_mismatch(trace, frame, function, args);
 
   int parameter = 0;
   for (const int argument : match->named) {
     Value*& local = frame.locals[parameter];
     if (argument == ParameterMatch::kNotGiven) {
       local = default_for(trace, function, code, parameter);
-      if (local == nullptr) mismatch();
+      if (local == nullptr) raise_mismatch(trace, frame, function, args);
     } else {
       local = argument < given ? args.positional[argument] : args.keywords[argument - given].second;
     }
@@ -113,15 +133,45 @@ bool is_foreign_to_constants(Value* operand) {
          (type->tp_as_buffer == nullptr || type->tp_as_buffer->bf_getbuffer == nullptr);
 }
 
+// "ab" * n, where n has only an __index__.
+bool is_repetition(Trace& trace, PyObject* descriptor, Value* operand) {
+  PyObject* name = PyDescr_NAME(descriptor);
+  return (name == "__mul__"_py || name == "__rmul__"_py) &&
+         PyDescr_TYPE(descriptor)->tp_as_sequence != nullptr &&
+         type_attribute(trace, type_of(operand), "__index__"_py) != nullptr;
+}
+
+// A method of str, of whose arguments some are not constants.
+Value* call_text_method(Trace& trace, PyObject* descriptor, const Args& args) {
+  PyObject* name = PyDescr_NAME(descriptor);
+  const bool is_template =
+      (name == "format"_py || name == "__mod__"_py) && as<Constant>(args.positional[0]) != nullptr;
+  if (is_template) trace.pin(args.positional[0]);
+  if (is_template || name == "__add__"_py || name == "join"_py) {
+    if (Value* text = pending_text(trace, descriptor, args)) return text;
+  }
+  if (std::ranges::any_of(args.positional, is_pending_text))
+    graph_break(Reason::TensorData, "text that shows a tensor is looked into");
+  if (!is_template) return nullptr;
+  return call(trace,
+              trace.known(name == "format"_py ? global<"torchtrace._standins.text", "format_fields">()
+                                              : global<"torchtrace._standins.text", "interpolate">()),
+              args);
+}
+
 Value* call_method_of_constant(Trace& trace, PyObject* descriptor, Args args) {
   PyObject* name = PyDescr_NAME(descriptor);
   if (Py_IS_TYPE(descriptor, &PyClassMethodDescr_Type)) return try_fold(trace, descriptor, args);
   if (name == "join"_py && args.positional.size() == 2)
     args.positional[1] = trace.tuple(collect(trace, args.positional[1]));
   if (Value* result = try_fold(trace, descriptor, args)) return result;
+  if (PyDescr_TYPE(descriptor) == &PyUnicode_Type && !args.positional.empty()) {
+    if (Value* text = call_text_method(trace, descriptor, args)) return text;
+  }
   const bool is_operator = Py_IS_TYPE(descriptor, &PyWrapperDescr_Type) && args.positional.size() == 2 &&
                            name != "__contains__"_py && name != "__getitem__"_py &&
-                           (name != "__mod__"_py || PyDescr_TYPE(descriptor) != &PyUnicode_Type);
+                           (name != "__mod__"_py || PyDescr_TYPE(descriptor)->tp_as_sequence == nullptr) &&
+                           !is_repetition(trace, descriptor, args.positional[1]);
   if (!is_operator || as<Constant>(args.positional[0]) == nullptr) return nullptr;
   return as<Tensor>(args.positional[1]) != nullptr || is_foreign_to_constants(args.positional[1])
              ? not_implemented(trace)

@@ -161,10 +161,6 @@ const BuiltinTable table = {
     {"builtins", "type.__instancecheck__", trace_instance_check, 2, 2},
     {"builtins", "type.__subclasscheck__", trace_subclass_check, 2, 2},
     {"builtins", "type.__or__ type.__ror__ type.__repr__ type.mro", trace_pure},
-    {"builtins",
-     "list.__class_getitem__ tuple.__class_getitem__ dict.__class_getitem__ set.__class_getitem__",
-     [](const Invocation& call) { return try_fold(call.trace, as_object(&Py_GenericAliasType), call.args); },
-     2, 2},
     {"abc", "ABCMeta.__instancecheck__", trace_abstract_check, 2, 2, 1},
     {"abc", "ABCMeta.__subclasscheck__", trace_abstract_check, 2, 2, 0},
 };

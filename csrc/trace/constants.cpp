@@ -52,6 +52,14 @@ Value* fold_on_each_call(Trace& trace, PyObject* function, const Args& args) {
   return result != nullptr && is_constant_type(result->type) ? as_variable(result) : nullptr;
 }
 
+Ref pack_list(Positional items) {
+  std::vector<Ref> owned;
+  for (PyObject* item : items) owned.push_back(Ref::create(item));
+  return make_list(owned);
+}
+
+Ref pack_tuple(Positional items) { return steal_or_throw(PyList_AsTuple(pack_list(items))); }
+
 }  // namespace
 
 void check_stack() {
@@ -113,6 +121,23 @@ Value* from_plain(Trace& trace, PyObject* object) {
   if (PyType_Check(object) || PyObject_TypeCheck(object, (global_type<"enum", "Enum">())))
     return trace.known(object);
   unsupported("a result of type " + type_name(type));
+}
+
+Value* with_source(Trace& trace, Value* value) {
+  check_stack();
+  if (value->is_outside() ? !resolve(value)->is_written : value->kind == Value::Kind::Constant)
+    return resolve(value);
+  if (value->is_outside()) return nullptr;
+  const bool is_list = value->type == &PyList_Type;
+  if (!is_list && value->type != &PyTuple_Type && !is_address(value)) return nullptr;
+  Values parts = is_address(value) ? value->attributes().recipe.args.positional : items_of(trace, value);
+  if (is_address(value))
+    return parts[0]->is_outside() ? trace.read_call(global<"builtins", "id">(), parts) : nullptr;
+  for (Value*& part : parts) {
+    if ((part = with_source(trace, part)) == nullptr) return nullptr;
+  }
+  return trace.read_call(
+      is_list ? native_function<pack_list, 0>("list_of") : native_function<pack_tuple, 0>("tuple_of"), parts);
 }
 
 Value* try_fold(Trace& trace, PyObject* function, const Args& args) {

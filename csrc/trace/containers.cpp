@@ -3,7 +3,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
-#include "trace/protocols.h"
+#include "trace/keys.h"
 
 namespace torchtrace {
 namespace {
@@ -26,44 +26,24 @@ Values read_elements(Trace& trace, Value* container) {
   return items_of(trace, trace.read({.kind = Source::Kind::Elements, .base = container->source}));
 }
 
-bool is_compared_by_identity(Trace& trace, Value* value) {
-  const auto inherits = [&](PyObject* name, PyTypeObject* from) {
-    return resolve(type_attribute(trace, value->type, name))->real.get() == find_in_mro(from, name);
-  };
-  // A tensor's == is elementwise, but its hash is its address, so two keys are never compared.
-  if (value->kind == Value::Kind::Tensor) return inherits("__hash__"_py, global_type<"torch", "Tensor">());
-  return inherits("__eq__"_py, &PyBaseObject_Type) && inherits("__hash__"_py, &PyBaseObject_Type);
+void note_write(Trace& trace, List* list) {
+  list->is_written = list->is_outside();
+  trace.outside_list_writes += list->is_written ? 1 : 0;
 }
 
-Ref key_object(Trace& trace, Value* value) {
-  check_stack();
-  value = resolve(value);
-  if (value->kind == Value::Kind::Constant) return Ref::create(trace.pin(value));
-  if (value->kind == Value::Kind::Tuple && value->type->tp_richcompare == PyTuple_Type.tp_richcompare) {
-    std::vector<Ref> items;
-    for (Value* item : Values(items_of(trace, value))) items.push_back(key_object(trace, item));
-    Ref tuple = torchtrace::make_tuple(items);
-    trace.keyed_by_identity[trace.keep(tuple)] = value;
-    return tuple;
-  }
-  if (value->type == &PyFrozenSet_Type) {
-    Ref keys = Ref::create(keys_of(trace, require<Set>(value)));
-    trace.keyed_by_identity[keys] = value;
-    return keys;
-  }
-  if (is_enum_member(value) ||
-      (value->is_outside() && value->type == global_type<"types", "MethodWrapperType">()) ||
-      (value->is_outside() && PyCFunction_Check(value->real.get()) && value->is_pinned)) {
-    trace.pin(value);
-  } else if (!is_address(value) && !is_compared_by_identity(trace, value)) {
-    unsupported("a " + type_name(value) + " as a dict key or set item");
-  }
-  trace.keyed_by_identity[identity_of(value)] = value;
-  return value->real;
+// Runs an operation on the dict's table, which a key's __eq__ must then keep away from.
+template <typename Search>
+auto searching(Dict* dict, const Search& search) {
+  if (std::exchange(dict->is_being_searched, true))
+    unsupported("a key whose __eq__ uses the dict that it is in");
+  auto result = comparing_keys(search);
+  dict->is_being_searched = false;
+  return result;
 }
 
 void put(Dict* dict, const Key& key, Dict::Entry entry) {
-  const auto [position, is_new] = dict->positions.try_emplace(key, static_cast<int>(dict->entries.size()));
+  const auto [position, is_new] = searching(
+      dict, [&] { return dict->positions.try_emplace(key, static_cast<int>(dict->entries.size())); });
   if (is_new) {
     dict->entries.push_back(entry);
     ++dict->size;
@@ -74,7 +54,7 @@ void put(Dict* dict, const Key& key, Dict::Entry entry) {
 }
 
 void remove(Dict* dict, const Key& key) {
-  const auto position = dict->positions.find(key);
+  const auto position = searching(dict, [&] { return dict->positions.find(key); });
   if (position == dict->positions.end()) return;
   dict->entries[position->second].value = nullptr;
   dict->positions.erase(position);
@@ -125,44 +105,36 @@ const Values& items_of(Trace& trace, Value* sequence) {
 
 Values& writable_items(Trace& trace, List* list) {
   items_of(trace, list);
-  list->is_written = list->is_outside();
+  note_write(trace, list);
   return list->items;
 }
 
-void append(List* list, Value* item) {
+void append(Trace& trace, List* list, Value* item) {
   list->items.push_back(item);
-  list->is_written = list->is_outside();
-}
-
-PyObject* identity_of(Value* value) {
-  if (!value->real) value->real = call_python(as_object(&PyBaseObject_Type));
-  value->identity_matters = true;
-  return value->real;
-}
-
-Key key_for(Trace& trace, Value* value) {
-  Ref object = key_object(trace, value);
-  const Py_hash_t hash = PyObject_Hash(object);
-  if (hash == -1) raise(trace, PythonError());
-  return {std::move(object), hash};
-}
-
-Value* value_of_key(Trace& trace, PyObject* key) {
-  const auto found = trace.keyed_by_identity.find(key);
-  return found != trace.keyed_by_identity.end() ? found->second : trace.known(key);
+  note_write(trace, list);
 }
 
 Dict* make_dict(Trace& trace, PyTypeObject* type) { return trace.make<Dict>(type); }
 
 Value* dict_get(Trace& trace, Dict* dict, Value* key) {
   key = resolve(key);
-  if (dict->is_outside() && is_address(key)) unsupported("an id() as the key of an existing dict");
-  if (!dict->is_loaded && !dict->is_written && is_variable(key)) return read_entry(trace, dict, key);
-  const Key hashed = key_for(trace, key);
-  if (!dict->is_loaded && !Trace::has_source(key)) load(trace, dict);
-  if (const auto position = dict->positions.find(hashed); position != dict->positions.end()) {
-    return dict->entries[position->second].value;
+  if (!dict->is_loaded && !dict->is_written) {
+    // Looking the key up on each call depends neither on its value nor on the dict's other keys.
+    const bool is_computed = is_variable(key) || is_address(key) ||
+                             key->type == global_type<"weakref", "ref">() ||
+                             (key->type == &PyTuple_Type && !key->is_outside());
+    if (Value* twin = is_computed ? with_source(trace, key) : nullptr) {
+      if (PyObject_Hash(twin->real) != -1) return read_entry(trace, dict, twin);
+      raise(trace, PythonError());
+    }
   }
+  if (dict->is_outside() && has_address(trace, key) && trace.guard_length(dict) > 0)
+    unsupported("an id() as the key of an existing dict");
+  const Key hashed = key_for(trace, key);
+  const auto find = [&] { return searching(dict, [&] { return dict->positions.find(hashed); }); };
+  if (!dict->is_loaded && !Trace::has_source(key) && find() == dict->positions.end()) load(trace, dict);
+  const auto position = find();
+  if (position != dict->positions.end()) return dict->entries[position->second].value;
   if (dict->is_loaded) return nullptr;
   Value* value = read_entry(trace, dict, key);
   put(dict, hashed, {key, value});
@@ -206,7 +178,7 @@ void load(Trace& trace, Dict* dict) {
     Value* key = resolve(element);
     const Key hashed = key_for(trace, key);
     // What was written is put right below, so only its place in the order matters here.
-    const auto earlier = seen_at.find(hashed);
+    const auto earlier = searching(dict, [&] { return seen_at.find(hashed); });
     Value* value = earlier != seen_at.end() ? seen[earlier->second].value : read_entry(trace, dict, key);
     put(dict, hashed, {key, value});
   }
@@ -227,14 +199,18 @@ Set* make_set(Trace& trace, const Values& items, PyTypeObject* type) {
   for (Value* item : items) keys.push_back(key_for(trace, item).object);
   auto* set = trace.make<Set>(type);
   const bool is_frozen = PyType_IsSubtype(type, &PyFrozenSet_Type) != 0;
-  set->keys = steal_or_throw((is_frozen ? PyFrozenSet_New : PySet_New)(torchtrace::make_tuple(keys)));
+  set->keys = comparing_keys([&] {
+    return steal_or_throw((is_frozen ? PyFrozenSet_New : PySet_New)(torchtrace::make_tuple(keys)));
+  });
   return set;
 }
 
 PyObject* keys_of(Trace& trace, Set* set) {
   if (set->keys) return set->keys;
-  // Outside objects are their own keys, so once each is guarded a copy of the set will do.
-  for (Value* item : read_elements(trace, set)) key_for(trace, item);
+  const Set* copy = make_set(trace, read_elements(trace, set), set->type);
+  if (has_proxy(copy->keys)) return set->keys = copy->keys;
+  // Other outside objects are their own keys, and the set's own layout decides the order of what is made of
+  // it.
   set->keys = PyFrozenSet_CheckExact(set->real.get()) ? set->real : steal_or_throw(PySet_New(set->real));
   return set->keys;
 }

@@ -14,6 +14,17 @@ bool is_exception_class(PyTypeObject* type) {
   return type != nullptr && PyExceptionClass_Check(as_object(type));
 }
 
+// Raising an exception again cuts it out of the chain that becomes its context, so that there is no cycle.
+void unlink_context(Trace& trace, Value* link, Value* exception) {
+  check_stack();
+  Value* next = get_field(trace, link, "__context__"_py);
+  if (next == exception) {
+    set_field(trace, link, "__context__"_py, trace.none());
+  } else if (!next->is_outside() && !is_none(next)) {
+    unlink_context(trace, next, exception);
+  }
+}
+
 Value* trace_init(const Invocation& call) {
   if (resolve(call[0])->is_outside()) return nullptr;
   set_field(call.trace, call[0], "args"_py, call.trace.tuple(call.args.without_first().positional));
@@ -26,7 +37,7 @@ Value* trace_init(const Invocation& call) {
 // __str__ and __repr__ only depend on the class and the arguments, so a real twin can answer.
 Value* trace_text(const Invocation& call) {
   const Ref args = to_plain(call.trace, get_field(call.trace, call[0], "args"_py));
-  if (!args || is_exception(call.trace, call[0], PyExc_OSError)) return nullptr;
+  if (!args) return nullptr;
   PyTypeObject* type = type_of(call[0]);
   const Ref twin = steal_or_throw(as_type(PyExc_BaseException)->tp_new(type, args, nullptr));
   return from_plain(call.trace, call_python(call.callee, twin));
@@ -54,6 +65,9 @@ const BuiltinTable table = {
 void mark_raised(Trace& trace, Value* exception, Value* context) {
   exception = resolve(exception);
   if (exception->is_outside()) unsupported("raising an exception that exists already");
+  if (context->kind != Value::Kind::Unread && !context->is_outside() && !is_none(context) &&
+      context != exception)
+    unlink_context(trace, context, exception);
   // Whatever the thread is handling becomes the context unseen: it needs no guard.
   if (context != exception && (context->kind == Value::Kind::Unread || !is_none(context))) {
     set_field(trace, exception, "__context__"_py, context);

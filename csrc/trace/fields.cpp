@@ -88,7 +88,7 @@ void store_field(Trace& trace, Value* owner, PyObject* descriptor, Value* value)
 
 Dict* instance_dict(Trace& trace, Value* owner) {
   owner = resolve(owner);
-  if (!has_instance_dict(owner->type)) return nullptr;
+  if (!has_instance_dict(owner->type)) return owner->attributes_or_null ? owner->attributes().dict : nullptr;
   Dict*& dict = owner->attributes().dict;
   if (dict == nullptr) {
     dict = owner->is_outside()

@@ -29,7 +29,8 @@ std::optional<Resumption> wake(Trace& trace, Frame& frame, Value* value, Value*&
 }
 
 Resumption resume(Trace& trace, Generator* generator, Value* value, Value* exception) {
-  if (generator->state == State::Running) unsupported("a generator that resumes itself");
+  if (generator->state == State::Running)
+    unsupported("an iterator that resumes itself, or goes on after an error");
   if (generator->state == State::Finished) {
     if (exception != nullptr) throw TracedException{exception};
     return {trace.none(), true};
@@ -53,7 +54,8 @@ Resumption resume(Trace& trace, Generator* generator, Value* value, Value* excep
     leave(outcome.has_returned ? State::Finished : State::Suspended);
     return outcome;
   } catch (const TracedException& raised) {
-    leave(State::Finished);
+    // The map or zip that a stand-in models could go on after an error, but the stand-in can't.
+    leave(frame.owner == Owner::StandIn ? State::Running : State::Finished);
     if (is_exception(trace, raised.exception, PyExc_StopIteration))
       unsupported("StopIteration inside a generator");
     throw;
@@ -68,6 +70,15 @@ void close(Trace& trace, Generator* generator) {
       unsupported("a generator that yields or returns a value when it is closed");
   } catch (const TracedException& raised) {
     if (!is_exception(trace, raised.exception, PyExc_GeneratorExit)) throw;
+  }
+}
+
+Resumption delegate_to_object(Trace& trace, Value* iterator) {
+  try {
+    return {call_special(trace, iterator, "__next__"_py), false};
+  } catch (const TracedException& raised) {
+    if (!is_exception(trace, raised.exception, PyExc_StopIteration)) throw;
+    return {get_field(trace, raised.exception, "value"_py), true};
   }
 }
 
@@ -134,10 +145,13 @@ Resumption delegate(Trace& trace, Value* iterator, Value* value, Value* exceptio
     if (exception == nullptr || !is_exception(trace, exception, PyExc_GeneratorExit))
       return resume(trace, inner, value, exception);
     close(trace, inner);
-  } else if (as<Iterator>(iterator) == nullptr || (exception == nullptr && !is_none(value))) {
-    unsupported("yield from a " + type_name(iterator));
+  } else if (exception == nullptr ? !is_none(value)
+                                  : find_attr(trace, iterator, "throw"_py) != nullptr ||
+                                        find_attr(trace, iterator, "close"_py) != nullptr) {
+    unsupported("sending to or throwing into a " + type_name(iterator));
   }
   if (exception != nullptr) throw TracedException{exception};
+  if (as<Iterator>(iterator) == nullptr) return delegate_to_object(trace, iterator);
   Value* item = next(trace, iterator);
   return {item != nullptr ? item : trace.none(), item == nullptr};
 }

@@ -4,6 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "trace/lifetimes.h"
 #include "trace/names.h"
 
 namespace torchtrace {
@@ -41,6 +42,7 @@ class Interpreter {
     if (frame_.anchor == &frame_) {
       frame_.step = ++trace_.steps;
       if (frame_.step == trace_.stop_at) throw Stop{};
+      if (!trace_.mortals.empty()) check_mortals(trace_);
     }
     if (++trace_.instruction_count > trace_.settings.limits.instructions) {
       graph_break(Reason::Limit,
@@ -56,6 +58,9 @@ class Interpreter {
   void unwind(Value* exception) {
     const Handler& handler = frame_.instruction().handler;
     if (!handler.exists()) {
+      // Only a real frame can add its line to the traceback of a real exception.
+      if (exception->is_outside() && frame_.caller != nullptr)
+        unsupported("passing on an exception that exists already");
       trace_.frame = frame_.caller;
       throw TracedException{exception};
     }
@@ -138,7 +143,8 @@ class Interpreter {
 
   void build_string(int count) {
     Value* text = trace_.string("");
-    for (Value* part : pop(count)) text = fold(trace_, global<"operator", "add">(), {{text, part}});
+    for (Value* part : pop(count))
+      text = binary_op(trace_, static_cast<int>(BinaryOperator::Add), text, part);
     push(text);
   }
 
@@ -169,11 +175,28 @@ class Interpreter {
               std::to_string(expected) + ", got " + std::to_string(got) + ")");
   }
 
+  bool is_iterable(Value* value) {
+    return type_attribute(trace_, type_of(value), "__iter__"_py) != nullptr ||
+           type_attribute(trace_, type_of(value), "__getitem__"_py) != nullptr;
+  }
+
+  Value* pop_for_unpacking() {
+    if (is_iterable(peek())) return pop();
+    raise(trace_, PyExc_TypeError, "cannot unpack non-iterable " + type_name(peek()) + " object");
+  }
+
+  // The operand of a star in a call or display, whose error each Python words in its own way.
+  void check_starred() {
+    if (!is_iterable(peek())) unsupported("* of a " + type_name(peek()));
+  }
+
   void unpack(std::size_t count) {
-    Value* iterator = get_iter(trace_, pop());
+    Value* iterable = pop_for_unpacking();
+    Value* iterator = get_iter(trace_, iterable);
     Values items;
     while (Value* item = next(trace_, iterator)) {
-      if (items.size() == count) unsupported("too many values to unpack");
+      if (items.size() == count)
+        call_stand_in(trace_, "raise_too_many", {iterable, trace_.integer(std::ssize(items))});
       items.push_back(item);
     }
     if (items.size() < count) raise_unpacking(count, false, items.size());
@@ -181,7 +204,7 @@ class Interpreter {
   }
 
   void unpack_starred(int before, int after) {
-    const Values items = collect(trace_, pop());
+    const Values items = collect(trace_, pop_for_unpacking());
     if (std::ssize(items) < before + after) raise_unpacking(before + after, true, items.size());
     stack_.insert(stack_.end(), items.rbegin(), items.rbegin() + after);
     push(trace_.list({items.begin() + before, items.end() - after}));
@@ -211,6 +234,7 @@ class Interpreter {
 
   void call_unpacked(bool has_mapping) {
     Value* mapping = has_mapping ? pop() : nullptr;
+    check_starred();
     Args args = {collect(trace_, pop())};
     if (mapping != nullptr) args.keywords = keywords_from(trace_, require<Dict>(mapping));
     call_with(std::move(args));
@@ -395,7 +419,7 @@ void Interpreter::execute(const Instruction& instruction) {
     case Op::BuildSlice: return build_slice(arg);
     case Op::BuildString: return build_string(arg);
     case Op::ListAppend: return add_to_collection(PyList_Type, "append"_py, arg);
-    case Op::ListExtend: return add_to_collection(PyList_Type, "extend"_py, arg);
+    case Op::ListExtend: check_starred(); return add_to_collection(PyList_Type, "extend"_py, arg);
     case Op::SetAdd: return add_to_collection(PySet_Type, "add"_py, arg);
     case Op::SetUpdate: return add_to_collection(PySet_Type, "update"_py, arg);
     case Op::DictAdd: return add_to_collection(PyDict_Type, "__setitem__"_py, arg, 2);

@@ -8,7 +8,17 @@ namespace {
 
 using Over = Iterator::Over;
 
+// CPython raises if a set changes its size during iteration, or a deque changes at all.
+bool has_outgrown_copy(Trace& trace, Iterator* iterator) {
+  const Values& copy = items_of(trace, iterator->container);
+  if (const Set* set = as<Set>(iterator->original))
+    return set->keys && PySet_GET_SIZE(set->keys.get()) != std::ssize(copy);
+  return items_of(trace, iterator->original) != copy;
+}
+
 Value* next_in_sequence(Trace& trace, Iterator* iterator) {
+  if (iterator->original != nullptr && has_outgrown_copy(trace, iterator))
+    unsupported("a " + type_name(iterator->original) + " that changes during iteration");
   if (Constant* constant = as<Constant>(iterator->container)) {
     Ref item = Ref::steal(PySequence_GetItem(trace.pin(constant), iterator->position++));
     if (!item) PyErr_Clear();
@@ -93,7 +103,9 @@ Value* trace_sequence_iter(const Invocation& call) {
   if (type_of(sequence) == global_type<"collections", "deque">())
     sequence = call.trace.tuple(items_of(call.trace, sequence));
   if (as<Constant>(sequence) == nullptr) items_of(call.trace, sequence);
-  return make_iterator(call.trace, sequence, Over::Sequence);
+  Iterator* iterator = make_iterator(call.trace, sequence, Over::Sequence);
+  if (sequence != call[0]) iterator->original = resolve(call[0]);
+  return iterator;
 }
 
 const BuiltinTable table = {
@@ -122,6 +134,9 @@ Iterator* make_iterator(Trace& trace, Value* container, Over over) {
 }
 
 Value* get_iter(Trace& trace, Value* iterable) {
+  if (Value* method = type_attribute(trace, type_of(iterable), "__iter__"_py);
+      method != nullptr && is_none(method))
+    raise(trace, PyExc_TypeError, "'" + type_name(iterable) + "' object is not iterable");
   if (Value* iterator = call_special(trace, iterable, "__iter__"_py)) {
     if (type_attribute(trace, type_of(iterator), "__next__"_py) == nullptr)
       unsupported("an __iter__ that returns no iterator");

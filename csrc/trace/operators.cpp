@@ -52,10 +52,26 @@ Value* try_method(Trace& trace, Value* self, PyObject* name, Value* other) {
   return result == nullptr || type_of(result) == Py_TYPE(Py_NotImplemented) ? nullptr : result;
 }
 
+// A scalar of an array library, which a tensor's operators take as the Python number that it holds.
+Value* unwrapped_scalar(Trace& trace, Value* value) {
+  const PyTypeObject* type = type_of(value);
+  if (as<Object>(value) == nullptr || !value->is_outside() || type->tp_as_buffer == nullptr ||
+      (type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0) {
+    return value;
+  }
+  const auto is = [&](PyObject* kind) { return check(PyObject_IsInstance(value->real, kind)) != 0; };
+  if (!is(global<"numbers", "Real">())) return value;
+  PyTypeObject* number = is(global<"numbers", "Integral">()) ? &PyLong_Type : &PyFloat_Type;
+  Value* unwrapped = trace.read_call(as_object(number), {resolve(value)});
+  return unwrapped != nullptr ? unwrapped : value;
+}
+
 // Constants and tensors, which need no search for a method.
 Value* try_directly(Trace& trace, const Operator& op, Value* left, Value* right) {
   if (as<Constant>(left) != nullptr && as<Constant>(right) != nullptr)
     return fold(trace, op.function, {{left, right}});
+  if (as<Tensor>(left) != nullptr) right = unwrapped_scalar(trace, right);
+  if (as<Tensor>(right) != nullptr) left = unwrapped_scalar(trace, left);
   if (!is_tensor_or_number(left) || !is_tensor_or_number(right)) return nullptr;
   const bool is_stock = as<Tensor>(left) != nullptr
                             ? has_stock_method(trace, left, op.method)
@@ -82,8 +98,51 @@ bool overrides(Trace& trace, Value* derived, Value* base, PyObject* name) {
   return own != nullptr && (inherited == nullptr || resolve(own) != resolve(inherited));
 }
 
-[[noreturn]] void unsupported_operands(const Operator& op, Value* left, Value* right) {
-  unsupported(str_of(op.method) + " of a " + type_name(left) + " and a " + type_name(right));
+// Both sides have declined. A built-in sequence or a tensor words that error in its own way.
+[[noreturn]] void raise_for_operands(Trace& trace, int op, Value* left, Value* right) {
+  constexpr std::array kSymbols = {"+", "&", "//", "<<", "@", "*", "%", "|", "**", ">>", "-", "/", "^"};
+  const auto has_own_error = [](Value* value) {
+    const PySequenceMethods* methods = type_of(value)->tp_as_sequence;
+    return as<Tensor>(value) != nullptr || (methods != nullptr && methods->sq_concat != nullptr);
+  };
+  const std::string symbol = kSymbols[op % kInPlace] + std::string(op >= kInPlace ? "=" : "");
+  if (has_own_error(left) || has_own_error(right))
+    unsupported(symbol + " of a " + type_name(left) + " and a " + type_name(right));
+  raise(trace, PyExc_TypeError,
+        "unsupported operand type(s) for " + (symbol == "**" ? "** or pow()" : symbol) + ": '" +
+            type_name(left) + "' and '" + type_name(right) + "'");
+}
+
+[[noreturn]] void raise_for_order(Trace& trace, int op, Value* left, Value* right) {
+  constexpr std::array kSymbols = {"<", "<=", "==", "!=", ">", ">="};
+  if (is_address(left) || as<Tensor>(left) != nullptr || as<Tensor>(right) != nullptr)
+    unsupported("ordering a " + type_name(left) + " and a " + type_name(right));
+  raise(trace, PyExc_TypeError,
+        std::string("'") + kSymbols[op] + "' not supported between instances of '" + type_name(left) +
+            "' and '" + type_name(right) + "'");
+}
+
+// `+=` and `*=` of a built-in sequence come after the right operand's reflected method.
+bool yields_to_right(Trace& trace, const Operator& op, Value* left, Value* right) {
+  Value* reflected =
+      type_of(left) == &PyList_Type ? type_attribute(trace, type_of(right), op.reflected) : nullptr;
+  return reflected != nullptr && as<Tensor>(right) == nullptr && type_of(reflected) == &PyFunction_Type;
+}
+
+// Optional[int], Callable[..., T] and their like are for the guards to evaluate, as the standard library's
+// code for them is long, and some of it in C.
+Value* try_type_hint(Trace& trace, Value* generic, Value* key) {
+  if (as<Object>(generic) == nullptr || !generic->is_outside()) return nullptr;
+  if (as_class(generic) == nullptr && !std::string_view(type_of(generic)->tp_name).starts_with('_'))
+    return nullptr;
+  if (call_python(global<"torchtrace._rules", "makes_type_hints">(), generic->real).get() != Py_True)
+    return nullptr;
+  if (as_class(generic) != nullptr && PyType_HasFeature(as_class(generic), Py_TPFLAGS_IMMUTABLETYPE) != 0) {
+    if (Value* alias = try_fold(trace, global<"operator", "getitem">(), {{generic, key}})) return alias;
+  }
+  Value* twin = with_source(trace, key);
+  return twin != nullptr ? trace.read_call(global<"operator", "getitem">(), {resolve(generic), twin})
+                         : nullptr;
 }
 
 bool is_singleton_type(PyTypeObject* type) {
@@ -101,6 +160,10 @@ Value* trace_is(const Invocation& call) {
   return call.trace.boolean(is_same(call.trace, call[0], call[1]) == (call.datum == 0));
 }
 
+Value* trace_in_place(const Invocation& call) {
+  return binary_op(call.trace, call.datum + kInPlace, call[0], call[1]);
+}
+
 Value* trace_set_item(const Invocation& call) {
   set_item(call.trace, call[0], call[1], call.optional(2));
   return call.trace.none();
@@ -108,6 +171,8 @@ Value* trace_set_item(const Invocation& call) {
 
 // abs, round, int and the like: evaluated for constants, else the special method named after the function.
 Value* trace_special(const Invocation& call) {
+  if (call.callee == global<"builtins", "pow">() && call.size() == 2 && call.args.keywords.empty())
+    return binary_op(call.trace, static_cast<int>(BinaryOperator::Power), call[0], call[1]);
   if (call.size() == 0 || as<Constant>(call[0]) != nullptr || is_enum_member(call[0]))
     return trace_pure(call);
   if (!call.args.keywords.empty()) return nullptr;
@@ -116,7 +181,12 @@ Value* trace_special(const Invocation& call) {
   }
   PyObject* name =
       name_from(call.trace, call.trace.string("__" + str_of(attribute(call.callee, "__name__")) + "__"));
-  return call_special(call.trace, call[0], name, call.args.without_first().positional);
+  Value* result = call_special(call.trace, call[0], name, call.args.without_first().positional);
+  if (result == nullptr) return nullptr;
+  const bool has_wrong_type = PyType_Check(call.callee) ? type_of(result) != as_type(call.callee)
+                                                        : type_of(result) == Py_TYPE(Py_NotImplemented);
+  if (has_wrong_type) unsupported(str_of(name) + " that returns a " + type_name(result));
+  return result;
 }
 
 Value* trace_object_eq(const Invocation& call) {
@@ -152,6 +222,19 @@ const BuiltinTable table = {
     {"operator", "sub", trace_binary, 2, 2, binary(BinaryOperator::Subtract)},
     {"operator", "truediv", trace_binary, 2, 2, binary(BinaryOperator::TrueDivide)},
     {"operator", "xor", trace_binary, 2, 2, binary(BinaryOperator::Xor)},
+    {"operator", "iadd", trace_in_place, 2, 2, binary(BinaryOperator::Add)},
+    {"operator", "iand", trace_in_place, 2, 2, binary(BinaryOperator::And)},
+    {"operator", "ifloordiv", trace_in_place, 2, 2, binary(BinaryOperator::FloorDivide)},
+    {"operator", "ilshift", trace_in_place, 2, 2, binary(BinaryOperator::LeftShift)},
+    {"operator", "imatmul", trace_in_place, 2, 2, binary(BinaryOperator::MatrixMultiply)},
+    {"operator", "imul", trace_in_place, 2, 2, binary(BinaryOperator::Multiply)},
+    {"operator", "imod", trace_in_place, 2, 2, binary(BinaryOperator::Remainder)},
+    {"operator", "ior", trace_in_place, 2, 2, binary(BinaryOperator::Or)},
+    {"operator", "ipow", trace_in_place, 2, 2, binary(BinaryOperator::Power)},
+    {"operator", "irshift", trace_in_place, 2, 2, binary(BinaryOperator::RightShift)},
+    {"operator", "isub", trace_in_place, 2, 2, binary(BinaryOperator::Subtract)},
+    {"operator", "itruediv", trace_in_place, 2, 2, binary(BinaryOperator::TrueDivide)},
+    {"operator", "ixor", trace_in_place, 2, 2, binary(BinaryOperator::Xor)},
     {"operator", "lt", trace_compare, 2, 2, Py_LT},
     {"operator", "le", trace_compare, 2, 2, Py_LE},
     {"operator", "eq", trace_compare, 2, 2, Py_EQ},
@@ -209,6 +292,7 @@ bool is_same(Trace& trace, Value* left, Value* right) {
   if (is_singleton_type(left->type)) return trace.pin(left) == trace.pin(right);
   if (Trace::has_source(left) && Trace::has_source(right)) {
     if (left->is_pinned && right->is_pinned && left->kind == Value::Kind::Object) return false;
+    if (!left->is_outside() && !right->is_outside()) return left->real.get() == right->real.get();
     return trace.pin(trace.read_call(global<"operator", "is_">(), {left, right})) == Py_True;
   }
   const auto is_empty_tuple = [&](Value* value) {
@@ -234,39 +318,54 @@ Value* unary_op(Trace& trace, UnaryOperator op, Value* operand) {
 Value* binary_op(Trace& trace, int op, Value* left, Value* right) {
   if (Value* result = try_directly(trace, binary_operator(op), left, right)) return result;
   if (op >= kInPlace) {
-    if (Value* result = try_method(trace, left, binary_operator(op).method, right)) return result;
-    op -= kInPlace;
+    const Operator& in_place = binary_operator(op);
+    if (yields_to_right(trace, in_place, left, right))
+      unsupported("a list's augmented assignment from a " + type_name(right));
+    if (Value* result = try_method(trace, left, in_place.method, right)) return result;
   }
-  const Operator& chosen = binary_operator(op);
+  const Operator& chosen = binary_operator(op % kInPlace);
   const bool is_right_first =
       is_proper_subtype(trace, right, left) && overrides(trace, right, left, chosen.reflected);
   if (Value* result =
           try_both_sides(trace, chosen, left, right, is_right_first, type_of(left) != type_of(right)))
     return result;
-  unsupported_operands(chosen, left, right);
+  raise_for_operands(trace, op, left, right);
 }
 
 Value* compare(Trace& trace, int op, Value* left, Value* right) {
   const Operator& chosen = comparison(op);
   if (Value* result = try_directly(trace, chosen, left, right)) return result;
+  if (is_address(left) != is_address(right) && type_of(left) == type_of(right)) {  // against a saved id()
+    Value* twin = with_source(trace, is_address(left) ? left : right);
+    if (twin != nullptr)
+      return compare(trace, op, is_address(left) ? as_variable(twin) : left,
+                     is_address(left) ? right : as_variable(twin));
+  }
   if (!is_address(left) || !is_address(right)) {
     if (Value* result =
             try_both_sides(trace, chosen, left, right, is_proper_subtype(trace, right, left), true))
       return result;
   }
-  if (op != Py_EQ && op != Py_NE) unsupported_operands(chosen, left, right);
+  if (op != Py_EQ && op != Py_NE) raise_for_order(trace, op, left, right);
   return trace.boolean(is_same(trace, left, right) == (op == Py_EQ));
 }
 
 bool contains(Trace& trace, Value* container, Value* item) {
   Value* answer = call_special(trace, container, "__contains__"_py, {item});
+  const auto lacks = [&](PyObject* name) {
+    return type_attribute(trace, type_of(container), name) == nullptr;
+  };
+  if (answer == nullptr && lacks("__iter__"_py) && lacks("__getitem__"_py))
+    unsupported("searching a " + type_name(container));
   return is_true(trace, answer != nullptr ? answer : call_stand_in(trace, "search", {container, item}));
 }
 
 Value* get_item(Trace& trace, Value* container, Value* key) {
+  if (Value* hint = try_type_hint(trace, container, key)) return hint;
   if (Value* item = call_special(trace, container, "__getitem__"_py, {key})) return item;
   Value* subscript =
       as_class(container) != nullptr ? find_attr(trace, container, "__class_getitem__"_py) : nullptr;
+  if (subscript == nullptr && as_class(container) != nullptr) unsupported("subscripting this class");
   if (subscript == nullptr)
     raise(trace, PyExc_TypeError, "'" + type_name(container) + "' object is not subscriptable");
   return call(trace, subscript, {{key}});

@@ -149,6 +149,17 @@ inline bool is_address(Value* value) {
   return as<Object>(value) != nullptr && type_of(value) == &PyLong_Type;
 }
 
+// A value that guards can compute: this one, or the twin of a new tuple, list or id() of such. Otherwise
+// null.
+Value* with_source(Trace& trace, Value* value);
+
+// keys.cpp
+
+// A real object that is no other resolved value's: the outside object itself, or a token for a new one.
+PyObject* identity_of(Value* value);
+Key key_for(Trace& trace, Value* value);
+Value* value_of_key(Trace& trace, PyObject* key);
+
 // containers.cpp
 
 const Values& items_of(Trace& trace, Tuple* tuple);
@@ -156,12 +167,7 @@ const Values& items_of(Trace& trace, List* list);
 // Of a tuple or a list.
 const Values& items_of(Trace& trace, Value* sequence);
 Values& writable_items(Trace& trace, List* list);
-void append(List* list, Value* item);
-
-// A real object that is no other resolved value's: the outside object itself, or a token for a new one.
-PyObject* identity_of(Value* value);
-Key key_for(Trace& trace, Value* value);
-Value* value_of_key(Trace& trace, PyObject* key);
+void append(Trace& trace, List* list, Value* item);
 
 Dict* make_dict(Trace& trace, PyTypeObject* type = &PyDict_Type);
 // Null if the key is absent.

@@ -1,6 +1,7 @@
 // str, repr and format.
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
+#include "trace/deferred.h"
 
 namespace torchtrace {
 namespace {
@@ -36,16 +37,20 @@ const BuiltinTable table = {
 
 Value* to_text(Trace& trace, Value* value, int conversion) {
   if (conversion == 's' && type_of(value) == &PyUnicode_Type) return value;
-  refuse_tensor(value);
   if (conversion == 'a') return fold(trace, global<"builtins", "ascii">(), {{value}});
   PyObject* function = conversion == 's' ? as_object(&PyUnicode_Type) : global<"builtins", "repr">();
   if (Value* text = try_fold(trace, function, {{value}})) return text;
+  if (Value* text = pending_text(trace, function, {{value}})) return text;
+  refuse_tensor(value);
   return checked_text(call_special(trace, value, conversion == 's' ? "__str__"_py : "__repr__"_py));
 }
 
 Value* format(Trace& trace, Value* value, Value* spec) {
+  PyObject* function = global<"builtins", "format">();
+  if (Value* text = try_fold(trace, function, {{value, spec}})) return text;
+  trace.pin(require<Constant>(spec));
+  if (Value* text = pending_text(trace, function, {{value, spec}})) return text;
   refuse_tensor(value);
-  if (Value* text = try_fold(trace, global<"builtins", "format">(), {{value, spec}})) return text;
   return checked_text(call_special(trace, value, "__format__"_py, {spec}));
 }
 

@@ -151,6 +151,12 @@ class Trace {
   bool is_dry_run = false;                          // any instruction that could have an effect breaks
   const Generator* unfinished_generator = nullptr;  // see drop_generators
 
+  bool is_resumed = false;
+  std::vector<PyObject*> mortals;  // see lifetimes.h
+  // The objects that a log handler or warning hook can change, each with the first call that it will get.
+  std::unordered_map<PyObject*, Step> shared_with_listeners;
+  int outside_list_writes = 0;
+
   // The exception being handled: that of the thread, then one for each running generator.
   Values handled_exceptions;
   Value* initially_handled = nullptr;

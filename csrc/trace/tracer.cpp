@@ -2,7 +2,9 @@
 
 #include <algorithm>
 
+#include "trace/deferred.h"
 #include "trace/interpreter.h"
+#include "trace/lifetimes.h"
 #include "trace/names.h"
 #include "trace/rules.h"
 #include "trace/torch_function.h"
@@ -113,6 +115,8 @@ Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, co
   Traced traced = {.trace = std::make_unique<Trace>(arguments, settings)};
   Trace& trace = *traced.trace;
   trace.stop_at = stop_at;
+  trace.is_resumed = !start.frames.empty();
+  if (trace.is_resumed) trace.mortals = find_mortals(arguments);
   try {
     read_function_modes(trace);
     traced.result = start.frames.empty() ? run_function(trace) : run_continued(trace, start);
@@ -127,6 +131,11 @@ Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, co
   }
   for (Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) traced.frames.push_back(frame);
   std::ranges::reverse(traced.frames);
+  if (const Step step = first_call_that_cannot_wait(trace); step > 0) {
+    traced.ending = Traced::Ending::Broke;
+    traced.cause = {Reason::UnknownCall, "a log handler or warning hook that shares state with this code"};
+    traced.break_step = step;
+  }
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
   write_function_modes(trace);
   return traced;

@@ -154,6 +154,7 @@ struct Dict : ValueOfKind<Value::Kind::Dict> {
   int size = 0;
   int key_changes = 0;
   bool is_loaded = true;
+  bool is_being_searched = false;  // by a lookup that may run a key's __eq__
 };
 
 // Also a frozenset. A real set of Key objects does the work, so that iteration has CPython's order.
@@ -172,7 +173,8 @@ struct Iterator : ValueOfKind<Value::Kind::Iterator> {
   Value* container = nullptr;  // for Outside, the result of its __reduce__()
   int position = 0;
   int yielded = 0;
-  int key_changes = 0;  // the dict's, when iteration began
+  Value* original = nullptr;  // the set or deque of which `container` is a copy
+  int key_changes = 0;        // the dict's, when iteration began
   bool is_exhausted = false;
 };
 

@@ -16,6 +16,8 @@ CASE_FILES = [
     "runtime",
     "pytorch",
     "training",
+    "library",
+    "subtleties",
     "reported_guards",
     "reported_effects",
     "reported_control",

@@ -10,8 +10,10 @@ from torchtrace._standins import (  # noqa: F401
     iterators,
     mappings,
     objects,
+    ordering,
     protocols,
     sequences,
+    text,
     transforms,
 )
 from torchtrace._standins.intrinsics import STAND_INS

@@ -13,6 +13,7 @@ MISSING: Any = object()
 
 Dict: Any = dict
 OrderedDict: Any = collections.OrderedDict
+DefaultDict: Any = collections.defaultdict
 Keys, Values, Items = type(Dict().keys()), type(Dict().values()), type(Dict().items())
 OrderedKeys, OrderedValues = type(OrderedDict().keys()), type(OrderedDict().values())
 OrderedItems = type(OrderedDict().items())
@@ -49,6 +50,11 @@ def read(function: Callable[..., Any], outside: Any, /) -> Any:
 
 
 def is_constant(value: Any) -> bool:
+    raise NotImplementedError
+
+
+def is_plain(value: Any) -> bool:
+    """Whether it is made of constants and built-in containers, so that `evaluate` can take it."""
     raise NotImplementedError
 
 

@@ -106,14 +106,27 @@ def enumerate_(iterable: Any, start: int = 0) -> Items:
     return _enumerate(iter(iterable), operator.index(start))
 
 
+def _zip_strictly(lengths: list[int]) -> None:
+    list(zip(*map(range, lengths), strict=True))
+
+
+def _check_all_ended(iterators: list[Items], ended: int) -> None:
+    """Have the real zip raise for iterators of which that one was the first to end."""
+    if ended:
+        evaluate(_zip_strictly, [1] * ended + [0])
+    for position in range(1, len(iterators)):
+        if next(iterators[position], MISSING) is not MISSING:
+            evaluate(_zip_strictly, [0] * position + [1])
+
+
 def _zip(iterators: list[Items], strict: bool) -> Items:
     while iterators:
         row: list[Any] = []
         for items in iterators:
             item = next(items, MISSING)
             if item is MISSING:
-                if strict and (row or any(next(other, MISSING) is not MISSING for other in iterators[1:])):
-                    unsupported("zip(strict=True) of unequal lengths")
+                if strict:
+                    _check_all_ended(iterators, len(row))
                 return
             row.append(item)
         yield tuple(row)
@@ -265,6 +278,36 @@ def combinations(iterable: Any, r: int) -> Items:
     return _chosen_by_position(itertools.combinations, iterable, r)
 
 
+@stands_in_for(itertools.combinations_with_replacement)
+def combinations_with_replacement(iterable: Any, r: int) -> Items:
+    return _chosen_by_position(itertools.combinations_with_replacement, iterable, r)
+
+
+@stands_in_for(itertools.tee)
+def tee(iterable: Any, n: int = 2, /) -> tuple[Items, ...]:
+    items, seen = iter(iterable), []
+
+    def branch() -> Items:
+        for index in count():
+            if index == len(seen):
+                if (item := next(items, MISSING)) is MISSING:
+                    return
+                seen.append(item)
+            yield seen[index]
+
+    if n < 0:
+        unsupported("a negative number of branches")
+    return tuple(branch() for _ in range(n))
+
+
+@stands_in_for(*filter(None, [getattr(itertools, "batched", None)]))
+def batched(iterable: Any, n: int) -> Items:
+    if n < 1:
+        unsupported("batches of nothing")
+    items = iter(iterable)
+    return _until(lambda: tuple(_islice(items, 0, n, 1)), ())
+
+
 @stands_in_for(itertools.permutations)
 def permutations(iterable: Any, r: int | None = None) -> Items:
     return _chosen_by_position(itertools.permutations, iterable, r)
@@ -312,6 +355,8 @@ def _backwards(sequence: Any, size: int) -> Items:
 
 @stands_in_for(reversed)
 def reversed_(sequence: Any, /) -> Any:
+    if not hasattr(type(sequence), "__getitem__") and not hasattr(type(sequence), "__reversed__"):
+        unsupported("reversing what is not a sequence")
     if type(sequence) in (list, range) or not hasattr(type(sequence), "__reversed__"):
         return _backwards(sequence, len(sequence))
     return type(sequence).__reversed__(sequence)

@@ -11,6 +11,7 @@ from typing import Any
 
 from torchtrace._standins.intrinsics import (
     MISSING,
+    DefaultDict,
     Items,
     Keys,
     OrderedDict,
@@ -23,8 +24,6 @@ from torchtrace._standins.intrinsics import (
     underlying,
     unsupported,
 )
-
-DefaultDict: Any = collections.defaultdict
 
 
 def _pairs(source: Any) -> Iterator[tuple[Any, Any]]:
@@ -159,6 +158,16 @@ def union_reflected(self: Any, other: Any, /) -> Any:
     return {**other, **self} if isinstance(other, dict) else NotImplemented
 
 
+@stands_in_for(OrderedDict.__or__)
+def union_ordered(self: Any, other: Any, /) -> Any:
+    return update_in_place(type(self)(self), other) if isinstance(other, dict) else NotImplemented
+
+
+@stands_in_for(DefaultDict.__or__)
+def union_default(self: Any, other: Any, /) -> Any:
+    return update_in_place(copy_default(self), other) if isinstance(other, dict) else NotImplemented
+
+
 @stands_in_for(*methods("__ior__", dict, OrderedDict))
 def update_in_place(self: Any, other: Any, /) -> Any:
     (update_ordered if isinstance(self, OrderedDict) else update)(self, other)
@@ -216,7 +225,7 @@ def items_contain(self: Any, pair: Any, /) -> bool:
 def _stand_in_for_set_operator(name: str) -> None:
     is_comparison = name in ("__eq__", "__ne__", "__lt__", "__le__", "__gt__", "__ge__")
 
-    @stands_in_for(*methods(name, Keys))
+    @stands_in_for(*methods(name, Keys, Items))
     def as_sets(self: Any, other: Any, /) -> Any:
         if is_comparison and not isinstance(other, (set, frozenset, Keys, Items)):
             return NotImplemented

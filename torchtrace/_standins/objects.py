@@ -7,7 +7,14 @@ import types
 from collections.abc import Callable
 from typing import Any
 
-from torchtrace._standins.intrinsics import evaluate, read, stands_in_for, unsupported
+from torchtrace._standins.intrinsics import (
+    DefaultDict,
+    OrderedDict,
+    evaluate,
+    read,
+    stands_in_for,
+    unsupported,
+)
 
 
 @stands_in_for(types.SimpleNamespace.__init__)
@@ -56,37 +63,89 @@ def method_caller(name: str, /, *args: Any, **kwargs: Any) -> Callable[[Any], An
     return lambda owner: getattr(owner, name)(*args, **kwargs)
 
 
-@stands_in_for(operator.iadd)
-def add_in_place(left: Any, right: Any, /) -> Any:
-    left += right
-    return left
-
-
-@stands_in_for(operator.imul)
-def multiply_in_place(left: Any, right: Any, /) -> Any:
-    left *= right
-    return left
-
-
 @stands_in_for(operator.abs)
 def absolute(value: Any, /) -> Any:
     return abs(value)
 
 
-def _is_all_in_its_dict(cls: type) -> bool:
-    """Whether instances have no state but their __dict__, and leave pickling to `object`."""
-    return all(
-        base is object
-        or (base.__flags__ & (1 << 9) and not vars(base).get("__slots__") and "__new__" not in vars(base))
-        for base in cls.__mro__
+@stands_in_for(operator.concat)
+def concatenate(left: Any, right: Any, /) -> Any:
+    if type(left) not in (list, tuple, str) or type(right) is not type(left):
+        unsupported("this concatenation")
+    return left + right
+
+
+@stands_in_for(types.MethodType.__eq__)
+def methods_equal(self: Any, other: Any, /) -> Any:
+    if type(other) is not types.MethodType:
+        return NotImplemented
+    return self.__self__ is other.__self__ and self.__func__ == other.__func__
+
+
+@stands_in_for(types.MethodType.__ne__)
+def methods_differ(self: Any, other: Any, /) -> Any:
+    return not methods_equal(self, other) if type(other) is types.MethodType else NotImplemented
+
+
+@stands_in_for(types.SimpleNamespace.__eq__)
+def namespaces_equal(self: Any, other: Any, /) -> Any:
+    return vars(self) == vars(other) if isinstance(other, types.SimpleNamespace) else NotImplemented
+
+
+@stands_in_for(types.SimpleNamespace.__ne__)
+def namespaces_differ(self: Any, other: Any, /) -> Any:
+    return vars(self) != vars(other) if isinstance(other, types.SimpleNamespace) else NotImplemented
+
+
+@stands_in_for(types.SimpleNamespace.__reduce__)
+def reduce_namespace(self: Any, /) -> Any:
+    return type(self), (), vars(self)
+
+
+@stands_in_for(OrderedDict.__reduce__)
+def reduce_ordered(self: Any, /) -> Any:
+    return type(self), (), self.__getstate__(), None, iter(self.items())
+
+
+@stands_in_for(DefaultDict.__reduce__)
+def reduce_default(self: Any, /) -> Any:
+    return (
+        type(self),
+        () if self.default_factory is None else (self.default_factory,),
+        None,
+        None,
+        iter(self.items()),
     )
+
+
+@stands_in_for(set.__reduce__, frozenset.__reduce__)
+def reduce_set(self: Any, /) -> Any:
+    return type(self), ([*self],), self.__getstate__()
+
+
+_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+
+
+def _slot_names(cls: type) -> list[str] | None:
+    """None if its instances have state in C that `object` knows nothing of."""
+    names: list[str] = []
+    for base in cls.__mro__:
+        is_python = base.__flags__ & (_HEAP_TYPE | _IMMUTABLE_TYPE) == _HEAP_TYPE
+        if not is_python and base not in (object, tuple, list, dict, set, frozenset, OrderedDict):
+            return None
+        if is_python:
+            names += [name for name, part in vars(base).items() if type(part) is types.MemberDescriptorType]
+    return names
 
 
 @stands_in_for(object.__getstate__)
 def get_state(self: Any, /) -> Any:
-    if not evaluate(_is_all_in_its_dict, type(self)):
-        unsupported("copying an object with slots")
-    return dict(vars(self)) or None
+    names = evaluate(_slot_names, type(self))
+    if names is None:
+        unsupported("copying this kind of object")
+    attributes = (vars(self) or None) if type(self).__dictoffset__ else None
+    slots = {name: getattr(self, name) for name in names if hasattr(self, name)}
+    return (attributes, slots) if slots else attributes
 
 
 @stands_in_for(object.__reduce_ex__)
@@ -94,11 +153,28 @@ def reduce_ex(self: Any, protocol: int, /) -> Any:
     cls: Any = type(self)
     if cls.__reduce__ is not object.__reduce__:
         return self.__reduce__()
-    if (
-        protocol < 2
-        or hasattr(cls, "__getnewargs__")
-        or hasattr(cls, "__getnewargs_ex__")
-        or not evaluate(_is_all_in_its_dict, cls)
-    ):
+    if protocol < 2 or hasattr(cls, "__getnewargs_ex__") or evaluate(_slot_names, cls) is None:
         unsupported("copying this kind of object")
-    return copyreg.__newobj__, (cls,), self.__getstate__(), None, None  # type: ignore[attr-defined]
+    return (
+        copyreg.__newobj__,  # type: ignore[attr-defined]
+        (cls, *self.__getnewargs__()) if hasattr(cls, "__getnewargs__") else (cls,),
+        self.__getstate__(),
+        iter(self) if isinstance(self, list) else None,
+        iter(self.items()) if isinstance(self, dict) else None,
+    )
+
+
+@stands_in_for(BaseException.add_note)
+def add_note(self: Any, note: str, /) -> None:
+    if type(note) is not str or type(getattr(self, "__notes__", [])) is not list:
+        unsupported("a note that is not a string")
+    self.__notes__ = getattr(self, "__notes__", [])
+    self.__notes__.append(note)
+
+
+@stands_in_for(BaseException.with_traceback)
+def with_traceback(self: Any, traceback: Any, /) -> Any:
+    if traceback is not None and type(traceback) is not types.TracebackType:
+        unsupported("a traceback that is not one")
+    self.__traceback__ = traceback
+    return self

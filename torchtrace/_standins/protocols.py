@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
-from torchtrace._standins.intrinsics import MISSING, unsupported
+from torchtrace._standins.intrinsics import MISSING, evaluate, unsupported
 
 _MATCH_THEMSELVES = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 
@@ -24,6 +24,19 @@ def iterate_by_index(sequence: Any) -> Iterator[Any]:
             return
         yield item
         index += 1
+
+
+def _unpack(kind: type, size: int, count: int) -> None:
+    items = kind(dict.fromkeys(range(size)))
+    exec(f"[{'_,' * count}] = items", {"items": items})
+
+
+def raise_too_many(iterable: Any, count: int) -> None:
+    """Whether the error tells the size of a built-in container depends on the Python, so ask it."""
+    kind = type(iterable)
+    if kind in (list, tuple, dict):
+        evaluate(_unpack, kind, len(iterable), count)
+    evaluate(_unpack, set, count + 1, count)
 
 
 def mapping_to_dict(mapping: Any) -> dict[Any, Any]:

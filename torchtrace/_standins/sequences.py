@@ -6,12 +6,11 @@ To the tracer a deque is a list with a `maxlen`, so list's own methods work on i
 import operator
 from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torchtrace._standins.intrinsics import (
     empty_deque,
     evaluate,
-    is_constant,
     methods,
     stands_in_for,
     unsupported,
@@ -24,6 +23,18 @@ _TYPES = (list, tuple, deque)
 def _stored(sequence: Any) -> list[Any]:
     """The items, whatever a subclass makes of iteration."""
     return [*(tuple if isinstance(sequence, tuple) else list).__iter__(sequence)]
+
+
+def _call_on_empty(kind: type, method: str, wanted: Any) -> None:
+    getattr(kind(), method)(wanted)
+
+
+def _raise_absent(sequence: Any, method: str, wanted: Any) -> NoReturn:
+    """Each type and each Python has its own words for it, some of which show the item."""
+    kind = next(kind for kind in _TYPES if isinstance(sequence, kind))
+    shows_item = kind is deque or (kind is list and method == "index")
+    evaluate(_call_on_empty, kind, method, wanted if shows_item else None)
+    unsupported("an item that is both absent and present")
 
 
 @stands_in_for(*methods("__contains__", *_TYPES))
@@ -42,7 +53,7 @@ def index(self: Any, wanted: Any, start: int = 0, stop: int | None = None, /) ->
     for position in range(len(items))[start:stop]:
         if items[position] is wanted or items[position] == wanted:
             return position
-    return evaluate(tuple.index if isinstance(self, tuple) else list.index, self[:0], wanted)  # type: ignore[no-any-return]
+    _raise_absent(self, "index", wanted)
 
 
 @stands_in_for(*methods("remove", list, deque))
@@ -51,7 +62,7 @@ def remove(self: Any, wanted: Any, /) -> None:
         if item is wanted or item == wanted:
             list.pop(self, position)
             return
-    raise ValueError("list.remove(x): x not in list")
+    _raise_absent(self, "remove", wanted)
 
 
 def _stand_in_for_comparison(name: str, compare: Callable[[Any, Any], Any]) -> None:
@@ -70,35 +81,6 @@ def _stand_in_for_comparison(name: str, compare: Callable[[Any, Any], Any]) -> N
 
 for _name in ("eq", "ne", "lt", "le", "gt", "ge"):
     _stand_in_for_comparison(f"__{_name}__", getattr(operator, _name))
-
-
-def _merge_sorted(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    if len(pairs) < 2:
-        return pairs
-    left, right = _merge_sorted(pairs[: len(pairs) // 2]), _merge_sorted(pairs[len(pairs) // 2 :])
-    merged = []
-    while left and right:
-        merged.append((right if right[0][0] < left[0][0] else left).pop(0))
-    return merged + left + right
-
-
-def _order(ranks: list[Any], reverse: bool) -> list[int]:
-    return sorted(range(len(ranks)), key=ranks.__getitem__, reverse=reverse)
-
-
-@stands_in_for(sorted)
-def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
-    items = [*iterable]
-    ranks = items if key is None else [key(item) for item in items]
-    if all(is_constant(rank) for rank in ranks):  # the real sort also gives NaNs their places
-        return [items[position] for position in evaluate(_order, ranks, reverse)]
-    direction = -1 if reverse else 1
-    return [item for _, item in _merge_sorted([*zip(ranks, items, strict=True)][::direction])][::direction]
-
-
-@stands_in_for(list.sort)
-def sort(self: Any, /, *, key: Any = None, reverse: bool = False) -> None:
-    list.__setitem__(self, slice(None), sorted_(_stored(self), key=key, reverse=reverse))
 
 
 @stands_in_for(list.__imul__)
@@ -139,7 +121,7 @@ def append_left(self: Any, item: Any, /) -> None:
 
 @stands_in_for(deque.extend)
 def extend(self: Any, iterable: Any, /) -> None:
-    for item in iterable:
+    for item in [*self] if iterable is self else iterable:
         append(self, item)
 
 
@@ -149,16 +131,20 @@ def extend_left(self: Any, iterable: Any, /) -> None:
         append_left(self, item)
 
 
-@stands_in_for(deque.pop)
-def pop(self: Any, /, at: int = -1) -> Any:
+def _take(self: Any, at: int) -> Any:
     if not self:
         raise IndexError("pop from an empty deque")
     return list.pop(self, at)
 
 
+@stands_in_for(deque.pop)
+def pop(self: Any, /) -> Any:
+    return _take(self, -1)
+
+
 @stands_in_for(deque.popleft)
 def pop_left(self: Any, /) -> Any:
-    return pop(self, 0)
+    return _take(self, 0)
 
 
 @stands_in_for(deque.rotate)
@@ -166,3 +152,31 @@ def rotate(self: Any, steps: int = 1, /) -> None:
     items = _stored(self)
     cut = -steps % len(items) if items else 0
     list.__setitem__(self, slice(None), items[cut:] + items[:cut])
+
+
+@stands_in_for(deque.insert)
+def insert(self: Any, at: int, item: Any, /) -> None:
+    if len(self) == self.maxlen:
+        unsupported("inserting into a full deque")
+    list.insert(self, at, item)
+
+
+@stands_in_for(deque.copy, deque.__copy__)
+def copy(self: Any, /) -> Any:
+    return make_deque(self, self.maxlen)
+
+
+@stands_in_for(deque.__iadd__)
+def extend_in_place(self: Any, iterable: Any, /) -> Any:
+    extend(self, iterable)
+    return self
+
+
+@stands_in_for(deque.__eq__)
+def equals(self: Any, other: Any, /) -> Any:
+    return _stored(self) == _stored(other) if isinstance(other, deque) else NotImplemented
+
+
+@stands_in_for(deque.__ne__)
+def differs(self: Any, other: Any, /) -> Any:
+    return _stored(self) != _stored(other) if isinstance(other, deque) else NotImplemented

@@ -59,8 +59,10 @@ PyObject* canonical(PyObject* callable) {
       slot == reinterpret_cast<void*>(PyObject_GenericSetAttr)) {
     return find_in_mro(&PyBaseObject_Type, PyDescr_NAME(callable));
   }
-  if (slot == reinterpret_cast<void*>(as_type(PyExc_BaseException)->tp_init)) {
-    return find_in_mro(as_type(PyExc_BaseException), "__init__"_py);
+  PyTypeObject* exception = as_type(PyExc_BaseException);
+  if (slot == reinterpret_cast<void*>(exception->tp_init) ||
+      slot == reinterpret_cast<void*>(exception->tp_str)) {
+    return find_in_mro(exception, PyDescr_NAME(callable));
   }
   return slot == reinterpret_cast<void*>(PyObject_SelfIter) ? find_in_mro(&PyGen_Type, "__iter__"_py)
                                                             : callable;

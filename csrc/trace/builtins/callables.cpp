@@ -104,8 +104,8 @@ Value* trace_lru_cache(const Invocation& call) {
   for (Value*& operand : operands) {
     if (!Trace::has_source(operand)) {
       const Ref plain = to_plain(trace, operand);
-      if (!plain) return nullptr;
-      operand = trace.known(plain);
+      operand = plain ? trace.known(plain) : with_source(trace, operand);
+      if (operand == nullptr) return nullptr;
     }
     real.push_back(operand->real);
   }
@@ -137,7 +137,6 @@ const BuiltinTable table = {
     {"builtins", "staticmethod.__call__", trace_call_wrapped, 1},
     {"functools", "_lru_cache_wrapper.__call__", trace_lru_cache, 1},
     {"torchtrace._standins.intrinsics", "InstanceMethod.__get__", trace_instance_method_get, 2, 3},
-    {"weakref", "ref.__call__", trace_reading, 1, 1},
     {"builtins", "callable",
      [](const Invocation& call) { return call.trace.boolean(type_of(call[0])->tp_call != nullptr); }, 1, 1},
 };

@@ -20,13 +20,17 @@ Value* trace_is_constant(const Invocation& call) {
   return call.trace.boolean(as<Constant>(call[0]) != nullptr);
 }
 
+Value* trace_is_plain(const Invocation& call) {
+  return call.trace.boolean(static_cast<bool>(to_plain(call.trace, call[0])));
+}
+
 Value* trace_read(const Invocation& call) {
   if (!resolve(call[1])->is_outside()) return nullptr;
   return trace_reading({call.trace, call.trace.pin(resolve(call[0])), call.args.without_first(), 0, false});
 }
 
 const BuiltinTable table = {
-    {"builtins", "bin chr hash hex oct ord", trace_pure},
+    {"builtins", "bin chr hex oct ord", trace_pure},
     {"math",
      "acos acosh asin asinh atan atan2 atanh cbrt comb copysign cos cosh degrees dist erf erfc exp exp2 "
      "expm1 fabs "
@@ -39,6 +43,7 @@ const BuiltinTable table = {
     {"_collections_abc", "_CallableGenericAlias", trace_pure},
     {"sys", "intern", trace_pure},
     {"sys", "getrecursionlimit", trace_reading},
+    {"abc", "get_cache_token", trace_reading},
     {"contextvars", "ContextVar.get", trace_reading},
     {"_thread", "get_ident", [](const Invocation& call) { return as_variable(trace_reading(call)); }, 0, 0},
     {"builtins", "globals", [](const Invocation& call) -> Value* { return globals_of(call.trace); }, 0, 0},
@@ -47,6 +52,7 @@ const BuiltinTable table = {
     {"torchtrace._standins.intrinsics", "unsupported", trace_unsupported, 1, 1},
     {"torchtrace._standins.intrinsics", "evaluate", trace_evaluate, 1},
     {"torchtrace._standins.intrinsics", "is_constant", trace_is_constant, 1, 1},
+    {"torchtrace._standins.intrinsics", "is_plain", trace_is_plain, 1, 1},
     {"torchtrace._standins.intrinsics", "read", trace_read, 2},
 };
 

@@ -4,37 +4,10 @@
 
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
-#include "trace/tensors.h"
+#include "trace/deferred.h"
 
 namespace torchtrace {
 namespace {
-
-// A copy that later changes don't reach. Null if showing the value would run the user's code.
-Value* frozen(Trace& trace, Value* value) {
-  check_stack();
-  value = resolve(value);
-  if (Tensor* tensor = as<Tensor>(value)) return snapshot(trace, tensor);
-  if (value->kind == Value::Kind::Constant || as_class(value) != nullptr || is_enum_member(value))
-    return value;
-  if (value->type == &PyDict_Type) {
-    Dict* copy = make_dict(trace);
-    for (const auto [key, item] : entries_of(trace, require<Dict>(value))) {
-      Value* kept = as<Constant>(key) != nullptr ? frozen(trace, item) : nullptr;
-      if (kept == nullptr) return nullptr;
-      dict_set(trace, copy, key, kept);
-    }
-    return copy;
-  }
-  if (value->type != &PyList_Type && value->type != &PyTuple_Type &&
-      value->type != global_type<"torch", "Size">())
-    return nullptr;
-  Values items = items_of(trace, value);
-  for (Value*& item : items) {
-    if ((item = frozen(trace, item)) == nullptr) return nullptr;
-  }
-  if (value->type == &PyList_Type) return trace.list(std::move(items));
-  return trace.tuple(std::move(items), value->type);
-}
 
 // The first `kept` arguments, and any stream, are passed on as they are.
 Value* defer(const Invocation& call, std::size_t kept) {
@@ -62,19 +35,40 @@ Value* trace_print(const Invocation& call) {
     stream = get_attr(trace, trace.known(global<"sys">()), "stdout"_py);
   // A write method in Python could change what the rest of the trace reads.
   Value* write = type_attribute(trace, type_of(stream), "write"_py);
-  return write != nullptr && type_of(write) == &PyMethodDescr_Type ? defer(call, 0) : nullptr;
+  if (write == nullptr || type_of(write) != &PyMethodDescr_Type) return nullptr;
+
+  Args args = call.args;
+  const std::size_t effect_count = trace.effects.size();
+  for (Value*& value : args.positional) {
+    Value* copy = frozen(trace, value);
+    value = copy != nullptr ? copy : to_text(trace, value, 's');
+  }
+  const auto is_output = [](const Effect& effect) { return !effect.callers.empty(); };
+  if (std::ranges::any_of(std::span(trace.effects).subspan(effect_count), is_output))
+    unsupported("printing an object whose __str__ prints");
+  return defer({trace, call.callee, args, 0, false}, args.positional.size());
+}
+
+// `objects` is a list of what the user's code can change when it hears of this call.
+void share_with_listeners(Trace& trace, const Ref& objects) {
+  for (PyObject* object : tuple_items(trace.keep(steal_or_throw(PySequence_Tuple(objects)))))
+    trace.shared_with_listeners.try_emplace(object, trace.current_step());
 }
 
 Value* trace_warn(const Invocation& call) {
-  Value* can_raise = call.trace.read_call(global<"torchtrace._rules", "warning_can_raise">(), {});
+  Value* can_raise = call.trace.read_call(global<"torchtrace._output", "warning_can_raise">(), {});
   if (can_raise == nullptr || is_true(call.trace, can_raise))
     graph_break(Reason::UnknownCall, "a warning that may be an error");
+  share_with_listeners(call.trace, call_python(global<"torchtrace._output", "state_of_warning_hooks">()));
   return defer(call, 0);
 }
 
 Value* trace_log(const Invocation& call) {
   const bool shows_exception = call.keyword("exc_info"_py) != nullptr;
   if (shows_exception || (call.datum != 0 && !resolve(call[0])->is_outside())) return nullptr;
+  PyObject* logger = call.datum != 0 ? call[0]->real.get() : global<"logging", "root">();
+  share_with_listeners(call.trace,
+                       call_python(global<"torchtrace._output", "state_of_log_handlers">(), logger));
   return defer(call, call.datum);
 }
 

@@ -18,8 +18,9 @@ bool is_index(Trace& trace, Value* key) {
   return type_attribute(trace, type_of(key), "__index__"_py) != nullptr;
 }
 
-std::size_t position(Trace& trace, Value* key, std::size_t size, const std::string& error) {
-  const Py_ssize_t index = index_from(trace, key);
+bool is_deque(Value* sequence) { return type_of(sequence) == global_type<"collections", "deque">(); }
+
+std::size_t position(Trace& trace, Py_ssize_t index, std::size_t size, const std::string& error) {
   const auto wrapped = static_cast<std::size_t>(index < 0 ? index + static_cast<Py_ssize_t>(size) : index);
   if (wrapped >= size) raise(trace, PyExc_IndexError, error);
   return wrapped;
@@ -46,8 +47,28 @@ bool is_untouched_outside(Value* sequence) {
          (PyList_Check(sequence->real.get()) || PyTuple_Check(sequence->real.get()));
 }
 
+// An outside list that has at most been appended to.
+List* as_unread_list(Value* sequence) {
+  List* list = as<List>(sequence);
+  return list != nullptr && !list->is_loaded && PyList_Check(list->real.get()) ? list : nullptr;
+}
+
+// history[-1] doesn't depend on how long the history is. Null if there is no such item.
+Value* item_from_end(Trace& trace, List* list, Py_ssize_t index) {
+  const Py_ssize_t appended = std::ssize(list->items);
+  if (index >= -appended) return list->items[appended + index];
+  return trace.read_call(global<"builtins", "list.__getitem__">(), {list, trace.integer(index + appended)});
+}
+
 Value* trace_length(const Invocation& call) {
   Value* sequence = resolve(call[0]);
+  if (const List* list =
+          as_unread_list(sequence)) {  // a length that keeps growing can then become a variable
+    Value* before = call.trace.read_call(call.callee, {sequence});
+    if (list->items.empty()) return before;
+    return binary_op(call.trace, static_cast<int>(BinaryOperator::Add), before,
+                     call.trace.integer(std::ssize(list->items)));
+  }
   return call.trace.integer(is_untouched_outside(sequence) ? call.trace.guard_length(sequence)
                                                            : std::ssize(items_of(call.trace, sequence)));
 }
@@ -58,12 +79,18 @@ Value* trace_get_item(const Invocation& call) {
   if (is_untouched_outside(sequence) && is_variable(call[1])) {
     if (Value* item = trace.read_call(call.callee, {sequence, call[1]})) return as_variable(item);
   }
-  const Values& items = items_of(trace, sequence);
-  if (is_index(trace, call[1])) {
-    return items[position(trace, call[1], items.size(),
-                          type_name(PyDescr_TYPE(call.callee)) + " index out of range")];
+  if (List* list = as_unread_list(sequence); list != nullptr && type_of(call[1]) == &PyLong_Type) {
+    const Py_ssize_t index = index_from(trace, call[1]);
+    if (Value* item = index < 0 ? item_from_end(trace, list, index) : nullptr) return item;
   }
-  if (type_of(call[1]) != &PySlice_Type) return nullptr;
+  if (is_index(trace, call[1])) {
+    const Py_ssize_t index = index_from(trace, call[1]);  // first, as __index__ may change the list
+    const Values& items = items_of(trace, sequence);
+    const std::string kind = is_deque(sequence) ? "deque" : type_name(PyDescr_TYPE(call.callee));
+    return items[position(trace, index, items.size(), kind + " index out of range")];
+  }
+  if (type_of(call[1]) != &PySlice_Type || is_deque(sequence)) return nullptr;
+  const Values& items = items_of(trace, sequence);
   const Span span = span_of(trace, call[1], items.size());
   if (sequence->type == &PyTuple_Type && span.step == 1 && span.count == std::ssize(items)) return sequence;
   Values chosen;
@@ -79,13 +106,15 @@ Value* trace_set_item(const Invocation& call) {
   const bool is_slice = type_of(call[1]) == &PySlice_Type;
   if (!is_slice && !is_index(trace, call[1])) return nullptr;
   const Values replacement = value == nullptr ? Values() : is_slice ? collect(trace, value) : Values{value};
+  const Py_ssize_t single = is_slice ? 0 : index_from(trace, call[1]);
   Values& items = writable(call);
   Span span = {.count = 1};
   if (is_slice) {
     span = span_of(trace, call[1], items.size());
   } else {
-    span.start =
-        static_cast<Py_ssize_t>(position(trace, call[1], items.size(), "list assignment index out of range"));
+    span.start = static_cast<Py_ssize_t>(
+        position(trace, single, items.size(),
+                 is_deque(call[0]) ? "deque index out of range" : "list assignment index out of range"));
   }
   if (span.step == 1) {
     const auto at = items.erase(items.begin() + span.start, items.begin() + span.start + span.count);
@@ -101,17 +130,22 @@ Value* trace_set_item(const Invocation& call) {
 }
 
 Value* trace_append(const Invocation& call) {
-  append(require<List>(call[0]), call[1]);
+  append(call.trace, require<List>(call[0]), call[1]);
   return call.trace.none();
 }
 
 // Returns the list itself if the datum says so, for `+=`.
 Value* trace_extend(const Invocation& call) {
   auto* list = require<List>(call[0]);
-  if (as<Generator>(call[1]) != nullptr) {  // it may look at the list as it grows
-    while (Value* item = next(call.trace, call[1])) append(list, item);
-  } else {
-    for (Value* item : collect(call.trace, call[1])) append(list, item);
+  if (as<List>(call[1]) != nullptr || as<Tuple>(call[1]) != nullptr) {
+    for (Value* item : collect(call.trace, call[1])) append(call.trace, list, item);
+  } else {  // it may look at the list as it grows, or raise halfway
+    Value* iterator = get_iter(call.trace, call[1]);
+    while (Value* item = next(call.trace, iterator)) {
+      if (std::ssize(list->items) >= call.trace.settings.limits.nodes)
+        graph_break(Reason::Limit, "node_limit, by the length of an iterable");
+      append(call.trace, list, item);
+    }
   }
   return call.datum != 0 ? list : call.trace.none();
 }
@@ -130,8 +164,8 @@ Value* trace_insert(const Invocation& call) {
 }
 
 Value* trace_pop(const Invocation& call) {
+  const Py_ssize_t key = call.size() == 2 ? index_from(call.trace, call[1]) : -1;
   Values& items = writable(call);
-  Value* key = call.size() == 2 ? call[1] : call.trace.integer(-1);
   const std::size_t index = position(call.trace, key, items.size(),
                                      items.empty() ? "pop from empty list" : "pop index out of range");
   Value* item = items[index];
@@ -145,7 +179,8 @@ Value* trace_reverse(const Invocation& call) {
 }
 
 Value* trace_concatenate(const Invocation& call) {
-  if (resolve(call[0])->kind != resolve(call[1])->kind) return not_implemented(call.trace);
+  if (resolve(call[0])->kind != resolve(call[1])->kind || is_deque(call[1]))
+    return not_implemented(call.trace);
   Values items = items_of(call.trace, call[0]);
   std::ranges::copy(items_of(call.trace, call[1]), std::back_inserter(items));
   return like(call.trace, call[0], std::move(items));
@@ -201,6 +236,8 @@ const BuiltinTable table = {
     {"builtins", "list.__setitem__", trace_set_item, 3, 3},
     {"collections", "deque.__setitem__", trace_set_item, 3, 3},
     {"builtins", "list.__delitem__", trace_set_item, 2, 2},
+    {"collections", "deque.__delitem__", trace_set_item, 2, 2},
+    {"collections", "deque.reverse", trace_reverse, 1, 1},
     {"builtins", "list.append", trace_append, 2, 2},
     {"builtins", "list.extend", trace_extend, 2, 2, 0},
     {"builtins", "list.__iadd__", trace_extend, 2, 2, 1},

@@ -2,6 +2,7 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
+#include "trace/keys.h"
 
 namespace torchtrace {
 namespace {
@@ -27,7 +28,7 @@ Value* trace_method(const Invocation& call) {
   Values replayed = {self};
   for (Value* operand : call.args.without_first().positional) {
     if ((call.datum & kTakesItem) != 0) {
-      if (self->is_outside() && is_address(operand)) return nullptr;
+      if (self->is_outside() && has_address(trace, operand) && trace.guard_length(self) > 0) return nullptr;
       real.push_back(key_for(trace, operand).object);
     } else if (Set* set = as<Set>(operand)) {
       real.push_back(Ref::create(keys_of(trace, set)));
@@ -45,6 +46,7 @@ Value* trace_method(const Invocation& call) {
   const Ref result = Ref::steal(PyObject_Call(call.callee, torchtrace::make_tuple(real), nullptr));
   if (!result) {
     PyErr_Clear();
+    rethrow_from_proxy();
     if ((call.datum & kTakesItem) != 0) raise(trace, PyExc_KeyError, Values{call[1]});
     return nullptr;
   }
@@ -68,8 +70,11 @@ Value* trace_length(const Invocation& call) {
 }
 
 Value* trace_iter(const Invocation& call) {
-  return make_iterator(call.trace, call.trace.tuple(items_of(call.trace, require<Set>(call[0]))),
-                       Iterator::Over::Sequence);
+  auto* self = require<Set>(call[0]);
+  Iterator* iterator =
+      make_iterator(call.trace, call.trace.tuple(items_of(call.trace, self)), Iterator::Over::Sequence);
+  if (PyType_IsSubtype(self->type, &PySet_Type) != 0) iterator->original = self;
+  return iterator;
 }
 
 Value* trace_pop(const Invocation& call) {
@@ -79,6 +84,7 @@ Value* trace_pop(const Invocation& call) {
 }
 
 Value* trace_frozenset(const Invocation& call) {
+  if (call.size() == 1 && type_of(call[0]) == &PyFrozenSet_Type) return call[0];
   return make_set(call.trace, call.size() == 1 ? collect(call.trace, call[0]) : Values(), &PyFrozenSet_Type);
 }
 

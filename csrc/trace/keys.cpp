@@ -1,0 +1,177 @@
+// The real objects that hash and compare for traced dict keys and set items.
+#include "trace/keys.h"
+
+#include <algorithm>
+#include <exception>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "trace/builtins/builtin.h"
+
+namespace torchtrace {
+namespace {
+
+struct Proxy {
+  PyObject_HEAD Trace* trace;
+  Py_hash_t hash;
+};
+
+thread_local std::exception_ptr proxy_failure;
+
+// Guards and the rewritten code hash and compare the real key again, so doing it must leave no mark.
+template <typename Method>
+auto without_effects(Trace& trace, const Method& method) {
+  const auto marks = [&] {
+    return std::tuple(trace.effects.size(), trace.outside_list_writes, trace.recording.tensor_operations);
+  };
+  const auto before = marks();
+  try {
+    auto result = method();
+    if (marks() == before) return result;
+  } catch (const TracedException&) {  // NOLINT(bugprone-empty-catch): it breaks below
+  }
+  unsupported("a key whose __hash__ or __eq__ raises or has effects");
+}
+
+PyObject* compare_proxy(PyObject* self, PyObject* other, int op) {
+  Trace& trace = *reinterpret_cast<Proxy*>(self)->trace;
+  try {
+    Value* left = value_of_key(trace, self);
+    Value* right = value_of_key(trace, other);
+    const bool is_equal = without_effects(trace, [&] {
+      return is_same(trace, left, right) || is_true(trace, compare(trace, Py_EQ, left, right));
+    });
+    return make_bool(is_equal == (op == Py_EQ)).release();
+  } catch (...) {
+    proxy_failure = std::current_exception();
+    PyErr_SetNone(PyExc_RuntimeError);
+    return nullptr;
+  }
+}
+
+Py_hash_t hash_proxy(PyObject* self) { return reinterpret_cast<Proxy*>(self)->hash; }
+
+PyTypeObject* proxy_type() {
+  static PyType_Slot slots[] = {{Py_tp_hash, reinterpret_cast<void*>(hash_proxy)},
+                                {Py_tp_richcompare, reinterpret_cast<void*>(compare_proxy)},
+                                {0, nullptr}};
+  static PyType_Spec spec = {"torchtrace.KeyProxy", sizeof(Proxy), 0,
+                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_DISALLOW_INSTANTIATION, slots};
+  static PyObject* const type = steal_or_throw(PyType_FromSpec(&spec)).release();
+  return as_type(type);
+}
+
+Py_hash_t traced_hash(Trace& trace, Value* value) {
+  if (is_none(type_attribute(trace, type_of(value), "__hash__"_py)))
+    unsupported("a " + type_name(value) + " as a dict key or set item");
+  Value* result = without_effects(trace, [&] { return call_special(trace, value, "__hash__"_py); });
+  if (type_of(result) != &PyLong_Type) unsupported("a __hash__ that returns no int");
+  PyObject* number = trace.pin(require<Constant>(result));
+  const Py_hash_t hash = PyLong_AsSsize_t(number);
+  if (hash != -1) return hash;
+  PyErr_Clear();
+  return PyObject_Hash(number);
+}
+
+Ref make_proxy(Trace& trace, Value* value) {
+  const Py_hash_t hash = traced_hash(trace, value);
+  Ref proxy = steal_or_throw(PyType_GenericAlloc(proxy_type(), 0));
+  reinterpret_cast<Proxy*>(proxy.get())->trace = &trace;
+  reinterpret_cast<Proxy*>(proxy.get())->hash = hash;
+  return proxy;
+}
+
+bool inherits(Trace& trace, Value* value, PyObject* name, PyTypeObject* from) {
+  return resolve(type_attribute(trace, value->type, name))->real.get() == find_in_mro(from, name);
+}
+
+bool is_keyed_like(Trace& trace, Value* value, PyTypeObject* base) {
+  return inherits(trace, value, "__eq__"_py, base) && inherits(trace, value, "__hash__"_py, base);
+}
+
+bool is_compared_by_identity(Trace& trace, Value* value) {
+  // A tensor's == is elementwise, but its hash is its address, so two keys are never compared.
+  if (value->kind == Value::Kind::Tensor)
+    return inherits(trace, value, "__hash__"_py, global_type<"torch", "Tensor">());
+  return is_address(value) || is_keyed_like(trace, value, &PyBaseObject_Type);
+}
+
+Ref key_object(Trace& trace, Value* value) {
+  check_stack();
+  value = resolve(value);
+  if (value->kind == Value::Kind::Constant) return Ref::create(trace.pin(value));
+  Ref key;
+  if (value->type == global_type<"torch", "Size">() ||
+      (value->kind == Value::Kind::Tuple && is_keyed_like(trace, value, &PyTuple_Type))) {
+    std::vector<Ref> items;
+    for (Value* item : Values(items_of(trace, value))) items.push_back(key_object(trace, item));
+    key = torchtrace::make_tuple(items);
+  } else if (value->type == &PyFrozenSet_Type) {
+    key = Ref::create(keys_of(trace, require<Set>(value)));
+  } else if (is_enum_member(value) ||
+             (value->is_outside() && value->type == global_type<"types", "MethodWrapperType">()) ||
+             (value->is_pinned && PyCFunction_Check(value->real.get()))) {
+    trace.pin(value);
+    key = Ref::create(identity_of(value));
+  } else {
+    key = is_compared_by_identity(trace, value) ? Ref::create(identity_of(value)) : make_proxy(trace, value);
+  }
+  trace.keyed_by_identity[trace.keep(key)] = value;
+  return key;
+}
+
+// Whether the hash of its key is that of the object on every call, and owes nothing to an address.
+bool has_true_hash(Trace& trace, PyObject* key) {
+  if (PyTuple_CheckExact(key))
+    return std::ranges::all_of(tuple_items(key), [&](PyObject* item) { return has_true_hash(trace, item); });
+  return Py_IS_TYPE(key, proxy_type()) || to_plain(trace, value_of_key(trace, key));
+}
+
+Value* trace_hash(const Invocation& call) {
+  if (Value* hash = trace_pure(call)) return hash;
+  const Key key = key_for(call.trace, call[0]);
+  if (has_true_hash(call.trace, key.object)) return call.trace.integer(key.hash);
+  const bool is_address_of_outside = resolve(call[0])->is_outside() && !PyTuple_Check(key.object.get());
+  return is_address_of_outside ? as_variable(trace_reading(call)) : nullptr;
+}
+
+const BuiltinTable table = {{"builtins", "hash", trace_hash, 1, 1}};
+
+}  // namespace
+
+bool has_proxy(PyObject* key) {
+  if (!PyTuple_CheckExact(key) && !PyAnySet_CheckExact(key)) return Py_IS_TYPE(key, proxy_type());
+  const Ref items = steal_or_throw(PySequence_Tuple(key));
+  return std::ranges::any_of(tuple_items(items), has_proxy);
+}
+
+bool has_address(Trace& trace, Value* key) {
+  const Tuple* tuple = as<Tuple>(key);
+  if (tuple == nullptr || tuple->is_outside()) return is_address(key);
+  check_stack();
+  return std::ranges::any_of(tuple->items, [&](Value* item) { return has_address(trace, item); });
+}
+
+void rethrow_from_proxy() {
+  if (proxy_failure) std::rethrow_exception(std::exchange(proxy_failure, nullptr));
+}
+
+PyObject* identity_of(Value* value) {
+  if (!value->real) value->real = call_python(as_object(&PyBaseObject_Type));
+  value->identity_matters = true;
+  return value->real;
+}
+
+Key key_for(Trace& trace, Value* value) {
+  Ref object = key_object(trace, value);
+  const Py_hash_t hash = PyObject_Hash(object);
+  if (hash == -1) raise(trace, PythonError());
+  return {std::move(object), hash};
+}
+
+Value* value_of_key(Trace& trace, PyObject* key) {
+  const auto found = trace.keyed_by_identity.find(key);
+  return found != trace.keyed_by_identity.end() ? found->second : trace.known(key);
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,29 @@
+// Keys whose __hash__ and __eq__ are the program's own. In a real set or tuple, a proxy stands for such a
+// key, and traces __eq__ whenever CPython compares it.
+#pragma once
+
+#include "trace/protocols.h"
+
+namespace torchtrace {
+
+// Whether the real key is a proxy, or a tuple or frozenset with one inside.
+bool has_proxy(PyObject* key);
+
+// Whether it is, or is a tuple with, the result of id().
+bool has_address(Trace& trace, Value* key);
+
+// Throws what ended the tracing of a proxy's __eq__, which could only pass through CPython as a failure.
+void rethrow_from_proxy();
+
+// Runs `search`, which may compare proxies.
+template <typename Search>
+auto comparing_keys(const Search& search) {
+  try {
+    return search();
+  } catch (const PythonError&) {
+    rethrow_from_proxy();
+    throw;
+  }
+}
+
+}  // namespace torchtrace

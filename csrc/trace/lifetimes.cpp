@@ -1,0 +1,76 @@
+#include "trace/lifetimes.h"
+
+#include <algorithm>
+
+#include "python/introspection.h"
+#include "python/native_function.h"
+#include "trace/builtins/builtin.h"
+
+namespace torchtrace {
+namespace {
+
+constexpr int kSearchDepth = 3;
+
+bool is_death_noticed(PyObject* object, int depth) {
+  if (find_in_mro(Py_TYPE(object), "__del__"_py) != nullptr ||
+      PyLong_AsLong(call_python(global<"_weakref", "getweakrefcount">(), object)) > 0) {
+    return true;
+  }
+  return depth > 0 && std::ranges::any_of(referents(object), [&](PyObject* part) {
+           return Py_REFCNT(part) == 1 && is_death_noticed(part, depth - 1);
+         });
+}
+
+bool refers_to(PyObject* holder, PyObject* target, int depth) {
+  if (holder == target) return true;
+  if (depth == 0 || PyType_Check(holder) || PyModule_Check(holder) || PyFunction_Check(holder)) return false;
+  return std::ranges::any_of(referents(holder),
+                             [&](PyObject* part) { return refers_to(part, target, depth - 1); });
+}
+
+bool is_in_a_frame(const Trace& trace, PyObject* object) {
+  const auto is_it = [&](const Value* value) { return value != nullptr && value->real.get() == object; };
+  for (const Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) {
+    if (std::ranges::any_of(frame->locals, is_it) || std::ranges::any_of(frame->stack, is_it)) return true;
+  }
+  return false;
+}
+
+// A resumed frame may be all that holds the target, and did not know it for a mortal when it began.
+Value* trace_new_reference(const Invocation& call) {
+  const bool may_die = call.trace.is_resumed && as_class(call[0]) == nullptr;
+  return may_die || !resolve(call[0])->is_outside() ? nullptr : trace_reading(call);
+}
+
+Value* trace_dereference(const Invocation& call) {
+  Value* target = trace_reading(call);
+  if (target == nullptr || target->real.get() == Py_None || !call.trace.settings.may_break) return target;
+  for (const auto& value : call.trace.values()) {
+    if (value->is_written && refers_to(value->real, target->real, kSearchDepth))
+      graph_break(Reason::UnknownCall, "a weak reference to an object that may have been let go");
+  }
+  return target;
+}
+
+const BuiltinTable table = {
+    {"weakref", "ref", trace_new_reference, 1, 1},
+    {"weakref", "ref.__call__", trace_dereference, 1, 1},
+};
+
+}  // namespace
+
+std::vector<PyObject*> find_mortals(std::span<PyObject* const> state) {
+  std::vector<PyObject*> mortals;
+  std::ranges::copy_if(state, std::back_inserter(mortals), [&](PyObject* object) {
+    return Py_REFCNT(object) == std::ranges::count(state, object) && is_death_noticed(object, kSearchDepth);
+  });
+  return mortals;
+}
+
+void check_mortals(Trace& trace) {
+  for (PyObject* mortal : trace.mortals) {
+    if (!is_in_a_frame(trace, mortal)) graph_break(Reason::Lifetime, "a " + type_name(Py_TYPE(mortal)));
+  }
+}
+
+}  // namespace torchtrace

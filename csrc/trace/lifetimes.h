@@ -1,0 +1,16 @@
+// Nothing counts references to traced values, yet a finalizer or a weak reference shows when an object dies.
+#pragma once
+
+#include <span>
+
+#include "trace/trace.h"
+
+namespace torchtrace {
+
+// Those of a resumed frame's values that nothing else holds, and whose death the program could notice.
+std::vector<PyObject*> find_mortals(std::span<PyObject* const> state);
+
+// Ends the trace once its frames have let go of a mortal, which then dies before the next instruction.
+void check_mortals(Trace& trace);
+
+}  // namespace torchtrace
