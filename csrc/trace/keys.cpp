@@ -61,8 +61,14 @@ PyTypeObject* proxy_type() {
   return as_type(type);
 }
 
+// Guards and the rewritten code hash the real key at other moments, so its hash must not be able to change.
+bool is_frozen_dataclass(Trace& trace, Value* value) {
+  Value* parameters = type_attribute(trace, type_of(value), "__dataclass_params__"_py);
+  return parameters != nullptr && is_true(trace, get_attr(trace, parameters, "frozen"_py));
+}
+
 Py_hash_t traced_hash(Trace& trace, Value* value) {
-  if (is_none(type_attribute(trace, type_of(value), "__hash__"_py)))
+  if (!is_frozen_dataclass(trace, value) || is_none(type_attribute(trace, type_of(value), "__hash__"_py)))
     unsupported("a " + type_name(value) + " as a dict key or set item");
   Value* result = without_effects(trace, [&] { return call_special(trace, value, "__hash__"_py); });
   if (type_of(result) != &PyLong_Type) unsupported("a __hash__ that returns no int");
