@@ -152,9 +152,14 @@ void Rebuilder::create(Value* value) {
           Ref::create(value->type == &PyMethod_Type ? as_object(value->type)
                                                     : find_in_mro(method->function->type, "__get__"_py));
       const bool is_for_class = method->function->type == &PyClassMethodDescr_Type;
-      call({binder,
-            {is_for_class ? Values{method->function, trace_.none(), method->self}
-                          : Values{method->function, method->self}}});
+      Values operands = {method->function, method->self};
+      if (is_for_class) {
+        operands.insert(operands.begin() + 1, trace_.none());
+      } else if (method->function->type == &PyMethodDescr_Type) {
+        // Some C methods, such as those of re.Pattern, crash CPython when they are bound without a class.
+        operands.push_back(trace_.known(as_object(method->self->type)));
+      }
+      call({binder, {std::move(operands)}});
       break;
     }
     case Kind::Set: create_set(static_cast<Set*>(value)); break;

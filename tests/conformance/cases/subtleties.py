@@ -7,6 +7,7 @@ import itertools
 import logging
 import operator
 import os
+import re
 import threading
 import traceback
 import warnings
@@ -350,3 +351,10 @@ def a_failure_between_writes_to_two_views_of_one_tensor(opt):
 
     g, x = opt(f), torch.ones(3)
     return [g(x, x.view(3), torch.tensor([at])) for at in (0, 5)]
+
+
+@case("whole")
+def a_bound_method_of_a_pattern_is_returned(opt):
+    pattern = re.compile("a+")
+    _, find = opt(lambda x: (x + 1, pattern.findall))(torch.ones(2))
+    return find("baab")
