@@ -31,12 +31,10 @@ class Optimizer:
         self._options = options
         self._is_disabled = os.environ.get("TORCHTRACE_DISABLE") == "1"
 
-    def __call__(self, target: F, /, *extras: object, **keywords: object) -> F:
+    def __call__(self, target: F | None = None, /, *extras: object, **keywords: object) -> F:
         if extras or keywords or not callable(target):
-            kind = type(target).__name__
-            raise TypeError(
-                f"expected one function or module, and was given a {kind}. {_MISSING_PARENTHESES}"
-            )
+            given = "nothing" if target is None else f"an object of type {type(target).__name__}"
+            raise TypeError(f"expected one function or module, not {given}. {_MISSING_PARENTHESES}")
         if self._is_disabled:
             return target
         if isinstance(target, nn.Module):
@@ -83,8 +81,8 @@ def optimize(
     """Capture a function or module as graphs, and run those through `backend`.
 
     The result does what the original does. What can't be captured runs in CPython, unless `nopython`
-    (or its alias `fullgraph`) asks for a `GraphBreakError` instead. With `dynamic=None`, a number that
-    is seen to change becomes an input of the graph; `True` starts that way, and `False` compiles for each
+    (or its alias `fullgraph`) asks for a `GraphBreakError` instead. With `dynamic=None`, a size or
+    number that is seen to change becomes general; `True` starts that way, and `False` compiles for each
     value. `passes` edit each graph, in order, before the backend gets it. `verify=True` runs each new graph
     on copies of its inputs, and raises `BackendError` if the passes and backend have changed a result.
 

@@ -1,5 +1,6 @@
 // What the Python half of the pipeline needs in order to export, verify and instrument graphs.
 #include "bindings/bindings.h"
+#include "frame/graph_call.h"
 #include "frame/stubs.h"
 #include "frame/whole.h"
 #include "graph/fx.h"
@@ -45,16 +46,8 @@ Ref copy_tensor(Positional args) {
   return copy_of(args[0]);
 }
 
-// Calls a function, then puts back the random state and the modes that a graph can change.
 Ref call_isolated(Positional args) {
-  struct Restorer {
-    RandomState random;
-    Modes modes = current_modes();
-    ~Restorer() {
-      random.restore();
-      restore_modes(modes);
-    }
-  } const restorer;
+  const Isolation isolation;
   return call_python(args[0]);
 }
 

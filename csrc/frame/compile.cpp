@@ -261,22 +261,14 @@ class Compilation {
   // A backend may run the graph, which must not harm the caller.
   Ref run_backend(Stub& stub, std::vector<Ref> examples) const {
     for (const int position : stub.call->written()) examples[position] = copy_of(examples[position]);
-    struct Restorer {
-      RandomState random;
-      Modes modes = current_modes();
-      ~Restorer() {
-        random.restore();
-        restore_modes(modes);
-      }
-    } const restorer;
+    const Isolation isolation;
     const SubclassesDisabled plain_tensors;
     PyObject* module = graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples)));
     std::vector<Ref> written;
     for (const int position : stub.call->written()) written.push_back(make_int(position));
     check(PyObject_SetItem(attribute(module, "meta"), "written_inputs"_py, torchtrace::make_tuple(written)));
-    PyObject* graph_module = graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples)));
-    annotate_symbols(*traced_.trace, graph_module);
-    return call_python(attribute(session_.options, "compile"), graph_module, make_list(examples));
+    annotate_symbols(*traced_.trace, module);
+    return call_python(attribute(session_.options, "compile"), module, make_list(examples));
   }
 
   std::shared_ptr<const GuardSet> finished_guards() {

@@ -30,6 +30,23 @@ class GraphCall {
   Modes modes_;
 };
 
+// Puts back the random state and the modes, for code that may run a graph which the program has not called
+// yet.
+class Isolation {
+ public:
+  Isolation() = default;
+  Isolation(const Isolation&) = delete;
+  Isolation& operator=(const Isolation&) = delete;
+  ~Isolation() {
+    random_.restore();
+    restore_modes(modes_);
+  }
+
+ private:
+  RandomState random_;
+  Modes modes_ = current_modes();
+};
+
 // Whether the exception that just left rewritten code came from a graph whose run has been undone.
 bool take_undone_failure();
 

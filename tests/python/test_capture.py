@@ -115,8 +115,10 @@ def test_torchs_spellings_are_honoured():
 def test_bad_input_is_named():
     with pytest.raises(TypeError, match="callable"):
         torchtrace.optimize(3)
-    with pytest.raises(TypeError, match="given a int"):
+    with pytest.raises(TypeError, match="type int"):
         torchtrace.optimize()(3)
+    with pytest.raises(TypeError, match="parentheses"):
+        torchtrace.optimize(lambda: 1)()
     with pytest.raises(torchtrace.BackendError, match="not callable"):
         torchtrace.optimize(lambda gm, inputs: None)(lambda x: x + 1)(X)
     with pytest.raises(AttributeError, match="recompile_limit"):
