@@ -31,6 +31,7 @@ class Role(enum.IntEnum):
     READS_DATA = 4
     DISABLED = 5
     BREAK = 6
+    IGNORED = 7
 
 
 def _folder(file: str | None, *parts: str) -> str:
@@ -121,6 +122,9 @@ def _role_of_function(function: types.FunctionType) -> Role:
         return Role.DISABLED
     if function is _control.graph_break or (module, name) == ("torch._dynamo.decorators", "graph_break"):
         return Role.BREAK
+    # Once torch.compile has run, every Module.__init__ reports to it through this.
+    if (module, name) == ("torch._dynamo.mutation_guard", "tag"):
+        return Role.IGNORED
     is_public_operation = (
         function.__module__ in _PYTHON_NAMESPACES
         and owner_of(function.__code__.co_filename) == Owner.LIBRARY

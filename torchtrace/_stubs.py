@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from torchtrace import _C
+from torchtrace import _C, _dynamo_names
 from torchtrace._C import Stub
 from torchtrace._control import require_callable
 from torchtrace._module import OptimizedModule
@@ -25,6 +25,8 @@ _callbacks: dict[CallbackHandle, Callable[[Stub], object]] = {}
 
 
 def notify(created: Stub) -> None:
+    if created.kind == "resume":
+        _dynamo_names.keep_apart()
     for callback in list(_callbacks.values()):
         callback(created)
 

@@ -67,7 +67,9 @@ void enroll(Session& session, PyObject* object) {
 
 void announce(PyObject* object) {
   const Stub& stub = stub_of(object);
-  if (stub.subject.globals) check(PyDict_SetItem(stub.subject.globals, make_str(stub.name), object));
+  // If the name is taken, that is by torch.compile, whose code calls it.
+  if (stub.subject.globals && PyDict_SetDefault(stub.subject.globals, make_str(stub.name), object) == nullptr)
+    throw PythonError();
   log_stub(stub);
   call_python(global<"torchtrace._stubs", "notify">(), object);
 }

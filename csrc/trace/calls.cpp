@@ -203,6 +203,7 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
     }
     case Role::ReadsData: graph_break(Reason::TensorData, name_of(callable));
     case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));
+    case Role::Ignored: return trace.none();
     case Role::Break: graph_break(Reason::Requested);
   }
   return nullptr;

@@ -14,6 +14,7 @@ enum class Role : std::uint8_t {
   ReadsData,
   Disabled,
   Break,
+  Ignored,  // it returns None, and does nothing that a program can see
 };
 
 // For an outside callable.

@@ -1,9 +1,11 @@
 """Runs the conformance cases under pytest, each in a forked child, so that a crash fails one test."""
 
-import pytest
-from run import fault_in_child, load_cases
+import gc
+import importlib
 
-import torchtrace  # noqa: F401 (imported once, for all the children)
+import pytest
+import torch
+from run import fault_in_child, load_cases
 
 # The files of cases/ that must pass. `python run.py` runs the others too.
 CASE_FILES = [
@@ -24,6 +26,16 @@ CASE_FILES = [
     "reported_runtime",
     "reported_autograd",
 ]
+
+
+@pytest.fixture(scope="module", autouse=True)
+def shared_set_up():
+    """What each child would otherwise spend a second on."""
+    importlib.import_module("torchtrace._sizes")
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 # The children use one thread, so they never wait for a pool that the fork left behind.

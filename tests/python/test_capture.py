@@ -215,5 +215,21 @@ def test_a_log_file_that_cannot_be_written_is_named(tmp_path):
     assert done.returncode == 1 and "log.txt" in done.stderr
 
 
+@pytest.mark.parametrize("order", ["ours, theirs", "theirs, ours"])
+def test_one_function_can_be_given_to_both_tracers(order):
+    script = f"""
+import torch, torchtrace
+layers = torch.nn.ModuleList([torch.nn.Tanh()] * 2)
+def fn(x):
+    return layers[1:][0](x) if x.sum() > 0 else -x
+ours = lambda x: torchtrace.optimize()(fn)(x)
+theirs = lambda x: torch.compile(fn, backend="eager")(x)
+print(all(torch.equal(run(x), fn(x)) for x in (torch.ones(2), -torch.ones(2)) for run in ({order})))
+print([stub.kind for stub in torchtrace.stubs()].count("resume"))
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert done.stdout.split() == ["True", "2"]
+
+
 def test_the_environment_can_turn_it_off():
     assert run_script(TORCHTRACE_DISABLE="1").stdout.strip() == "function"

@@ -171,14 +171,19 @@ def test_an_int_beyond_64_bits_raises_as_in_eager():
         compiled(torch.ones(2), 2**70)
 
 
-def test_other_inputs_get_plans_of_their_own():
+def test_other_inputs_get_plans_of_their_own_once_they_recur():
     def function(x):
         return x.reshape(-1).relu() * x.size(0)
 
     compiled = native(function, torch.randn(2, 3))
-    for x in (torch.randn(2, 3), torch.randn(3, 2).t(), torch.randn(4), torch.ones(2, 3, dtype=torch.int64)):
-        assert_same(compiled(x), function(x))
-    assert_all_native(compiled)
+    inputs = (torch.randn(2, 3), torch.randn(3, 2).t(), torch.randn(4), torch.ones(2, 3, dtype=torch.int64))
+    unplanned = []
+    for _ in range(10):
+        for x in inputs:
+            assert_same(compiled(x), function(x))
+        unplanned.append(compiled.unplanned_calls)
+    assert unplanned[0] == 3 and unplanned[-1] == unplanned[-3]
+    assert compiled.python_operations == 0
     for size in range(100):
         assert_same(compiled(torch.ones(size)), function(torch.ones(size)))
 

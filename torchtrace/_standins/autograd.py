@@ -58,7 +58,10 @@ def _rehearse_backward(function: Any, ctx: Context, outputs: tuple[Any, ...]) ->
     rehearse(backward)
 
 
-@stands_in_for(vars(Function)["apply"].__func__)
+_APPLY = vars(Function)["apply"]  # a classmethod, which is written in C from torch 2.14
+
+
+@stands_in_for(getattr(_APPLY, "__func__", _APPLY))
 def apply(function: Any, /, *given: Any, **kwargs: Any) -> Any:
     if kwargs or torch._C._are_functorch_transforms_active():
         unsupported("an autograd Function with keywords, or under torch.func")

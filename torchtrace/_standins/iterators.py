@@ -285,7 +285,8 @@ def combinations_with_replacement(iterable: Any, r: int) -> Items:
 
 @stands_in_for(itertools.tee)
 def tee(iterable: Any, n: int = 2, /) -> tuple[Items, ...]:
-    items, seen = iter(iterable), []
+    items = iter(iterable)
+    seen: list[Any] = []
 
     def branch() -> Items:
         for index in count():
