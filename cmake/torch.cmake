@@ -25,7 +25,8 @@ add_library(torch_headers INTERFACE)
 target_include_directories(torch_headers SYSTEM INTERFACE
   "${torch_include}" "${torch_include}/torch/csrc/api/include")
 # Unused by the code: it makes another torch recompile everything that includes its headers.
-target_compile_definitions(torch_headers INTERFACE "TORCHTRACE_BUILT_FOR=${torch_version}.${torch_commit}")
+target_compile_definitions(torch_headers INTERFACE
+  "TORCHTRACE_BUILT_FOR=\"${torch_version} ${torch_commit}\"")
 
 add_library(torch_libraries INTERFACE)
 foreach(name c10 torch_cpu torch_python)

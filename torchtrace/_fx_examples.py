@@ -85,6 +85,8 @@ class Examples:
 
     def _call(self, node: fx.Node) -> Any:
         args, kwargs = fx.map_arg((node.args, node.kwargs), _example_of)
+        if isinstance(node.target, str) and node.target.endswith("_") and not node.target.endswith("__"):
+            return args[0]  # an in-place method
         with self._faking():
             if isinstance(node.target, str):
                 return getattr(args[0], node.target)(*args[1:], **kwargs)

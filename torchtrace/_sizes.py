@@ -163,21 +163,22 @@ class Sizes:
                 self.fakes[key] = torch.empty_strided(sizes, strides, dtype=dtype, device=facts[3])
         return self.fakes[key]
 
-    def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def call(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], gives_operand: bool) -> Any:
         """The result on fake tensors and symbols, or NotImplemented. A target may be a method's name."""
         key = target, _key(args), _key(kwargs), torch.is_autocast_enabled("cpu")
         if key not in self.results:
             function = getattr(torch.Tensor, target) if isinstance(target, str) else target
-            self.results[key] = self._try(lambda: function(*args, **kwargs))
+            self.results[key] = self._try(lambda: function(*args, **kwargs), gives_operand)
         return self.results[key]
 
-    def _try(self, run: Callable[[], Any]) -> Any:
+    def _try(self, run: Callable[[], Any], gives_operand: bool) -> Any:
         """The call is known to work, so a failure is only a gap in PyTorch's symbolic support."""
         log = logging.getLogger(FakeTensorMode.__module__)
         was_disabled, log.disabled = log.disabled, True
         try:
-            # Python's decompositions fill many gaps, but some return a copy where eager returns the operand.
-            for dispatcher in (contextlib.nullcontext, enable_python_dispatcher):
+            # Python's decompositions keep more sizes symbolic, but some copy where eager returns the operand.
+            dispatchers: list[Any] = [enable_python_dispatcher, contextlib.nullcontext]
+            for dispatcher in reversed(dispatchers) if gives_operand else dispatchers:
                 with contextlib.suppress(Exception), self.mode, dispatcher():
                     return run()
             return NotImplemented

@@ -237,6 +237,7 @@ class Compilation {
     enroll(session_, compiled_);
 
     std::vector<Ref> examples;
+    examples.reserve(trace.recording.inputs.size());
     for (const SourceId input : trace.recording.inputs) examples.push_back(trace.examples[input]);
     try {
       if (attribute(session_.options, "is_plain_native").get() == Py_True)
@@ -262,7 +263,12 @@ class Compilation {
   Ref run_backend(Stub& stub, std::vector<Ref> examples) const {
     for (const int position : stub.call->written()) examples[position] = copy_of(examples[position]);
     const Isolation isolation;
-    const SubclassesDisabled plain_tensors;
+    // The trace has inlined their __torch_function__. Otherwise the protocol stays on, for FX's proxies.
+    std::optional<SubclassesDisabled> plain_tensors;
+    const auto is_subclass = [](const Ref& input) {
+      return is_tensor_type(Py_TYPE(input.get())) && !is_plain_tensor(input);
+    };
+    if (std::ranges::any_of(examples, is_subclass)) plain_tensors.emplace();
     PyObject* module = graph_module_of(stub, tuple_items(torchtrace::make_tuple(examples)));
     std::vector<Ref> written;
     for (const int position : stub.call->written()) written.push_back(make_int(position));

@@ -52,6 +52,7 @@ Break Break::in(const Site& site, GraphBreak cause, const std::vector<Frame*>& f
 
 void throw_graph_break_error(const Break& at) {
   std::vector<Ref> stack;
+  stack.reserve(at.stack.size());
   for (const SourceLine& line : at.stack)
     stack.push_back(make_tuple({line.filename, make_int(line.line), line.function}));
   throw PythonError(call_python(global<"torchtrace._errors", "graph_break_error">(),
@@ -87,6 +88,7 @@ void report_internal_fault(const Site& site, const std::string& what) {
 void log_recompile(const Site& site, const std::vector<Difference>& differences) {
   if (!log::enabled(Topic::Recompiles)) return;
   std::vector<std::string> lines;
+  lines.reserve(differences.size());
   for (const Difference& difference : differences) lines.push_back(to_string(difference));
   log::write(Topic::Recompiles, "recompiling " + site_name(site) + ":" + indented(lines),
              {{"function", function_name(site)}});

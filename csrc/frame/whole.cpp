@@ -24,6 +24,7 @@ Ref returning(PyObject* outputs) {
 // (name, object) for each source.
 Ref named(const Trace& trace, const std::vector<SourceId>& sources) {
   std::vector<Ref> pairs;
+  pairs.reserve(sources.size());
   for (const SourceId source : sources)
     pairs.push_back(make_tuple({make_str(source_name(trace.guards, source)), trace.examples[source]}));
   return make_list(pairs);
@@ -130,6 +131,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
     check(PyObject_SetAttrString(result, name, value));
   };
   std::vector<SourceId> written;
+  written.reserve(trace.recording.written_inputs.size());
   for (const Tensor* tensor : trace.recording.written_inputs) written.push_back(tensor->source);
   set("written", named(trace, written));
   if (traced.ending == Traced::Ending::Raised) return result;
@@ -146,6 +148,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
     const Rewritten rewritten =
         rewrite(traced, decode(site.subject.code), site.subject.globals, {.compiled_stub = graph_call});
     std::vector<Ref> operands;
+    operands.reserve(rewritten.sources.size());
     for (const SourceId source : rewritten.sources) operands.push_back(trace.examples[source]);
     set("rebuild", rewritten.function);
     set("operands", make_list(operands));

@@ -258,7 +258,7 @@ Examination examine_or_throw(const Node& call, const Target& target, std::span<c
 
 Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
                           std::span<const int> first_use) {
-  const Inference refused = {.refusal = Refusal{Refusal::Kind::DataDependentShape, ""}};
+  Inference refused = {.refusal = Refusal{Refusal::Kind::DataDependentShape, ""}};
   if (target.kind == Target::Kind::Foreign) return refused;
   const RandomState random_state;
   const auto restore = c10::make_scope_exit([&] { random_state.restore(); });

@@ -65,6 +65,7 @@ void bind_arguments(Trace& trace, Frame& frame, Value* function, const Args& arg
   const Code& code = *frame.code;
   const int given = static_cast<int>(args.positional.size());
   std::vector<PyObject*> names;
+  names.reserve(args.keywords.size());
   for (const auto& keyword : args.keywords) names.push_back(keyword.first);
   const auto match = match_parameters(code.object, code.local_names, given, names);
   if (!match) raise_mismatch(trace, frame, function, args);

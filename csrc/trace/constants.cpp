@@ -134,7 +134,8 @@ Value* with_source(Trace& trace, Value* value) {
   if (is_address(value))
     return parts[0]->is_outside() ? trace.read_call(global<"builtins", "id">(), parts) : nullptr;
   for (Value*& part : parts) {
-    if ((part = with_source(trace, part)) == nullptr) return nullptr;
+    part = with_source(trace, part);
+    if (part == nullptr) return nullptr;
   }
   return trace.read_call(
       is_list ? native_function<pack_list, 0>("list_of") : native_function<pack_tuple, 0>("tuple_of"), parts);

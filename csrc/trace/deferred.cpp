@@ -72,7 +72,8 @@ Value* frozen(Trace& trace, Value* value) {
     return nullptr;
   Values items = items_of(trace, value);
   for (Value*& item : items) {
-    if ((item = frozen(trace, item)) == nullptr) return nullptr;
+    item = frozen(trace, item);
+    if (item == nullptr) return nullptr;
   }
   if (value->type == &PyList_Type) return trace.list(std::move(items));
   return trace.tuple(std::move(items), value->type);
@@ -80,10 +81,12 @@ Value* frozen(Trace& trace, Value* value) {
 
 Value* pending_text(Trace& trace, PyObject* function, Args args) {
   for (Value*& value : args.positional) {
-    if ((value = frozen(trace, value)) == nullptr) return nullptr;
+    value = frozen(trace, value);
+    if (value == nullptr) return nullptr;
   }
   for (auto& keyword : args.keywords) {
-    if ((keyword.second = frozen(trace, keyword.second)) == nullptr) return nullptr;
+    keyword.second = frozen(trace, keyword.second);
+    if (keyword.second == nullptr) return nullptr;
   }
   if (has_changed_print_options(trace) || !succeeds_on_samples(trace, function, args)) return nullptr;
   return make_object(trace, &PyUnicode_Type, function, std::move(args));

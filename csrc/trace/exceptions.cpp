@@ -89,7 +89,7 @@ void raise(Trace& trace, PyObject* type, const std::string& message) {
 }
 
 void raise(Trace& trace, const PythonError& error) {
-  if (!error.matches(PyExc_Exception)) throw error;
+  if (!error.matches(PyExc_Exception)) throw PythonError(Ref::create(error.exception()));
   Value* args = from_plain(trace, attribute(error.exception(), "args"));
   raise(trace, as_object(Py_TYPE(error.exception())), items_of(trace, args));
 }

@@ -60,6 +60,14 @@ Value* load_field(Trace& trace, Value* owner, PyObject* descriptor) {
     if (owner->type != &PyFunction_Type)
       unsupported(str_of(PyDescr_NAME(descriptor)) + " of a new " + type_name(owner));
   }
+  if (!owner->is_outside() && PyDescr_NAME(descriptor) == "__annotations__"_py &&
+      find_in_mro(owner->type, "__annotate__"_py) != nullptr) {
+    Value* annotate = get_field(trace, owner, "__annotate__"_py);  // where they are lazy, this computes them
+    if (!is_none(annotate)) {
+      Value* annotations = call(trace, annotate, {{trace.integer(1)}});
+      return owner->attributes().fields.emplace_back(descriptor, annotations).second;
+    }
+  }
   // A new function has a real twin, which knows the name, docstring and so on that come with its code.
   Value* value =
       owner->is_outside()

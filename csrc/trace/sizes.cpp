@@ -58,6 +58,7 @@ Ref symbol_of(Trace& trace, SourceId id) {
   if (symbol) return symbol;
   if (const Ref form = symbolic_form(trace, source)) {
     std::vector<Ref> operands;
+    operands.reserve(source.operands.size());
     for (const SourceId operand : source.operands) operands.push_back(symbol_of(trace, operand));
     return symbol = steal_or_throw(PyObject_Call(form, torchtrace::make_tuple(operands), nullptr));
   }
@@ -108,16 +109,17 @@ Ref symbolic_argument(Trace& trace, const SymbolicCall& call, const Argument& ar
     return call.has_symbolic_ints ? symbol_of(trace, operand->source) : operand->real;
   }
   std::vector<Ref> items;
+  items.reserve(argument.items.size());
   for (const Argument& item : argument.items) items.push_back(symbolic_argument(trace, call, item));
   return make_structure(argument, items);
 }
 
-Ref run_on_fakes(Trace& trace, const SymbolicCall& call) {
+Ref run_on_fakes(Trace& trace, const SymbolicCall& call, bool gives_operand = false) {
   const Ref args = symbolic_argument(trace, call, Argument::of_items(Argument::Kind::Tuple, call.node.args));
   const Ref kwargs = steal_or_throw(PyDict_New());
   for (const Keyword& keyword : call.node.kwargs)
     check(PyDict_SetItem(kwargs, keyword.name, symbolic_argument(trace, call, keyword.value)));
-  return ask_sizes(trace, "call", call.node.target, args, kwargs);
+  return ask_sizes(trace, "call", call.node.target, args, kwargs, make_bool(gives_operand));
 }
 
 void list_expectations(Trace& trace, const SymbolicCall& call, const Outcome& outcome,
@@ -191,7 +193,8 @@ bool deserves_symbol(Trace& trace, SourceId source) {
 Ref infer_layouts(Trace& trace, const SymbolicCall& call, const Outcome& outcome) {
   std::vector<Ref> expected;
   list_expectations(trace, call, outcome, expected);
-  Ref layouts = ask_sizes(trace, "layouts", run_on_fakes(trace, call), make_list(expected));
+  Ref layouts =
+      ask_sizes(trace, "layouts", run_on_fakes(trace, call, outcome.same_as >= 0), make_list(expected));
   return layouts.get() != Py_None ? layouts : Ref();
 }
 

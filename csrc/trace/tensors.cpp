@@ -64,6 +64,8 @@ const BuiltinTable table = {
      },
      0, 1},
     {"torch", "Size.__getitem__ Size.__add__ Size.__radd__", trace_size_method, 2, 2},
+    {"torch", "Size.__eq__ Size.__ne__ Size.__lt__ Size.__le__ Size.__gt__ Size.__ge__", trace_size_method, 2,
+     2},
     {"torch", "Size.numel", trace_size_numel, 1, 1},
     {"torch._C",
      "is_grad_enabled _is_fwd_grad_enabled is_inference_mode_enabled get_default_dtype is_autocast_enabled "

@@ -24,6 +24,7 @@ bool can_look_ahead_in(const PyTypeObject* iterator) {
 
 // The descriptor that a C method such as [].append was bound from, or null.
 PyObject* descriptor_of_bound_builtin(PyObject* object) {
+  if (Py_IS_TYPE(object, (global_type<"types", "MethodWrapperType">()))) return referents(object).front();
   PyObject* self = PyCFunction_Check(object) ? PyCFunction_GET_SELF(object) : nullptr;
   if (self == nullptr || PyModule_Check(self)) return nullptr;
   const PyMethodDef* definition = reinterpret_cast<PyCFunctionObject*>(object)->m_ml;

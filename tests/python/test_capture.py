@@ -88,6 +88,13 @@ def test_a_backend_may_run_the_graph():
     torch.testing.assert_close((got, ours), (fn(eagers), eagers))
 
 
+def test_a_backend_may_trace_the_graph_again():
+    def retraces(gm, example_inputs):
+        return torch.fx.symbolic_trace(gm)
+
+    torch.testing.assert_close(torchtrace.optimize(retraces)(lambda x: torch.sin(x) + 1)(X), X.sin() + 1)
+
+
 def test_a_backends_own_failure_at_run_time_is_not_hidden():
     def fails_later(gm, example_inputs):
         return lambda *inputs: 1 / 0

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import enum
 import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -85,9 +86,13 @@ class _Lowering(fx.Interpreter):
                     self._rebased(node, final, written) for node in returned[: len(outputs)]
                 ]
         graph = recorder.graph
+        attributes = {each.target: each.value for each in self.inputs if each.is_attribute}
+        for place, value in enumerate(returned):
+            if isinstance(value, enum.Enum):  # older versions of FX can't write one in source code
+                attributes[f"_result{place}"] = value
+                returned[place] = graph.create_node("get_attr", f"_result{place}")
         graph.output(tuple(returned))
         _eliminate_dead_code(graph)
-        attributes = {each.target: each.value for each in self.inputs if each.is_attribute}
         return Lowered(graph, attributes | recorder.constants, updated, self.tangents)
 
     def _start(self, each: Input) -> tuple[fx.Node, Any]:

@@ -4,6 +4,7 @@ import copyreg
 import functools
 import operator
 import types
+import typing
 from collections.abc import Callable
 from typing import Any
 
@@ -178,3 +179,7 @@ def with_traceback(self: Any, traceback: Any, /) -> Any:
         unsupported("a traceback that is not one")
     self.__traceback__ = traceback
     return self
+
+
+if hasattr(typing, "_generic_class_getitem"):  # from Python 3.12, the method is a C shell around this
+    stands_in_for(vars(typing.Generic)["__class_getitem__"])(typing._generic_class_getitem)

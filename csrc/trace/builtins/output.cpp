@@ -14,10 +14,12 @@ Value* defer(const Invocation& call, std::size_t kept) {
   Trace& trace = call.trace;
   Effect effect = {{Ref::create(call.callee), call.args}};
   for (Value*& value : std::span(effect.call.args.positional).subspan(kept)) {
-    if ((value = frozen(trace, value)) == nullptr) return nullptr;
+    value = frozen(trace, value);
+    if (value == nullptr) return nullptr;
   }
   for (auto& [name, value] : effect.call.args.keywords) {
-    if (name != "file"_py && (value = frozen(trace, value)) == nullptr) return nullptr;
+    if (name != "file"_py) value = frozen(trace, value);
+    if (value == nullptr) return nullptr;
   }
   for (const Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) {
     if (frame->owner != Owner::StandIn)
