@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import torch
 
-from torchtrace import _C, _aot_cache
+from torchtrace import _C
 from torchtrace._control import require_callable
 from torchtrace._subgraphs import inductor_settings, with_direct_calls
 
@@ -29,6 +29,8 @@ def native(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[...,
 
 def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     """Has AOTAutograd trace the forward and backward ATen graphs, and runs them in Python."""
+    from torchtrace import _aot_cache
+
     _aot_cache.redirect()
     from torch._dynamo.backends import debugging
     from torch._inductor import config
@@ -41,6 +43,8 @@ def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[.
 
 def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
     """Has Inductor generate and compile kernels for the forward and backward graphs."""
+    from torchtrace import _aot_cache
+
     _aot_cache.redirect()
     from torch._inductor.compile_fx import compile_fx
 

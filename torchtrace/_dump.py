@@ -1,6 +1,5 @@
 """`TORCHTRACE_DUMP=folder`: saves each graph on its way to the backend."""
 
-import os
 import pickle
 import warnings
 from collections.abc import Sequence
@@ -12,21 +11,13 @@ from torch import fx
 
 from torchtrace._export.lowering import Input, lower
 from torchtrace._networkx import FORMAT_VERSION, to_networkx
+from torchtrace._pipeline import dump_folder
 
 _PICKLE_PROTOCOL = 5
 
 
-def folder() -> str:
-    setting = os.environ.get("TORCHTRACE_DUMP", "")
-    return setting and setting.replace("{rank}", os.environ.get("RANK", "0")).replace(
-        "{pid}", str(os.getpid())
-    )
-
-
 def save(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
     """Looking at a program must not stop it, so a failure is a warning."""
-    if not folder():
-        return
     name = gm.meta["stub"]
     try:
         _write(gm, name)
@@ -38,7 +29,7 @@ def save(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
 
 
 def _write(gm: fx.GraphModule, name: str) -> None:
-    place = Path(folder())
+    place = Path(dump_folder())
     place.mkdir(parents=True, exist_ok=True)
     code = gm.graph.python_code("self").src.strip()  # unlike gm.code, this leaves gm as it is
     header = f"# torchtrace graph, version {FORMAT_VERSION}: {name}"

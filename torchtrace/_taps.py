@@ -4,11 +4,9 @@ A tapped graph has two versions, each compiled when it is first needed. For the 
 is recording, `tap` leaves the graph alone.
 """
 
-import contextlib
-import contextvars
 import dataclasses
 import operator
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,6 +14,7 @@ from torch import fx
 from torch.utils import _pytree as pytree
 
 from torchtrace import _record
+from torchtrace._build import current_build
 from torchtrace._errors import BackendError
 from torchtrace._outputs import append_outputs, outputs_of
 from torchtrace._record import Label
@@ -37,11 +36,9 @@ class Taps:
     def __init__(self, stub: str, *, takes_snapshots: bool) -> None:
         self.stub = stub
         self.takes_snapshots = takes_snapshots
-        self.are_requested = False
         self._taps: list[_Tap] = []
 
     def add(self, node: fx.Node, value: Any, name: str | None) -> None:
-        self.are_requested = True
         if not self.takes_snapshots:
             return
         parts, spec = pytree.tree_flatten(value)
@@ -91,18 +88,6 @@ class Taps:
         return sorted(self._taps, key=lambda tap: ranks.get(tap.snapshots[0].name, 0))
 
 
-_current: contextvars.ContextVar[Taps | None] = contextvars.ContextVar("taps", default=None)
-
-
-@contextlib.contextmanager
-def collecting(taps: Taps | None) -> Iterator[None]:
-    token = _current.set(taps)
-    try:
-        yield
-    finally:
-        _current.reset(token)
-
-
 def tap(node: fx.Node, name: str | None = None) -> None:
     """Ask for a snapshot of `node`'s value, as it is just after that node. `record` collects it.
 
@@ -119,8 +104,10 @@ def tap(node: fx.Node, name: str | None = None) -> None:
     if not has_value(node):
         raise ValueError(f"the node {node.name} has no value to tap")
     value = _value_of(node)
-    if (taps := _current.get()) is not None:
-        return taps.add(node, value, name)
+    if (build := current_build.get()) is not None:
+        if build.taps is None:
+            build.taps = Taps(build.stub, takes_snapshots=bool(_record.open_logs.get()))
+        return build.taps.add(node, value, name)
     # No stub is going to take outputs off this graph, as after export, so it has to log for itself.
     stub = getattr(node.graph.owning_module, "meta", {}).get("stub")
     with node.graph.inserting_before(_place_after(max([node, *pytree.tree_leaves(value)]))):

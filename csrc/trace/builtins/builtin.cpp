@@ -18,6 +18,7 @@ std::vector<Builtin>& all_rows() {
 struct Treatment {
   const Builtin* row = nullptr;
   PyObject* stand_in = nullptr;
+  bool is_listed = false;  // in torchtrace._standins, which has not been asked for it yet
 };
 using Treatments = std::unordered_map<PyObject*, Treatment>;
 
@@ -43,13 +44,20 @@ Treatments* gather_treatments() {
         (*treatments)[callable.release()].row = &row;
     }
   }
-  PyObject* stand_ins = global<"torchtrace._standins", "STAND_INS">();
+  PyObject* listed = global<"torchtrace._standins", "FILES">();
   PyObject* original = nullptr;
-  PyObject* stand_in = nullptr;
-  for (Py_ssize_t at = 0; PyDict_Next(stand_ins, &at, &original, &stand_in) != 0;) {
-    (*treatments)[original].stand_in = stand_in;
-  }
+  for (Py_ssize_t at = 0; PyDict_Next(listed, &at, &original, nullptr) != 0;)
+    (*treatments)[original].is_listed = true;
   return treatments.release();
+}
+
+PyObject* stand_in_for(PyObject* original, Treatment& treatment) {
+  if (treatment.is_listed) {
+    Ref found = call_python(global<"torchtrace._standins", "stand_in_for">(), original);
+    if (found.get() != Py_None) treatment.stand_in = found.release();
+    treatment.is_listed = false;
+  }
+  return treatment.stand_in;
 }
 
 // Many C types have a wrapper of their own around a slot that they share.
@@ -84,16 +92,17 @@ Value* Invocation::keyword(PyObject* name) const {
 }
 
 Value* call_builtin(Trace& trace, Value* callee, const Args& args, bool is_direct) {
-  static const Treatments* treatments = nullptr;
+  static Treatments* treatments = nullptr;
   if (treatments == nullptr) treatments = gather_treatments();
   const auto found = treatments->find(canonical(callee->real));
   if (found == treatments->end()) return nullptr;
 
   PyObject* callable = trace.pin(callee);
-  const auto [row, stand_in] = found->second;
+  const Builtin* row = found->second.row;
   if (row != nullptr && admits(*row, args)) {
     if (Value* result = row->trace({trace, callable, args, row->datum, is_direct})) return result;
   }
+  PyObject* stand_in = stand_in_for(found->first, found->second);
   if (stand_in == nullptr) return nullptr;
   Value* result = call(trace, trace.known(stand_in), args);
   // A generator that stands in for zip or its like must answer to that type.
