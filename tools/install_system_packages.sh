@@ -1,13 +1,13 @@
 #!/usr/bin/env bash
 # Installs what the development build lacks, where that needs no password: as root on Debian or Ubuntu.
 # Elsewhere the build takes spdlog's headers from PyPI, downloads Catch2, and does without ccache;
-# the tests that draw pictures are skipped without Graphviz.
+# the tests that draw pictures are skipped without Graphviz, and those of the HTML report without Chromium.
 set -euo pipefail
 
 if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then exit 0; fi
 
 missing=()
-for package in g++ ccache libspdlog-dev catch2 graphviz; do
+for package in g++ ccache libspdlog-dev catch2 graphviz chromium; do
   status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null || true)
   [ "$status" = installed ] || missing+=("$package")
 done

@@ -24,11 +24,13 @@ from torchtrace._stubs import on_stub, stub, stubs
 _HOMES = {
     "dispatch_trace": "_export.graphs",
     "draw": "_draw",
+    "explain": "_report",
     "export": "_export.graphs",
     "find_nan": "_find_nan",
     "joint_graph": "_export.graphs",
     "passes": "passes",
     "record": "_record",
+    "report": "_report",
     "tap": "_taps",
     "to_networkx": "_networkx",
 }
@@ -40,6 +42,7 @@ if TYPE_CHECKING:
     from torchtrace._find_nan import find_nan
     from torchtrace._networkx import to_networkx
     from torchtrace._record import record
+    from torchtrace._report import explain, report
     from torchtrace._taps import tap
 else:  # or a type checker would accept any name
 
@@ -64,6 +67,7 @@ __all__ = [
     "disable",
     "dispatch_trace",
     "draw",
+    "explain",
     "export",
     "find_nan",
     "graph_break",
@@ -76,6 +80,7 @@ __all__ = [
     "passes",
     "record",
     "register_backend",
+    "report",
     "reset",
     "set_logs",
     "stub",

@@ -6,7 +6,7 @@ import re
 import torch
 from torch import fx
 
-_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in ', re.MULTILINE)
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+), in (.*)', re.MULTILINE)
 _ROOT = re.compile(r"(?:L|G|vars\([\w.]*\))\['(\w+)'\]")
 _TORCH = os.path.join(os.path.dirname(torch.__file__), "")
 
@@ -26,12 +26,19 @@ def module_of(node: fx.Node) -> str | None:
     return plain_path(next(reversed(stack.values()))[0]) if stack else None
 
 
+def stack_of(node: fx.Node) -> list[tuple[str, int, str]]:
+    """The file, line and function of each frame, outermost first."""
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    return [(filename, int(line), function) for filename, line, function in frames]
+
+
+def is_in_torch(filename: str) -> bool:
+    return filename.startswith(_TORCH)
+
+
 def line_of(node: fx.Node) -> tuple[str, int] | tuple[None, None]:
     """The innermost line that is not PyTorch's own, if there is one."""
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = stack_of(node)
     if not frames:
         return None, None
-    filename, line = next(
-        (frame for frame in reversed(frames) if not frame[0].startswith(_TORCH)), frames[-1]
-    )
-    return filename, int(line)
+    return next((frame for frame in reversed(frames) if not is_in_torch(frame[0])), frames[-1])[:2]

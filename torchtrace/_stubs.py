@@ -52,12 +52,18 @@ def stubs(fn: Callable[..., Any] | None = None) -> list[Stub]:
     if fn is None:
         return _C.stubs()
     require_callable(fn, "stubs")
+    owner, function = owner_and_function(fn)
+    return _C.stubs(owner, getattr(function, "__code__", None))
+
+
+def owner_and_function(fn: Callable[..., Any]) -> tuple[object, Any]:
+    """The object whose life its cache shares, and the function that it runs."""
     original: Any = fn.__func__ if inspect.ismethod(fn) and isinstance(fn.__func__, _C.Optimized) else fn
     if isinstance(original, (_C.Optimized, OptimizedModule)):
         original = original.__wrapped__
     function = type(original).forward if isinstance(original, torch.nn.Module) else original
     owner = original.__self__ if isinstance(original, types.MethodType) else original
-    return _C.stubs(owner, getattr(function, "__code__", None))
+    return owner, function
 
 
 def stub(key: str | torch.fx.GraphModule | Stub) -> Stub:

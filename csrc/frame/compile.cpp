@@ -21,17 +21,36 @@ constexpr int kFruitlessCompiles = 4;
 
 class Stopwatch {
  public:
-  // The time since the last lap, as in "1.25 ms".
-  std::string lap() {
+  // The seconds since the last lap.
+  double lap() {
     const auto now = std::chrono::steady_clock::now();
-    const std::string milliseconds =
-        std::to_string(std::chrono::duration<double, std::milli>(now - std::exchange(last_, now)).count());
-    return milliseconds.substr(0, milliseconds.find('.') + 3) + " ms";
+    return std::chrono::duration<double>(now - std::exchange(last_, now)).count();
   }
 
  private:
   std::chrono::steady_clock::time_point last_ = std::chrono::steady_clock::now();
 };
+
+// As in "1.25 ms".
+std::string duration_text(double seconds) {
+  const std::string milliseconds = std::to_string(seconds * 1000);
+  return milliseconds.substr(0, milliseconds.find('.') + 3) + " ms";
+}
+
+// The code that the user thinks of as called. A function that the hook picked up may be a decorator's
+// wrapper.
+Ref called_code(const Site& site, std::span<PyObject* const> arguments) {
+  constexpr int kMostDecorators = 64;  // __wrapped__ can lead in a circle
+  if (!site.start.frames.empty() || site.subject.code.get() != site.code.get()) return site.subject.code;
+  PyObject* function = arguments[0];
+  for (int depth = 0; depth < kMostDecorators; ++depth) {
+    PyObject* attributes = reinterpret_cast<PyFunctionObject*>(function)->func_dict;
+    PyObject* wrapped = attributes != nullptr ? PyDict_GetItem(attributes, "__wrapped__"_py) : nullptr;
+    if (wrapped == nullptr || !PyFunction_Check(wrapped)) break;
+    function = wrapped;
+  }
+  return Ref::create(PyFunction_GET_CODE(function));
+}
 
 bool may_pass(Reason reason) { return reason == Reason::OperationRaises || reason == Reason::FirstUse; }
 
@@ -59,8 +78,16 @@ void adopt(PyObject* parent, PyObject* child) {
 
 class Compilation {
  public:
-  Compilation(Session& session, Site& site, std::span<PyObject* const> arguments)
-      : session_(session), site_(site), arguments_(arguments) {
+  Compilation(Session& session, Site& site, std::span<PyObject* const> arguments,
+              std::vector<Difference> causes = {})
+      : session_(session), site_(site), arguments_(arguments), called_(called_code(site, arguments)) {
+    const auto* code = reinterpret_cast<PyCodeObject*>(called_.get());
+    record_.function = {Ref::create(code->co_filename), Ref::create(code->co_qualname), code->co_firstlineno};
+    record_.is_recompile =
+        !causes.empty() || std::ranges::any_of(site.history.traces, [&](const auto& earlier) {
+          return is_for_this_function(*earlier);
+        });
+    record_.differences = std::move(causes);
     settings_.limits = read_limits();
     settings_.may_break = session.may_break;
   }
@@ -81,9 +108,9 @@ class Compilation {
     if (break_ && !session_.may_break) throw_graph_break_error(*break_);
     ++site_.compile_count;
     if (break_) log_break(*break_);
-    const std::string tracing = stopwatch_.lap();
+    record_.trace_seconds = stopwatch_.lap();
     const std::string backend = compiled_ ? ", backend " + compile_graph() : "";
-    log_timing(site_, "tracing and rewriting " + tracing + backend);
+    log_timing(site_, "tracing and rewriting " + duration_text(record_.trace_seconds) + backend);
     if (!session_.is_retired()) install();
   }
 
@@ -94,8 +121,16 @@ class Compilation {
   }
 
  private:
+  bool is_for_this_function(const TraceRecord& other) const {
+    return other.function.function.get() == record_.function.function.get() &&
+           other.function.line == record_.function.line;
+  }
+
+  std::string backend_lap() { return duration_text(record_.backend_seconds = stopwatch_.lap()); }
+
   void fail(const std::string& what) {
     report_internal_fault(site_, what);
+    site_.history.obstacle = Break::in(site_, {Reason::Unsupported, "torchtrace failed with " + what});
     site_.is_closed = true;
   }
 
@@ -106,10 +141,13 @@ class Compilation {
       auto found = differences(*entry->guards, arguments_, FunctionModesSuspended::modes_of_call());
       for (const Difference& difference : found)
         site_.varying.insert(difference.varied.begin(), difference.varied.end());
+      if (record_.is_recompile && !is_for_this_function(*entry->record)) continue;
       if (nearest.empty() || (!found.empty() && found.size() < nearest.size())) nearest = std::move(found);
     }
     std::erase_if(site_.entries, [](const auto& entry) { return entry->guards->is_stale(); });
     if (!nearest.empty()) log_recompile(site_, nearest);
+    if (record_.is_recompile)
+      record_.differences.insert(record_.differences.end(), nearest.begin(), nearest.end());
     const Ref dynamic = site_.stays_static ? make_bool(false) : attribute(session_.options, "dynamic");
     settings_.varying = site_.varying;
     settings_.numbers_vary = dynamic.get() == Py_True    ? Variation::Always
@@ -212,8 +250,7 @@ class Compilation {
   // A graph belongs to the function that it resumes, or else to the subject, and starts at its first
   // operation there.
   void locate(Stub& stub) const {
-    const PyCodeObject* code =
-        decode(site_.stub ? site_.start.frames.back().code : site_.subject.code).object;
+    const PyCodeObject* code = decode(site_.stub ? site_.start.frames.back().code : called_).object;
     stub.function = Ref::create(code->co_name);
     stub.filename = Ref::create(code->co_filename);
     stub.line = site_.stub ? stub_of(site_.stub).line : code->co_firstlineno;
@@ -243,7 +280,7 @@ class Compilation {
       if (attribute(session_.options, "is_plain_native").get() == Py_True)
         return compile_natively(stub, torchtrace::make_tuple(examples));
       stub.compiled = run_backend(stub, std::move(examples));
-      return stopwatch_.lap();
+      return backend_lap();
     } catch (...) {
       --site_.compile_count;
       std::erase_if(session_.stubs, [&](const Ref& other) { return other.get() == compiled_.get(); });
@@ -255,7 +292,7 @@ class Compilation {
     const NativeGraph native = compile_native(stub.graph, nullptr, tuple_items(examples),
                                               /*guarded=*/!traced_.trace->recording.sizes);
     stub.compiled = native.callable;
-    return stopwatch_.lap() + " (" + std::to_string(native.python_operations) + " of " +
+    return backend_lap() + " (" + std::to_string(native.python_operations) + " of " +
            std::to_string(native.operations) + " operations call back into Python)";
   }
 
@@ -286,6 +323,16 @@ class Compilation {
     return entry_.guards;
   }
 
+  std::shared_ptr<TraceRecord> finished_record() {
+    if (compiled_) record_.stub = stub_of(compiled_).name;
+    record_.ending = break_;
+    record_.raises = !entry_.function;
+    for (const Ref& next : exit_.resume_stubs) {
+      if (next) record_.successors.emplace_back(stub_of(next).site);
+    }
+    return std::make_shared<TraceRecord>(std::move(record_));
+  }
+
   void install() {
     entry_.checker = std::make_unique<Checker>(finished_guards(), std::move(wanted_));
     std::vector<Ref> fresh;
@@ -305,8 +352,10 @@ class Compilation {
       if (stub.number == 0) enroll(session_, fresh.emplace_back(next));
       if (parent) adopt(parent, next);
     }
+    entry_.record = site_.history.traces.emplace_back(finished_record());
     site_.entries.insert(site_.entries.begin(), std::make_shared<Entry>(std::move(entry_)));
     const auto installed = site_.entries.front();
+    installed->record->entry = installed;
     for (const Ref& stub : fresh) announce(stub);
     log_compilation(site_, *installed, compiled_ ? &stub_of(compiled_) : nullptr);
   }
@@ -314,6 +363,8 @@ class Compilation {
   Session& session_;
   Site& site_;
   std::span<PyObject* const> arguments_;
+  Ref called_;
+  TraceRecord record_;
   TraceSettings settings_;
   Stopwatch stopwatch_;
 
@@ -342,16 +393,18 @@ void compile(Session& session, Site& site, std::span<PyObject* const> arguments)
   } catch (const PythonError& error) {
     if (!error.matches(global<"torchtrace._errors", "BackendError">()) || !compilation.has_generalised())
       throw;
-    log_recompile(site, {{"the backend", "given a generalised graph",
-                          std::string("given static ones, after ") + error.what()}});
+    const Difference cause = {"the backend", "given a generalised graph",
+                              std::string("given static ones, after ") + error.what()};
+    log_recompile(site, {cause});
     site.stays_static = true;
-    Compilation(session, site, arguments).run();
+    Compilation(session, site, arguments, {cause}).run();
   }
 }
 
 void give_up(const Session& session, Site& site, const Break& at) {
   if (!session.may_break) throw_graph_break_error(at);
   site.is_closed = true;
+  site.history.obstacle = at;
   log_break(at);
   if (at.cause.reason == Reason::Limit) warn_of_limit(at);
 }

@@ -35,21 +35,6 @@ std::vector<std::string> sizes_in(Stub& stub) {
 
 }  // namespace
 
-Break Break::in(const Site& site, GraphBreak cause, const std::vector<Frame*>& frames) {
-  Break at = {std::move(cause), {}};
-  for (const Frame* frame : frames) {
-    const PyCodeObject* code = frame->code->object;
-    if (frame->owner == Owner::User)
-      at.stack.push_back({Ref::create(code->co_filename), Ref::create(code->co_name), frame->line()});
-  }
-  if (at.stack.empty()) {
-    const PyCodeObject* code = code_of(site.subject);
-    at.stack.push_back({Ref::create(code->co_filename), Ref::create(code->co_name),
-                        site.stub ? stub_of(site.stub).line : code->co_firstlineno});
-  }
-  return at;
-}
-
 void throw_graph_break_error(const Break& at) {
   std::vector<Ref> stack;
   stack.reserve(at.stack.size());

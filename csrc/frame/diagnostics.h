@@ -9,20 +9,6 @@
 
 namespace torchtrace {
 
-struct SourceLine {
-  Ref filename;
-  Ref function;
-  int line = 0;
-};
-
-// A graph break, and the user's stack at it.
-struct Break {
-  GraphBreak cause;
-  std::vector<SourceLine> stack;  // outermost first; never empty
-
-  static Break in(const Site& site, GraphBreak cause, const std::vector<Frame*>& frames = {});
-};
-
 [[noreturn]] void throw_graph_break_error(const Break& at);
 void log_break(const Break& at);
 void warn_of_limit(const Break& at);

@@ -13,6 +13,7 @@
 #include "python/parameters.h"
 #include "rewrite/resume.h"
 #include "tensor/function_modes.h"
+#include "tensor/profiler.h"
 
 namespace torchtrace {
 namespace {
@@ -112,13 +113,14 @@ Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const 
 }
 
 // What a trace could not hide from whoever is watching.
-bool is_watched(const Session& session, const Site& site, const Modes& modes) {
+bool is_watched(const Session& session, Site& site, const Modes& modes) {
   const bool is_debugged = is_being_debugged();
   if (!is_debugged && !modes.intercepted) return false;
   const Break at = Break::in(site, {Reason::Watched, is_debugged ? "a trace function is set"
                                                                  : "a dispatch mode or transform is active"});
   if (!is_debugged && !session.may_break) throw_graph_break_error(at);
   log_break(at);
+  site.history.obstacle = at;
   return true;
 }
 
@@ -136,6 +138,7 @@ Hit find_entry(Session& session, Site& site, Arguments arguments) {
 
 Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments arguments) {
   const Hit hit = find_entry(*session, site, arguments);
+  (hit.entry ? hit.entry->record->visits : site.history.misses).add();
   if (!hit.entry || !hit.entry->function) return {};
 
   // The instruction at a break may call Python functions, which are captured on their own.
@@ -170,6 +173,7 @@ void name_on_first_use(Session& session, PyObject* object) {
 Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Arguments arguments) {
   const HookScope unhooked(nullptr);
   const DynamoPause pause;
+  const CallScope call(*session);
   Progress progress = run_site(session, entry_site, arguments);
   while (progress.resumes) {
     const Ref pending = std::move(progress.result);
@@ -177,6 +181,7 @@ Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Argumen
     PyObject* state = tuple_items(pending)[1];
     name_on_first_use(*session, stub);
     ++stub_of(stub).calls;
+    const ProfilerRange range(stub_of(stub).name);
     Site& site = *stub_of(stub).site;
     progress = run_site(session, site, tuple_items(state));
     if (!progress.result) return finish_in_python(session, site, state);
@@ -269,6 +274,7 @@ Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, 
   if (suspends && !site->is_closed)
     give_up(*session, *site,
             Break::in(*site, {Reason::Unsupported, "a generator or coroutine as the optimized function"}));
+  if (suspends) ++site->history.misses.count;
   if (BoundCall call; !suspends && call.bind(function, args, keywords)) {
     if (Ref result = run_frame(session, *site, call.values())) return result;
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "frame/traceback.h"
 #include "graph/fx.h"
 #include "python/native_function.h"
 #include "tensor/function_modes.h"
@@ -102,6 +103,8 @@ Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* c
     restore_modes(modes_);
     if (is_programs_own) checkpoint.restore();
     has_undone_failure = is_programs_own;
+  } else if (error.matches(PyExc_Exception)) {
+    add_failed_operation(error, graph, inputs, written_);
   }
   throw std::move(error);
 }

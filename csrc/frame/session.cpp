@@ -92,6 +92,12 @@ std::shared_ptr<Site> Session::resume_site(Start start, const Site& from) {
       Site{.start = std::move(start), .subject = from.subject, .code = from.code, .is_closed = is_closed}));
 }
 
+std::vector<std::shared_ptr<Site>> Session::sites() const {
+  std::vector<std::shared_ptr<Site>> all = resume_sites_;
+  for (const auto& [code, site] : entry_sites_) all.push_back(site);
+  return all;
+}
+
 void Session::retire() {
   is_retired_ = true;
   for (const Ref& stub : std::exchange(stubs, {})) withdraw(stub);

@@ -8,6 +8,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "frame/history.h"
 #include "guards/checker.h"
 #include "trace/tracer.h"
 
@@ -21,6 +22,7 @@ struct Entry {
   Ref function;                      // the rewritten code; null to run the frame in CPython
   std::unique_ptr<Checker> checker;  // gives the tuple that the function takes
   bool resumes = false;              // the function returns (resume stub, state)
+  std::shared_ptr<TraceRecord> record;
 };
 
 // The function that users think of a site as part of. For a module, that is its forward.
@@ -51,6 +53,7 @@ struct Site {
   bool stays_static = false;  // its backend has failed on a generalised graph
   bool is_closed = false;     // nothing more is compiled for it
   Ref continuation;           // made when the frames first have to finish in CPython
+  History history;
 
   // Who is compiling it now. Another thread waits for the result, unless it is in a forked child.
   std::thread::id compiler;
@@ -69,6 +72,7 @@ class Session {
   // `shown` is the function to report it as.
   std::shared_ptr<Site> entry_site(PyObject* function, PyObject* shown);
   std::shared_ptr<Site> resume_site(Start start, const Site& from);
+  std::vector<std::shared_ptr<Site>> sites() const;
 
   bool belongs_to(PyObject* owner) const { return owner_ == owner; }
   // Whether it serves `with optimize(...)`, and so any function.

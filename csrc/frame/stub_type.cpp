@@ -1,9 +1,11 @@
 // torchtrace.Stub: what rewritten code calls is also the user's live view of it.
 #include "frame/stubs.h"
+#include "frame/traceback.h"
 #include "guards/explain.h"
 #include "python/frame_hook.h"
 #include "python/members.h"
 #include "python/native_function.h"
+#include "tensor/profiler.h"
 
 namespace torchtrace {
 namespace {
@@ -24,6 +26,16 @@ void check_outputs(const Stub& stub, PyObject* outputs) {
                                 outputs, make_int(expected)));
 }
 
+Ref run_graph(const Stub& stub, std::span<PyObject* const> inputs) {
+  const ProfilerRange range(stub.name);
+  try {
+    return stub.call->run(stub.compiled, stub.graph, inputs);
+  } catch (const PythonError& error) {
+    add_to_traceback(error, stub.name, stub.filename, stub.line);
+    throw;
+  }
+}
+
 // A resume stub hands itself back to the loop in dispatch.cpp, so that a break in a long loop uses no stack.
 PyObject* call_stub(PyObject* self, PyObject* const* args, std::size_t nargsf, PyObject* keywords) {
   return at_boundary([&] {
@@ -37,7 +49,7 @@ PyObject* call_stub(PyObject* self, PyObject* const* args, std::size_t nargsf, P
     if (!is_compiled(stub)) return make_tuple({Ref::create(self), Ref::create(inputs[0])});
     ++stub.calls;
     const HookScope unhooked(nullptr);
-    Ref outputs = stub.call->run(stub.compiled, stub.graph, inputs);
+    Ref outputs = run_graph(stub, inputs);
     check_outputs(stub, outputs);
     return outputs;
   });

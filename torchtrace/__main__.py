@@ -1,0 +1,8 @@
+"""`python -m torchtrace SCRIPT [ARGS]`: runs a script under capture, and reports on it."""
+
+import sys
+
+from torchtrace._command import main
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,73 @@
+"""`report` and `explain`: what was captured, why it broke or recompiled, and what to change."""
+
+import json
+from collections.abc import Callable
+from typing import Any, ParamSpec
+
+from torchtrace import _C
+from torchtrace._control import disable, require_callable
+from torchtrace._module import OptimizedModule
+from torchtrace._optimize import optimize
+from torchtrace._report import page, text
+from torchtrace._report.collect import Snapshot, collect
+
+P = ParamSpec("P")
+
+
+class Report:
+    """What `report` returns. It is plain data: it does not change later, and keeps no model alive.
+
+    print(torchtrace.report(model))
+    Path("report.html").write_text(torchtrace.report(model).to_html())
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        self._snapshot = snapshot
+
+    @disable
+    def __repr__(self) -> str:
+        return text.render(self._snapshot.summary)
+
+    @disable
+    def to_json(self) -> str:
+        """The report as a JSON object with a `version`. Its fields are in docs/reports.md."""
+        return json.dumps(self._snapshot.summary, indent=1)
+
+    @disable
+    def to_html(self) -> str:
+        """One page that works offline, with the source, and each stub's graph, guards and bytecode."""
+        return page.render(self._snapshot)
+
+    @disable
+    def _repr_html_(self) -> str:
+        return page.framed(self.to_html())
+
+
+@disable
+def report(fn: Callable[..., Any] | None = None) -> Report:
+    """The frames, stubs, graphs, breaks and recompiles of a function or module, or else of all.
+
+    `str()` gives it as text; it also has `to_json()` and `to_html()`, and displays in a notebook.
+
+        print(torchtrace.report(model))
+    """
+    if fn is not None:
+        require_callable(fn, "report")
+    return Report(collect(fn))
+
+
+def explain(fn: Callable[P, Any]) -> Callable[P, Report]:
+    """A function that calls `fn` under capture, and returns its `report` instead of its result.
+
+    print(torchtrace.explain(model)(tokens))
+    """
+    require_callable(fn, "explain")
+    is_optimized = isinstance(getattr(fn, "__func__", fn), (_C.Optimized, OptimizedModule))
+    optimized = fn if is_optimized else optimize()(fn)
+
+    @disable
+    def explained(*args: P.args, **kwargs: P.kwargs) -> Report:
+        optimized(*args, **kwargs)
+        return report(fn)
+
+    return explained
