@@ -121,11 +121,18 @@ def _write_reports(outputs: dict[str, Path]) -> bool:
         except OSError as error:
             print(f"torchtrace: can't write --{kind} {path}: {error.strerror}", file=sys.__stderr__)
             is_written = False
-    # The script may have replaced or closed its output, or the reader of a pipe may have left.
-    with contextlib.suppress(ValueError, BrokenPipeError):
-        sys.stdout.flush()
-        if output := sys.__stdout__:
-            print(
-                str(found).encode(output.encoding, "replace").decode(output.encoding), file=output, flush=True
-            )
+    _print(str(found))
     return is_written
+
+
+def _print(text: str) -> None:
+    """The script may have replaced or closed `sys.stdout`, and the reader of a pipe may have left."""
+    for stream in filter(None, (sys.__stdout__, sys.stdout)):
+        with contextlib.suppress(ValueError, OSError):
+            stream.flush()
+    if sys.__stdout__ is not None:
+        with (
+            contextlib.suppress(BrokenPipeError),
+            open(1, "w", encoding=sys.__stdout__.encoding, errors="replace", closefd=False) as output,
+        ):
+            print(text, file=output)

@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "frame/compile.h"
+#include "frame/constructors.h"
 #include "frame/diagnostics.h"
 #include "frame/interest.h"
 #include "python/frame_hook.h"
@@ -198,6 +199,7 @@ std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
   }
   const std::shared_ptr<Session> session = current;
   const std::shared_ptr<Site> site = session->entry_site(function, function);
+  if (is_module_constructor(function, parameters)) return call_uncaptured(function, parameters);
   if (!is_interesting(*site, function, parameters)) {
     if (site->interest != Site::Interest::NorInItsCallees) return std::nullopt;
     const HookScope unhooked(nullptr);

@@ -21,6 +21,7 @@ _NO_VISITS = {"count": 0, "last_call": 0, "order": 0}
 class Snapshot:
     summary: Data  # the JSON report
     details: dict[str, Data]  # by stub: what only the page shows
+    listings: list[str]
     sources: dict[str, list[str]]
 
 
@@ -93,9 +94,10 @@ class _Collector:
         self._frames: list[Data] = []
         self._stubs: dict[str, Data] = {}
         self._details: dict[str, Data] = {}
+        self._listings = details.Listings()
         self._breaks: dict[tuple[str, int], Data] = {}
         self._recompiles: list[Data] = []
-        self._arrivals: list[tuple[int, int, str]] = []  # a call's number, the order within it, a stub
+        self._arrivals: list[tuple[int, int, bool, str]] = []  # sorted, they are the paths of calls
         self._newest_call = 0
 
     def add_session(self, session: Data, only: tuple[str, str, int] | None) -> None:
@@ -137,7 +139,7 @@ class _Collector:
     def _add_stub(self, stub: _C.Stub, visits: list[Data], call: int, fields: Data) -> None:
         orders = [each["order"] for each in visits if each["count"] and each["last_call"] == call]
         if orders:
-            self._arrivals.append((call, min(orders), stub.name))
+            self._arrivals.append((call, min(orders), stub.kind == "compiled", stub.name))
         self._stubs[stub.name] = {
             "name": stub.name,
             "kind": stub.kind,
@@ -161,11 +163,11 @@ class _Collector:
             "guards": stub.guards,
         }
         self._add_stub(stub, [trace["visits"]], call, fields)
-        self._details[stub.name] = {**graph, **details.of_bytecode(site, [trace])}
+        self._details[stub.name] = {**graph, **self._listings.of_site(site, [trace])}
 
     def _add_resume(self, stub: _C.Stub, site: Data, call: int) -> None:
         self._add_stub(stub, _visits_to(site), call, {**_site_fields(site), "reason": stub.reason})
-        self._details[stub.name] = details.of_bytecode(site, site["traces"])
+        self._details[stub.name] = self._listings.of_site(site, site["traces"])
 
     def _add_trace(self, trace: Data, site: Data, place: Data) -> None:
         if trace["ending"]:
@@ -206,7 +208,7 @@ class _Collector:
             "stubs": [self._stubs[name] for name in sorted(self._stubs, key=_number_of)],
             "breaks": sorted(self._breaks.values(), key=lambda row: position(row, *row["stubs"])),
             "recompiles": sorted(self._recompiles, key=lambda row: position(row, row["stub"])),
-            "last_call": [name for call, _, name in sorted(self._arrivals) if call == self._newest_call],
+            "last_call": [name for call, *_, name in sorted(self._arrivals) if call == self._newest_call],
         }
         places = [
             *self._frames,
@@ -216,4 +218,4 @@ class _Collector:
         files = [place["filename"] for place in places]
         files += [line[0] for each in self._details.values() for line in each.get("lines", ())]
         sources = {file: list(linecache.getlines(file)) for file in dict.fromkeys(files)}
-        return Snapshot(summary, self._details, sources)
+        return Snapshot(summary, self._details, self._listings.texts, sources)

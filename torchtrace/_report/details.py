@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from torchtrace import _C
-from torchtrace._origins import is_in_torch, module_of, stack_of
+from torchtrace._origins import is_in_torch, plain_path, stack_of
 
 _WIDEST_INSTRUCTION = 160  # a constant can be of any size
 
@@ -30,7 +30,7 @@ def of_graph(gm: fx.GraphModule) -> dict[str, Any]:
             "label": _label_of(node),
             "value": _value_of(node),
             "inputs": [positions[used] for used in node.all_input_nodes],
-            "module": module_of(node) or "",
+            "modules": _modules_of(node),
             "stack": stack_at(node),
         }
         for node in positions
@@ -54,6 +54,12 @@ def _label_of(node: fx.Node) -> str:
     return str(getattr(node.target, "__name__", type(node.target).__name__))
 
 
+def _modules_of(node: fx.Node) -> list[str]:
+    """The paths of those that were running, outermost first, without the root."""
+    paths = (plain_path(path) for path, _ in node.meta.get("nn_module_stack", {}).values())
+    return [path for path in paths if path]
+
+
 def _value_of(node: fx.Node) -> str:
     meta = node.meta.get("tensor_meta")
     if meta is None or not hasattr(meta, "shape"):
@@ -61,11 +67,27 @@ def _value_of(node: fx.Node) -> str:
     return f"{str(meta.dtype).removeprefix('torch.')}{list(meta.shape)}"
 
 
-def of_bytecode(site: dict[str, Any], traces: list[dict[str, Any]]) -> dict[str, str]:
-    """The code in which the site lies, and what these traces of it run instead."""
-    title = site["code"].co_qualname + ("" if site["offset"] is None else f", from offset {site['offset']}")
-    rewritten = [_disassembly(trace["rewritten"]) for trace in traces if trace["rewritten"]]
-    return {"before": f"# {title}\n{_disassembly(site['code'])}", "after": "\n\n".join(rewritten)}
+class Listings:
+    """Disassembled code. All the stubs of a function share its listing, so they refer to it by position."""
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self._positions: dict[int, int] = {}  # by id: the history keeps the code alive
+
+    def of_site(self, site: dict[str, Any], traces: list[dict[str, Any]]) -> dict[str, Any]:
+        """The code in which the site lies, and what these traces of it run instead."""
+        offset = "" if site["offset"] is None else f", from offset {site['offset']}"
+        return {
+            "start": site["code"].co_qualname + offset,
+            "before": self._position_of(site["code"]),
+            "after": [self._position_of(trace["rewritten"]) for trace in traces if trace["rewritten"]],
+        }
+
+    def _position_of(self, code: types.CodeType) -> int:
+        if id(code) not in self._positions:
+            self._positions[id(code)] = len(self.texts)
+            self.texts.append(_disassembly(code))
+        return self._positions[id(code)]
 
 
 def _disassembly(code: types.CodeType) -> str:

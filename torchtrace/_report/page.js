@@ -39,7 +39,7 @@ const baseName = (filename) => filename.split("/").at(-1);
 const placeOf = (row) => `${baseName(row.filename)}:${row.lineno}`;
 
 function tinted(target, stub) {
-  target.style.setProperty("--hue", (210 + graphs.indexOf(stub) * 137) % 360);
+  target.style.setProperty("--hue", 80 + ((130 + graphs.indexOf(stub) * 143) % 230)); // no red, which is for breaks
   return target;
 }
 
@@ -167,7 +167,8 @@ function chooseNode(at) {
   highlight("view", `[data-node="${at}"]`);
   // An input has no line of its own, so it leads to that of its first use.
   const located = node.stack.length ? node : nodes.find((user) => user.inputs.includes(at)) ?? node;
-  showStack([node.name, node.value, node.module && `in ${node.module}`].join(" "), located.stack.map((line) => lines[line]));
+  const title = [node.name, node.value, ...node.modules.slice(-1).map((path) => `in ${path}`)].join(" ");
+  showStack(title, located.stack.map((line) => lines[line]));
 }
 
 function pictureView(stub) {
@@ -209,8 +210,9 @@ function guardsView(stub) {
 }
 
 function bytecodeView(stub) {
-  const after = stub.after ? element("pre", "", stub.after) : element("p", "", "There is no rewritten code.");
-  return [element("h2", "", "Before"), element("pre", "", stub.before), element("h2", "", "After"), after];
+  const half = (title, text) => element("div", "half", element("h2", "", title), element("pre", "", text));
+  const after = stub.after.map((at) => report.listings[at]).join("\n\n") || "There is no rewritten code.";
+  return [half(`Before: ${stub.start}`, report.listings[stub.before]), half("After", after)];
 }
 
 function graphsView(stub) {
@@ -249,7 +251,8 @@ function chooseStub(stub, line = [stub.filename, stub.lineno]) {
 }
 
 byId("headline").textContent = report.headline;
-fill("files", [...sources.keys()].map((filename) => element("option", "", `${baseName(filename)} \u2013 ${filename}`)));
+const titleOf = (filename) => (filename.includes("/") ? `${baseName(filename)} \u2013 ${filename}` : filename);
+fill("files", [...sources.keys()].map((filename) => element("option", "", titleOf(filename))));
 byId("files").onchange = () => {
   showFile([...sources.keys()][byId("files").selectedIndex]);
   reveal("source", byId("source").querySelector(".captured, .breaks"));

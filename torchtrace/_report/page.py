@@ -6,7 +6,7 @@ import string
 from pathlib import Path
 
 from torchtrace._report import text
-from torchtrace._report.collect import Snapshot
+from torchtrace._report.collect import Data, Snapshot
 
 _FRAME_HEIGHT = 640
 
@@ -17,13 +17,17 @@ def _asset(name: str) -> str:
 
 def render(snapshot: Snapshot) -> str:
     summary = snapshot.summary
+    stubs = {stub["name"]: stub for stub in summary["stubs"]}
+
+    def shown(row: Data) -> Data:
+        return {**row, "activity": text.activity(row), "children": text.children_of(row, stubs)}
+
     data = {
         **summary,
         "headline": text.headline(summary),
-        **{
-            key: [{**row, "activity": text.activity(row)} for row in summary[key]]
-            for key in ("frames", "stubs")
-        },
+        "frames": [shown(frame) for frame in summary["frames"]],
+        "stubs": [shown(stub) for stub in summary["stubs"]],
+        "listings": snapshot.listings,
         "details": snapshot.details,
         "sources": list(snapshot.sources.items()),
     }

@@ -14,7 +14,7 @@ function groupNodes(nodes) {
   nodes.forEach((node, at) => {
     if (isInput(node)) return;
     for (const member of [...node.inputs.filter((used) => isInput(nodes[used]) && !paths[used]), at]) {
-      paths[member] = node.module ? node.module.split(".") : [];
+      paths[member] = node.modules;
       ordered.push(member);
     }
   });
@@ -27,20 +27,20 @@ function groupNodes(nodes) {
       if (name !== undefined && runs.at(-1)?.name === name) runs.at(-1).members.push(member);
       else runs.push({ name, members: [member] });
     }
-    const inner = (run) => paths[run.members[0]].slice(0, depth + 1).join(".");
-    if (runs.length === 1) return group(inner(runs[0]), members, depth + 1);
-    const parts = runs.map((run) => (run.members.length > 1 ? group(inner(run), run.members, depth + 1) : run.members[0]));
+    if (runs.length === 1) return group(runs[0].name, members, depth + 1);
+    const parts = runs.map((run) => (run.members.length > 1 ? group(run.name, run.members, depth + 1) : run.members[0]));
     return { label, members, parts: inStretches(parts) };
   }
 
   // For what has no modules to go by, such as an unrolled loop.
   function inStretches(parts) {
-    if (parts.length <= MOST_BOXES) return parts;
+    if (parts.length <= 2 * MOST_BOXES) return parts;
     const stretches = [];
     for (let start = 0; start < parts.length; start += MOST_BOXES) {
       const own = parts.slice(start, start + MOST_BOXES);
       const members = own.flatMap((part) => part.members ?? part);
-      stretches.push({ label: `from ${nodes[members.find((at) => !isInput(nodes[at])) ?? members[0]].name}`, members, parts: own });
+      const first = own.find((part) => part.members || !isInput(nodes[part])) ?? own[0];
+      stretches.push({ label: first.parts ? first.label.replace(/^(from )?/, "from ") : `from ${nodes[first].name}`, members, parts: own });
     }
     return inStretches(stretches);
   }
@@ -70,7 +70,7 @@ function boxesOf(nodes, group) {
     const box = boxOf.get(member);
     for (const used of nodes[member].inputs) {
       // What comes from outside the group is shown as an input, as long as there is room.
-      const source = boxOf.get(used) ?? (boxes.length < 2 * MOST_BOXES ? add(used, true) : box);
+      const source = boxOf.get(used) ?? (boxes.length < 3 * MOST_BOXES ? add(used, true) : box);
       if (source === box || box.sources.has(source)) continue;
       box.sources.add(source);
       source.users.push(box);

@@ -3,9 +3,8 @@
 import os
 import re
 from collections.abc import Iterator
-from typing import Any
 
-Data = dict[str, Any]
+from torchtrace._report.collect import Data
 
 _DEEPEST = 12  # below that, a branch of the tree starts again at the margin
 _MOST_ALIKE = 4  # guards that changed in the same way, before the rest are only counted
@@ -72,6 +71,14 @@ def activity(row: Data) -> str:
     return ", ".join(parts)
 
 
+def children_of(row: Data, stubs: dict[str, Data]) -> list[str]:
+    """The graph that the last call used comes first, so that what it shares with others shows under it."""
+    return sorted(
+        row["children"],
+        key=lambda name: not (stubs[name]["kind"] == "compiled" and stubs[name]["in_last_call"]),
+    )
+
+
 class _Tree:
     """Loops and merging branches share stubs, each of which is spelled out once."""
 
@@ -93,9 +100,10 @@ class _Tree:
         return "* " if row["in_last_call"] else "  "
 
     def _children(self, parent: Data, indent: str) -> Iterator[str]:
-        for name in parent["children"]:
+        children = children_of(parent, self._stubs)
+        for name in children:
             stub = self._stubs[name]
-            is_last = name == parent["children"][-1]
+            is_last = name == children[-1]
             start = f"{self._mark(stub)}{indent}{'└' if is_last else '├'} {name}"
             if name in self._shown:
                 yield f"{start}, as above"
