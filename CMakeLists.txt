@@ -11,6 +11,7 @@ include(cmake/fetch.cmake)
 include(cmake/spdlog.cmake)
 
 add_compile_options(-O2 -Wall -Wextra -Wno-missing-field-initializers)
+include(cmake/sanitizers.cmake)
 include_directories(csrc)
 
 # Three groups of sources, so that each sees only its own third-party headers: torch and spdlog may

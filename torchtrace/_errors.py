@@ -1,6 +1,9 @@
 """The exceptions, and what happens after a fault of torchtrace's own."""
 
+import functools
+import inspect
 import os
+import signal
 import sys
 import traceback
 import warnings
@@ -39,6 +42,19 @@ class BackendError(TorchTraceError):
 def graph_break_error(reason: str, hint: str, stack: list[tuple[str, int, str]]) -> GraphBreakError:
     lines = traceback.format_list([(*frame, None) for frame in stack])
     return GraphBreakError(f"{reason}\n{''.join(lines)}Hint: {hint}")
+
+
+def _code_of(handler: object) -> object:
+    if isinstance(handler, functools.partial):
+        return _code_of(handler.func)
+    function = handler if inspect.isroutine(handler) else type(handler).__call__
+    return getattr(function, "__code__", None)
+
+
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Whether it is the program's own, as a timeout is, though it was raised in the midst of tracing."""
+    handlers = [_code_of(signal.getsignal(number)) for number in signal.valid_signals()]
+    return any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
 
 
 _has_warned = False

@@ -47,7 +47,7 @@ class Optimizer:
 
     def __exit__(self, *exception: object) -> None:
         if not self._is_disabled:
-            _C.end_capture()
+            _C.end_capture(self._options)
 
 
 def _optimize_callable(target: Callable[..., Any], options: Options) -> _C.Optimized:

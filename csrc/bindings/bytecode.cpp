@@ -32,7 +32,7 @@ PyObject* reassemble(PyObject* /*module*/, PyObject* args) {
 PyObject* decode_to_tuples(PyObject* /*module*/, PyObject* code) {
   return at_boundary([&] {
     const std::vector<Instruction>& instructions = decode(code).instructions;
-    verify_stacks(instructions, {});
+    verify_stacks(instructions, StackKinds());
     std::vector<Ref> rows;
     rows.reserve(instructions.size());
     for (const Instruction& each : instructions) {

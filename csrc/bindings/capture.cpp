@@ -16,8 +16,8 @@ Ref begin(Positional args) {
   return none();
 }
 
-Ref end(Positional /*args*/) {
-  end_capture();
+Ref end(Positional args) {
+  end_capture(args[0]);
   return none();
 }
 
@@ -55,7 +55,7 @@ Ref set_logs(Positional args) {
 void bind_capture(PyObject* module) {
   check(PyModule_AddType(module, stub_type()));
   add_function<begin, 1>(module, "begin_capture");
-  add_function<end, 0>(module, "end_capture");
+  add_function<end, 1>(module, "end_capture");
   add_function<call_disabled, 3>(module, "call_disabled");
   add_function<reset, 0>(module, "reset");
   add_function<stubs, 0>(module, "stubs");

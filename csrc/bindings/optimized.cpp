@@ -3,6 +3,7 @@
 
 #include "bindings/bindings.h"
 #include "frame/dispatch.h"
+#include "python/finalization.h"
 #include "python/members.h"
 #include "python/objects.h"
 
@@ -30,6 +31,11 @@ PyObject* call(PyObject* object, PyObject* const* args, std::size_t nargsf, PyOb
     const Optimized& self = self_of(object);
     if (self.func == nullptr)
       throw_python(PyExc_ReferenceError, "this optimized function has been collected");
+    if (is_finalizing()) {  // the modules that capture needs may be gone
+      Ref bound = Ref::create(self.func);
+      for (PyObject* item : tuple_items(self.args)) bound = steal_or_throw(PyMethod_New(bound, item));
+      return steal_or_throw(PyObject_Vectorcall(bound, args, nargsf, keywords));
+    }
     if (!*self.session || (*self.session)->is_retired())
       *self.session = Session::find(self.owner, self.options);
     const std::shared_ptr<Session> session = *self.session;

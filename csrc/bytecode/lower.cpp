@@ -63,7 +63,7 @@ class Lowerer {
       : original_(original),
         added_count_(added_count),
         ops_(instructions),
-        stacks_(verify_stacks(instructions, {kObjectSlot})),
+        stacks_(verify_stacks(instructions, StackKinds(1))),
         labels_(instructions.size()),
         constants_(make_tuple({none()})),  // a string in first place would become the docstring
         names_(original->co_names) {}      // copies of Untraceable keep their indices
@@ -174,13 +174,12 @@ class Lowerer {
     const int arg = instruction.arg;
     PyObject* object = instruction.object;
     switch (instruction.op) {
-      case Op::PopTop: return write_pop(stack.back());
-      case Op::Copy:
-        return stack[stack.size() - arg] == kNullSlot ? add("PUSH_NULL"_op) : add("COPY"_op, arg);
+      case Op::PopTop: return write_pop(stack.peek());
+      case Op::Copy: return stack.peek(arg) == kNullSlot ? add("PUSH_NULL"_op) : add("COPY"_op, arg);
       case Op::Swap: return arg == 1 ? add("NOP"_op) : add("SWAP"_op, arg);
       case Op::LoadLocal: return write_load_local(arg);
       case Op::StoreLocal:
-        if (is_free(arg) && stack.back() != kObjectSlot) fail("may store a null in a free variable's slot");
+        if (is_free(arg) && stack.peek() != kObjectSlot) fail("may store a null in a free variable's slot");
         return write_twin(instruction);
       case Op::TakeLocal:
       case Op::DeleteLocal: return is_free(arg) ? write_unbind_free(instruction) : write_twin(instruction);
@@ -364,8 +363,7 @@ class Lowerer {
 
   // RERAISE can set f_lasti back to where the exception came from, if that was in this very code.
   void write_reraise(int lasti_depth, const StackKinds& stack) {
-    const bool has_lasti =
-        lasti_depth < std::ssize(stack) && stack[stack.size() - 1 - lasti_depth] == kLastiSlot;
+    const bool has_lasti = lasti_depth < stack.size() && stack.peek(lasti_depth + 1) == kLastiSlot;
     add("RERAISE"_op, has_lasti ? lasti_depth : 0);
   }
 

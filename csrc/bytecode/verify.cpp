@@ -1,5 +1,6 @@
 #include "bytecode/verify.h"
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <unordered_map>
@@ -35,7 +36,7 @@ bool can_fail(Op op) {
 }
 
 // Adds the possibilities of `other` to `kinds`, and tells whether any was new.
-bool widen(std::vector<SlotKinds>& kinds, const std::vector<SlotKinds>& other) {
+bool widen(LocalKinds& kinds, const LocalKinds& other) {
   bool widened = false;
   for (std::size_t slot = 0; slot < kinds.size(); ++slot) {
     widened |= (other[slot] & ~kinds[slot]) != 0;
@@ -87,14 +88,14 @@ class Verifier {
       fail("leads to instruction " + std::to_string(index) + " with depth " + std::to_string(stack.size()) +
            ", but another path has " + std::to_string(known->size()));
     }
-    const bool stack_widened = widen(*known, stack);
+    const bool stack_widened = known->widen(stack);
     if (widen(locals_[index], locals) || stack_widened) pending_.push_back(index);
   }
 
   // The slot that is `depth` from the top, where 1 is the top.
-  SlotKinds& expect(int depth, SlotKinds allowed = kObjectSlot) {
-    if (depth < 1 || depth > std::ssize(stack_)) fail("reaches outside the stack");
-    SlotKinds& slot = stack_[stack_.size() - depth];
+  SlotKinds expect(int depth, SlotKinds allowed = kObjectSlot) {
+    if (depth < 1 || depth > stack_.size()) fail("reaches outside the stack");
+    const SlotKinds slot = stack_.peek(depth);
     if ((slot & ~allowed) != 0) {
       const char* found = (slot & ~allowed & kNullSlot) != 0 ? "a null" : "no null";
       fail(std::string("may find ") + ((slot & ~allowed & kLastiSlot) != 0 ? "a lasti" : found) +
@@ -154,27 +155,29 @@ class Verifier {
   void reach_handler(const Instruction& instruction, int pops) {
     const Handler& handler = instruction.handler;
     if (!handler.exists()) return;
-    if (can_fail(instruction.op) && handler.depth > std::ssize(stack_) - pops) {
+    if (can_fail(instruction.op) && handler.depth > stack_.size() - pops) {
       fail("may fail with less on the stack than its handler's depth, " + std::to_string(handler.depth));
     }
     if (!is_handled(instruction, stack_)) return;
-    StackKinds stack(stack_.begin(), stack_.begin() + handler.depth);
-    if (handler.pushes_lasti) stack.push_back(kLastiSlot);
-    stack.push_back(kObjectSlot);
+    StackKinds stack = stack_;
+    stack.resize(handler.depth);
+    if (handler.pushes_lasti) stack.push(kLastiSlot);
+    stack.push(kObjectSlot);
     reach(handler.target, stack, locals_[index_]);
   }
 
   StackKinds stack_after(const Instruction& instruction, bool jumps) {
     const auto [pops, pushes] = stack_use(instruction, jumps);
-    StackKinds stack(stack_.begin(), stack_.end() - pops);
-    stack.resize(stack.size() + pushes, kObjectSlot);
+    StackKinds stack = stack_;
+    stack.resize(stack.size() - pops);
+    stack.resize(stack.size() + pushes);
     switch (instruction.op) {
-      case Op::PushNull: stack.back() = kNullSlot; break;
-      case Op::TakeLocal: stack.back() = locals_[index_][followed_.at(instruction.arg)]; break;
-      case Op::Copy: stack.back() = expect(instruction.arg, kAnySlot); break;
+      case Op::PushNull: stack.set(1, kNullSlot); break;
+      case Op::TakeLocal: stack.set(1, locals_[index_][followed_.at(instruction.arg)]); break;
+      case Op::Copy: stack.set(1, expect(instruction.arg, kAnySlot)); break;
       case Op::Swap:
-        expect(instruction.arg, kAnySlot);
-        std::swap(stack.back(), stack[stack.size() - instruction.arg]);
+        stack.set(1, expect(instruction.arg, kAnySlot));
+        stack.set(instruction.arg, stack_.peek());
         break;
       default: break;
     }
@@ -186,7 +189,7 @@ class Verifier {
     const auto entry = followed_.find(instruction.arg);
     if (entry == followed_.end()) return locals;
     SlotKinds& local = locals[entry->second];
-    if (instruction.op == Op::StoreLocal) local = stack_.back();
+    if (instruction.op == Op::StoreLocal) local = stack_.peek();
     if (instruction.op == Op::MakeCell) local = kObjectSlot;
     if (instruction.op == Op::TakeLocal || instruction.op == Op::DeleteLocal) local = kObjectOrNull;
     return locals;
@@ -211,6 +214,38 @@ class Verifier {
 };
 
 }  // namespace
+
+SlotKinds StackKinds::peek(int depth) const {
+  const auto found = std::ranges::find(unusual_, size_ - depth, &Slot::position);
+  return found != unusual_.end() ? found->kinds : kObjectSlot;
+}
+
+void StackKinds::set(int depth, SlotKinds kinds) {
+  std::erase_if(unusual_, [&](const Slot& slot) { return slot.position == size_ - depth; });
+  if (kinds != kObjectSlot) unusual_.push_back({size_ - depth, kinds});
+}
+
+void StackKinds::resize(int size) {
+  size_ = size;
+  std::erase_if(unusual_, [&](const Slot& slot) { return slot.position >= size; });
+}
+
+void StackKinds::push(SlotKinds kinds) {
+  ++size_;
+  set(1, kinds);
+}
+
+bool StackKinds::widen(const StackKinds& other) {
+  std::vector<Slot> slots = unusual_;
+  slots.insert(slots.end(), other.unusual_.begin(), other.unusual_.end());
+  bool widened = false;
+  for (const Slot& slot : slots) {
+    const int depth = size_ - slot.position;
+    widened |= (other.peek(depth) & ~peek(depth)) != 0;
+    set(depth, peek(depth) | other.peek(depth));
+  }
+  return widened;
+}
 
 std::vector<std::optional<StackKinds>> verify_stacks(std::span<const Instruction> instructions,
                                                      const StackKinds& initial) {

@@ -52,6 +52,11 @@ Ref called_code(const Site& site, std::span<PyObject* const> arguments) {
   return Ref::create(PyFunction_GET_CODE(function));
 }
 
+bool is_interruption(const PythonError& error) {
+  return call_python(global<"torchtrace._errors", "is_from_signal_handler">(), error.exception()).get() ==
+         Py_True;
+}
+
 bool may_pass(Reason reason) { return reason == Reason::OperationRaises || reason == Reason::FirstUse; }
 
 std::string resume_reason(const Break& at, Op op, Way way) {
@@ -76,11 +81,28 @@ void adopt(PyObject* parent, PyObject* child) {
   if (std::ranges::find(children, child, &Ref::get) == children.end()) children.push_back(Ref::create(child));
 }
 
+// The entry is in the cache by now, so one callback's exception must not leave other stubs unannounced.
+void announce_all(std::span<const Ref> stubs) {
+  std::exception_ptr first_failure;
+  for (const Ref& stub : stubs) {
+    try {
+      announce(stub);
+    } catch (const PythonError& error) {
+      if (!first_failure || !error.matches(PyExc_Exception)) first_failure = std::current_exception();
+    }
+  }
+  if (first_failure) std::rethrow_exception(first_failure);
+}
+
 class Compilation {
  public:
   Compilation(Session& session, Site& site, std::span<PyObject* const> arguments,
               std::vector<Difference> causes = {})
-      : session_(session), site_(site), arguments_(arguments), called_(called_code(site, arguments)) {
+      : session_(session),
+        options_(session.options),
+        site_(site),
+        arguments_(arguments),
+        called_(called_code(site, arguments)) {
     const auto* code = reinterpret_cast<PyCodeObject*>(called_.get());
     record_.function = {Ref::create(code->co_filename), Ref::create(code->co_qualname), code->co_firstlineno};
     record_.is_recompile =
@@ -93,13 +115,14 @@ class Compilation {
   }
 
   void run() {
-    if (!may_recompile()) return;
+    if (!options_ || !may_recompile()) return;
     try {
       capture();
     } catch (const PythonError& error) {
       if (error.matches(PyExc_RecursionError))
         return;  // the frame itself may need less depth than tracing it
-      if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
+      if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError) || is_interruption(error))
+        throw;
       return fail(error.what());
     } catch (const std::logic_error& error) {
       return fail(error.what());
@@ -148,7 +171,7 @@ class Compilation {
     if (!nearest.empty()) log_recompile(site_, nearest);
     if (record_.is_recompile)
       record_.differences.insert(record_.differences.end(), nearest.begin(), nearest.end());
-    const Ref dynamic = site_.stays_static ? make_bool(false) : attribute(session_.options, "dynamic");
+    const Ref dynamic = site_.stays_static ? make_bool(false) : attribute(options_, "dynamic");
     settings_.varying = site_.varying;
     settings_.numbers_vary = dynamic.get() == Py_True    ? Variation::Always
                              : dynamic.get() == Py_False ? Variation::Never
@@ -171,6 +194,7 @@ class Compilation {
   void capture() {
     const CollectorPause pause;
     for (Step stop_at = -1;;) {
+      traced_ = {};  // so that two traces never take up memory at once
       traced_ = trace_frames(site_.start, arguments_, settings_, stop_at);
       const Step earlier = try_exit();
       if (earlier < 0) return;
@@ -199,6 +223,9 @@ class Compilation {
     } catch (const CannotRebuild& obstacle) {
       unrebuildable_ = {Reason::CannotRebuild, obstacle.what};
       return obstacle.birth;
+    } catch (const GraphBreak& cause) {
+      break_ = Break::in(site_, {Reason::Limit, cause.detail});
+      return -1;
     }
   }
 
@@ -277,7 +304,7 @@ class Compilation {
     examples.reserve(trace.recording.inputs.size());
     for (const SourceId input : trace.recording.inputs) examples.push_back(trace.examples[input]);
     try {
-      if (attribute(session_.options, "is_plain_native").get() == Py_True)
+      if (attribute(options_, "is_plain_native").get() == Py_True)
         return compile_natively(stub, torchtrace::make_tuple(examples));
       stub.compiled = run_backend(stub, std::move(examples));
       return backend_lap();
@@ -311,7 +338,7 @@ class Compilation {
     for (const int position : stub.call->written()) written.push_back(make_int(position));
     check(PyObject_SetItem(attribute(module, "meta"), "written_inputs"_py, torchtrace::make_tuple(written)));
     annotate_symbols(*traced_.trace, module);
-    return call_python(attribute(session_.options, "compile"), module, make_list(examples));
+    return call_python(attribute(options_, "compile"), module, make_list(examples));
   }
 
   std::shared_ptr<const GuardSet> finished_guards() {
@@ -356,11 +383,12 @@ class Compilation {
     site_.entries.insert(site_.entries.begin(), std::make_shared<Entry>(std::move(entry_)));
     const auto installed = site_.entries.front();
     installed->record->entry = installed;
-    for (const Ref& stub : fresh) announce(stub);
+    announce_all(fresh);
     log_compilation(site_, *installed, compiled_ ? &stub_of(compiled_) : nullptr);
   }
 
   Session& session_;
+  const Ref options_;  // the session drops its own if reset() is called meanwhile
   Site& site_;
   std::span<PyObject* const> arguments_;
   Ref called_;
@@ -387,6 +415,13 @@ Limits read_limits() {
 }
 
 void compile(Session& session, Site& site, std::span<PyObject* const> arguments) {
+  // A reset() in the meantime can't drop what is added to the session after it.
+  struct Tidy {
+    Session& session;
+    ~Tidy() {
+      if (session.is_retired()) session.retire();
+    }
+  } const tidy = {session};
   Compilation compilation(session, site, arguments);
   try {
     compilation.run();

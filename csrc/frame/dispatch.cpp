@@ -9,6 +9,7 @@
 #include "frame/constructors.h"
 #include "frame/diagnostics.h"
 #include "frame/interest.h"
+#include "python/finalization.h"
 #include "python/frame_hook.h"
 #include "python/native_function.h"
 #include "python/parameters.h"
@@ -21,26 +22,47 @@ namespace {
 
 using Arguments = std::span<PyObject* const>;
 
+// After this long, threads stop waiting for another's compilation, which may itself be waiting for them.
+constexpr std::chrono::seconds kPatience(10);
+
 // The sessions that the hook captures for on this thread, innermost last.
 struct Capture {
   std::shared_ptr<Session> session;
+  Ref block_options;  // of a `with` block; null for the instruction at a break
   FrameHandler previous;
 };
 thread_local std::vector<Capture>* captures = nullptr;  // allocated only while there are any
 
 std::optional<Ref> on_frame(PyObject* function, Arguments parameters);
 
-void push_capture(std::shared_ptr<Session> session) {
+void push_capture(std::shared_ptr<Session> session, PyObject* block_options) {
   if (captures == nullptr) captures = new std::vector<Capture>();
-  captures->push_back({std::move(session), set_frame_handler(on_frame)});
+  captures->push_back({std::move(session), Ref::create(block_options), set_frame_handler(on_frame)});
+}
+
+// Blocks need not end in order: one in a generator ends whenever that is closed.
+void pop_capture(PyObject* block_options) {
+  if (captures == nullptr) return;
+  const auto found = std::find_if(captures->rbegin(), captures->rend(), [&](const Capture& capture) {
+    return capture.block_options.get() == block_options;
+  });
+  if (found == captures->rend()) return;
+  const Capture ended = std::move(*found);
+  const auto inner = captures->erase(std::prev(found.base()));
+  if (inner != captures->end()) {
+    inner->previous = ended.previous;
+    return;
+  }
+  if (captures->empty()) delete std::exchange(captures, nullptr);
+  set_frame_handler(ended.previous);
 }
 
 class CaptureScope {
  public:
-  explicit CaptureScope(const std::shared_ptr<Session>& session) { push_capture(session); }
+  explicit CaptureScope(const std::shared_ptr<Session>& session) { push_capture(session, nullptr); }
   CaptureScope(const CaptureScope&) = delete;
   CaptureScope& operator=(const CaptureScope&) = delete;
-  ~CaptureScope() { end_capture(); }
+  ~CaptureScope() { pop_capture(nullptr); }
 };
 
 // Under torch.compile, Dynamo would trace our rewritten code and the backend's, and fail on the stubs in it.
@@ -82,9 +104,14 @@ Hit look_up(Site& site, Arguments arguments, const Modes& modes) {
   return {};
 }
 
-bool is_compiled_elsewhere(const Site& site) {
-  return site.compiler != std::thread::id() && site.compiler != std::this_thread::get_id() &&
-         site.compiler_process == getpid();
+bool is_being_compiled(const Site& site) {
+  return site.compiler != std::thread::id() && site.compiler_process == getpid();
+}
+
+// A backend or callback may call the very function that is being compiled.
+bool is_worth_waiting_for(const Site& site) {
+  return is_being_compiled(site) && site.compiler != std::this_thread::get_id() &&
+         std::chrono::steady_clock::now() < site.compile_start + kPatience;
 }
 
 void pause_for_other_threads() {
@@ -96,12 +123,11 @@ void pause_for_other_threads() {
 
 Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const Modes& modes) {
   Hit hit = look_up(site, arguments, modes);
-  while (!hit.entry && is_compiled_elsewhere(site)) {
-    while (is_compiled_elsewhere(site)) pause_for_other_threads();
+  while (!hit.entry && is_worth_waiting_for(site)) {
+    while (is_worth_waiting_for(site)) pause_for_other_threads();
     hit = look_up(site, arguments, modes);
   }
-  // A backend or callback may call the very function that is being compiled.
-  if (hit.entry || site.is_closed || site.compiler == std::this_thread::get_id()) return hit;
+  if (hit.entry || site.is_closed || is_being_compiled(site)) return hit;
 
   struct Claim {
     Site& site;
@@ -109,6 +135,7 @@ Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const 
   } const claim = {site};
   site.compiler = std::this_thread::get_id();
   site.compiler_process = getpid();
+  site.compile_start = std::chrono::steady_clock::now();
   compile(session, site, arguments);
   return look_up(site, arguments, modes);
 }
@@ -190,14 +217,26 @@ Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Argumen
   return std::move(progress.result);
 }
 
-std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
-  std::shared_ptr<Session>& current = captures->back().session;
-  if (current->is_retired()) {
-    if (!current->is_ambient()) return std::nullopt;
-    const HookScope unhooked(nullptr);
-    current = Session::find(Py_None, current->options);
+// Null if nothing is to be captured. A `with` block outlives reset(), with a new session.
+std::shared_ptr<Session> capturing_session() {
+  // A block may have ended under a HookScope, which then put its handler back.
+  if (captures == nullptr || is_finalizing()) {
+    set_frame_handler(nullptr);
+    return nullptr;
   }
-  const std::shared_ptr<Session> session = current;
+  if (!captures->back().session->is_retired()) return captures->back().session;
+  const Ref options = captures->back().block_options;
+  if (!options) return nullptr;
+  const HookScope unhooked(nullptr);
+  std::shared_ptr<Session> session = Session::find(Py_None, options);
+  if (captures != nullptr && captures->back().block_options.get() == options.get())
+    captures->back().session = session;
+  return session;
+}
+
+std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
+  const std::shared_ptr<Session> session = capturing_session();
+  if (!session) return std::nullopt;
   const std::shared_ptr<Site> site = session->entry_site(function, function);
   if (is_module_constructor(function, parameters)) return call_uncaptured(function, parameters);
   if (!is_interesting(*site, function, parameters)) {
@@ -285,14 +324,8 @@ Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, 
   return steal_or_throw(PyObject_Vectorcall(function, args.data(), positional_count, keywords));
 }
 
-void begin_capture(PyObject* options) { push_capture(Session::find(Py_None, options)); }
+void begin_capture(PyObject* options) { push_capture(Session::find(Py_None, options), options); }
 
-void end_capture() {
-  if (captures == nullptr) return;
-  const Capture ended = std::move(captures->back());
-  captures->pop_back();
-  if (captures->empty()) delete std::exchange(captures, nullptr);
-  set_frame_handler(ended.previous);
-}
+void end_capture(PyObject* options) { pop_capture(options); }
 
 }  // namespace torchtrace

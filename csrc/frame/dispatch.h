@@ -15,6 +15,6 @@ Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, 
 
 // `with optimize(...)`: captures the functions that this thread calls until the matching end_capture.
 void begin_capture(PyObject* options);
-void end_capture();
+void end_capture(PyObject* options);
 
 }  // namespace torchtrace

@@ -64,6 +64,7 @@ class Checkpoint {
 bool fails_as_traced(const Graph& graph, std::span<PyObject* const> inputs) {
   const Ref result = Ref::steal(
       PyObject_Vectorcall(attribute(to_fx(graph), "forward"), inputs.data(), inputs.size(), nullptr));
+  if (!result && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw PythonError();
   PyErr_Clear();
   return !result;
 }

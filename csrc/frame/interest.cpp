@@ -40,8 +40,21 @@ class Search {
   bool found_ = false;
 };
 
+// A debugger must not step into the Python that decides, nor a profiler find it in a program without tensors.
+class Unobserved {
+ public:
+  Unobserved() { PyThreadState_EnterTracing(thread_); }
+  Unobserved(const Unobserved&) = delete;
+  Unobserved& operator=(const Unobserved&) = delete;
+  ~Unobserved() { PyThreadState_LeaveTracing(thread_); }
+
+ private:
+  PyThreadState* thread_ = PyThreadState_Get();
+};
+
 Interest interest_in(PyObject* function) {
   const HookScope unhooked(nullptr);
+  const Unobserved unobserved;
   const Code& code = decode(PyFunction_GET_CODE(function));
   if (owner_of(code) != Owner::User)
     return is_dynamo_wrapper(code) ? Interest::NorInItsCallees : Interest::Never;

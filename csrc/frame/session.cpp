@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "frame/stubs.h"
+#include "frame/sweep.h"
 #include "python/native_function.h"
 #include "tensor/inference.h"
 
@@ -15,11 +16,24 @@ std::vector<std::shared_ptr<Session>>& sessions() {
   return *all;
 }
 
+// Sessions that differ only in their options, and that no optimized object or open `with` block uses. A
+// program makes them without end if it writes its backend as a lambda in a loop.
+constexpr std::ptrdiff_t kMostIdleSessions = 64;
+
+std::size_t total_sites = 0;
+
 void retire_where(const auto& test) {
   std::vector<std::shared_ptr<Session>> chosen;
   std::ranges::copy_if(sessions(), std::back_inserter(chosen), test);
-  std::erase_if(sessions(), test);
   for (const auto& session : chosen) session->retire();
+}
+
+void make_room_for_session(PyObject* owner) {
+  const auto is_idle = [&](const auto& session) {
+    return session->belongs_to(owner) && session.use_count() == 1;
+  };
+  if (std::ranges::count_if(sessions(), is_idle) >= kMostIdleSessions)
+    (*std::ranges::find_if(sessions(), is_idle))->retire();
 }
 
 // `address` is that of an owner that has just died.
@@ -56,10 +70,15 @@ Session::Session(PyObject* owner, PyObject* options)
       owner_watch_(watch(owner)) {}
 
 std::shared_ptr<Session> Session::find(PyObject* owner, PyObject* options) {
-  for (const auto& session : all()) {
-    if (session->belongs_to(owner) && check(PyObject_RichCompareBool(session->options, options, Py_EQ)) != 0)
+  // Comparing options runs Python code, in which sessions can come and go.
+  for (std::size_t index = 0; index < sessions().size(); ++index) {  // NOLINT(modernize-loop-convert)
+    if (!sessions()[index]->belongs_to(owner)) continue;
+    const std::shared_ptr<Session> session = sessions()[index];
+    if (check(PyObject_RichCompareBool(Ref(session->options), options, Py_EQ)) != 0 && !session->is_retired())
       return session;
   }
+  make_room_for_session(owner);
+  sweep_with_collector();
   auto session = std::make_shared<Session>(owner, options);
   sessions().push_back(session);
   return session;
@@ -69,25 +88,29 @@ std::vector<std::shared_ptr<Session>> Session::all() { return sessions(); }
 
 void Session::reset_all() {
   retire_where([](const auto&) { return true; });
+  remove_withdrawn_names();
   restart_numbering();
   clear_inferences();
 }
 
+std::size_t Session::site_count() { return total_sites; }
+
 std::shared_ptr<Site> Session::entry_site(PyObject* function, PyObject* shown) {
-  std::shared_ptr<Site>& site = entry_sites_[PyFunction_GET_CODE(function)];
-  if (!site) {
-    site = std::make_shared<Site>(Site{.subject = Subject::of(shown),
-                                       .code = Ref::create(PyFunction_GET_CODE(function)),
-                                       .is_closed = is_retired_});
-  }
-  return site;
+  PyObject* code = PyFunction_GET_CODE(function);
+  if (const auto found = entry_sites_.find(code); found != entry_sites_.end()) return found->second;
+  auto site = std::make_shared<Site>(
+      Site{.subject = Subject::of(shown), .code = Ref::create(code), .is_closed = is_retired_});
+  if (is_retired_) return site;
+  ++total_sites;
+  return entry_sites_[code] = std::move(site);
 }
 
 std::shared_ptr<Site> Session::resume_site(Start start, const Site& from) {
   const auto found =
       std::ranges::find_if(resume_sites_, [&](const auto& site) { return site->start == start; });
   if (found != resume_sites_.end()) return *found;
-  const bool is_closed = start.is_left_to_python;
+  const bool is_closed = start.is_left_to_python || is_retired_;
+  ++total_sites;
   return resume_sites_.emplace_back(std::make_shared<Site>(
       Site{.start = std::move(start), .subject = from.subject, .code = from.code, .is_closed = is_closed}));
 }
@@ -98,11 +121,35 @@ std::vector<std::shared_ptr<Site>> Session::sites() const {
   return all;
 }
 
+// Letting go runs finalizers, which may use the session, so all is taken out of it first.
+void Session::drop_where(const auto& has_code) {
+  std::vector<Ref> dropped_stubs;
+  std::vector<std::shared_ptr<Site>> dropped_sites;
+  const auto take = [&](const Subject& subject, const auto& item, auto& into) {
+    if (has_code(subject.code)) into.push_back(item);
+    return has_code(subject.code);
+  };
+  std::erase_if(stubs, [&](const Ref& stub) { return take(stub_of(stub).subject, stub, dropped_stubs); });
+  std::erase_if(resume_sites_, [&](const auto& site) { return take(site->subject, site, dropped_sites); });
+  std::erase_if(entry_sites_,
+                [&](const auto& entry) { return take(entry.second->subject, entry.second, dropped_sites); });
+  total_sites -= dropped_sites.size();
+  for (const auto& site : dropped_sites) close(*site);
+  for (const Ref& stub : dropped_stubs) withdraw(stub);
+}
+
+void Session::forget(const std::unordered_set<PyObject*>& codes) {
+  drop_where([&](PyObject* code) { return codes.contains(code); });
+}
+
 void Session::retire() {
+  const std::shared_ptr<Session> self = shared_from_this();
+  std::erase(sessions(), self);
   is_retired_ = true;
-  for (const Ref& stub : std::exchange(stubs, {})) withdraw(stub);
-  for (const auto& [code, site] : std::exchange(entry_sites_, {})) close(*site);
-  for (const auto& site : std::exchange(resume_sites_, {})) close(*site);
+  drop_where([](PyObject* /*code*/) { return true; });
+  // An optimized object may still hold the session, where the collector would not see these.
+  options = Ref();
+  owner_watch_ = Ref();
 }
 
 }  // namespace torchtrace

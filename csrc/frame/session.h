@@ -1,11 +1,13 @@
 // The cache. A session holds all that was compiled for one function or module with one set of options.
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <set>
 #include <string>
 #include <thread>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "frame/history.h"
@@ -58,14 +60,16 @@ struct Site {
   // Who is compiling it now. Another thread waits for the result, unless it is in a forked child.
   std::thread::id compiler;
   int compiler_process = 0;
+  std::chrono::steady_clock::time_point compile_start;
 };
 
-class Session {
+class Session : public std::enable_shared_from_this<Session> {
  public:
-  // `options` is a torchtrace._pipeline.Options. The session ends with `owner`; with None, only at reset().
+  // `options` is a torchtrace._pipeline.Options. The session ends with `owner`, which is None for `with`.
   static std::shared_ptr<Session> find(PyObject* owner, PyObject* options);
   static void reset_all();
   static std::vector<std::shared_ptr<Session>> all();
+  static std::size_t site_count();
 
   Session(PyObject* owner, PyObject* options);
 
@@ -74,6 +78,11 @@ class Session {
   std::shared_ptr<Site> resume_site(Start start, const Site& from);
   std::vector<std::shared_ptr<Site>> sites() const;
 
+  // Drops the sites and stubs of the functions with this code.
+  void forget(const std::unordered_set<PyObject*>& codes);
+
+  PyObject* owner() const { return owner_; }
+  const Ref& owner_watch() const { return owner_watch_; }
   bool belongs_to(PyObject* owner) const { return owner_ == owner; }
   // Whether it serves `with optimize(...)`, and so any function.
   bool is_ambient() const { return owner_ == Py_None; }
@@ -81,11 +90,13 @@ class Session {
   // Drops the cache and the stubs. Frames that are running finish in CPython.
   void retire();
 
-  const Ref options;
+  Ref options;  // null once it is retired
   const bool may_break;
   std::vector<Ref> stubs;
 
  private:
+  void drop_where(const auto& has_code);
+
   PyObject* owner_;  // never followed: only compared
   Ref owner_watch_;
   bool is_retired_ = false;

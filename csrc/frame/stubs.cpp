@@ -10,6 +10,12 @@ namespace {
 int last_stub_number = 0;
 int last_graph_number = 0;
 
+// (globals, name). Never destroyed: its Refs can't be released once the interpreter has gone.
+std::vector<std::pair<Ref, Ref>>& withdrawn_names() {
+  static auto* const names = new std::vector<std::pair<Ref, Ref>>();
+  return *names;
+}
+
 std::string place_of(const Stub& stub) {
   const std::string path = str_of(stub.filename);
   return path.substr(path.find_last_of('/') + 1) + ":" + std::to_string(stub.line);
@@ -66,6 +72,7 @@ void enroll(Session& session, PyObject* object) {
 }
 
 void announce(PyObject* object) {
+  remove_withdrawn_names();
   const Stub& stub = stub_of(object);
   // If the name is taken, that is by torch.compile, whose code calls it.
   if (stub.subject.globals && PyDict_SetDefault(stub.subject.globals, make_str(stub.name), object) == nullptr)
@@ -78,9 +85,18 @@ void withdraw(PyObject* object) {
   Stub& stub = stub_of(object);
   const Ref name = make_str(stub.name);
   const Ref globals = std::exchange(stub.subject.globals, Ref());
-  if (globals && PyDict_GetItem(globals, name) == object) check(PyDict_DelItem(globals, name));
+  if (globals && PyDict_GetItem(globals, name) == object) {
+    withdrawn_names().emplace_back(globals, name);
+    check(PyDict_SetItem(globals, name, Py_None));
+  }
   stub.parent = Ref();
   std::exchange(stub.children, {});
+}
+
+void remove_withdrawn_names() {
+  for (const auto& [globals, name] : std::exchange(withdrawn_names(), {})) {
+    if (PyDict_GetItem(globals, name) == Py_None) check(PyDict_DelItem(globals, name));
+  }
 }
 
 void restart_numbering() { last_stub_number = last_graph_number = 0; }

@@ -49,8 +49,10 @@ PyObject* graph_module_of(Stub& stub, std::span<PyObject* const> examples = {});
 void enroll(Session& session, PyObject* stub);
 // Puts it in its function's globals, logs it, and tells those who asked.
 void announce(PyObject* stub);
-// Removes it from the globals and from its relatives.
+// Removes it from the globals and from its relatives. Its name stays, bound to None, since its function may
+// be dying in a loop that deletes each global in turn.
 void withdraw(PyObject* stub);
+void remove_withdrawn_names();
 void restart_numbering();
 
 }  // namespace torchtrace

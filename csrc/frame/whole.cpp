@@ -154,6 +154,8 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
     set("operands", make_list(operands));
   } catch (const CannotRebuild& obstacle) {
     throw_graph_break_error(Break::in(site, {Reason::CannotRebuild, obstacle.what}));
+  } catch (const GraphBreak& cause) {
+    throw_graph_break_error(Break::in(site, cause));
   }
   set("stub", stub_for(trace, site.subject, session));
   return result;

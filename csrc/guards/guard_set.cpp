@@ -47,6 +47,13 @@ bool GuardSet::is_stale() const {
   return std::ranges::any_of(weak_references_, [](const Ref& reference) { return !weak_target(reference); });
 }
 
+void GuardSet::list_references(std::vector<const Ref*>& into) const {
+  for (const auto& [object, reference] : watched_) into.push_back(&reference);
+  for (const Guard& guard : guards_) {
+    if (guard.constant) into.push_back(&guard.constant);
+  }
+}
+
 bool GuardSet::holds(std::span<PyObject* const> arguments, const Modes& current,
                      std::vector<Ref>& values) const {
   if (current != modes) return false;

@@ -38,6 +38,8 @@ class GuardSet {
   // keep no model alive; once it is gone, the guards never hold again.
   void watch(PyObject* object);
   bool is_stale() const;
+  // Appends the references that it owns.
+  void list_references(std::vector<const Ref*>& into) const;
 
   // On success, `values` has the value of each source.
   bool holds(std::span<PyObject* const> arguments, const Modes& modes, std::vector<Ref>& values) const;

@@ -8,15 +8,13 @@ namespace torchtrace {
 // time.
 class CollectorPause {
  public:
-  CollectorPause() = default;
+  CollectorPause();
   CollectorPause(const CollectorPause&) = delete;
   CollectorPause& operator=(const CollectorPause&) = delete;
-  ~CollectorPause() {
-    if (was_enabled_) PyGC_Enable();
-  }
+  ~CollectorPause();
 
  private:
-  bool was_enabled_ = PyGC_Disable() != 0;
+  bool was_enabled_;
 };
 
 }  // namespace torchtrace

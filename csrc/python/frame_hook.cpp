@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "python/c_stack.h"
+#include "python/finalization.h"
 #include "python/interpreter_frame.h"
 #include "python/objects.h"
 
@@ -19,8 +20,16 @@ struct ThreadHook {
   FrameHandler handler = nullptr;
   PyObject* unhooked = nullptr;           // the function whose next frame is not offered
   InterpreterFrame* forwarded = nullptr;  // the frame that another extension's hook has from us
+  bool is_known = false;
 };
 constinit thread_local ThreadHook this_thread;
+
+// Every way from Python into a long stay in C++ leads through here.
+ThreadHook& hook_of_this_thread() {
+  ThreadHook& hook = this_thread;
+  if (!std::exchange(hook.is_known, true)) park_thread_at_exit();
+  return hook;
+}
 
 // The GIL guards these.
 int active_threads = 0;
@@ -98,7 +107,7 @@ std::size_t parameter_count(PyObject* function) {
 }
 
 PyObject* evaluate_frame(PyThreadState* thread, InterpreterFrame* frame, int throw_flag) noexcept {
-  ThreadHook& hook = this_thread;
+  ThreadHook& hook = hook_of_this_thread();
   // Two hooks can end up as each other's predecessor.
   if (frame == hook.forwarded) return _PyEval_EvalFrameDefault(thread, frame, throw_flag);
   if (active_threads == 0) uninstall();
@@ -145,7 +154,7 @@ HookScope::HookScope(FrameHandler handler) : previous_(set_frame_handler(handler
 HookScope::~HookScope() { set_frame_handler(previous_); }
 
 FrameHandler set_frame_handler(FrameHandler handler) {
-  const FrameHandler previous = std::exchange(this_thread.handler, handler);
+  const FrameHandler previous = std::exchange(hook_of_this_thread().handler, handler);
   if (handler != nullptr) {
     if (previous == nullptr) ++active_threads;
     install();

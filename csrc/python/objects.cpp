@@ -3,8 +3,22 @@
 namespace torchtrace {
 namespace {
 
+// Takes the pending exception, and has the main thread raise it when it next looks for signals.
+void postpone_interrupt() {
+  const auto raise_again = [](void* exception) {
+    PythonError(Ref::steal(static_cast<PyObject*>(exception))).restore();
+    return -1;
+  };
+  Ref exception = Ref::create(PythonError().exception());
+  if (Py_AddPendingCall(raise_again, exception.get()) == 0) exception.release();
+}
+
 std::string text_or_placeholder(PyObject* object, PyObject* (*convert)(PyObject*)) {
-  const Ref text = Ref::steal(convert(object));
+  // str() and repr() begin by running signal handlers, whose exceptions must not be lost.
+  const bool is_text = convert == PyObject_Str && object != nullptr && PyUnicode_CheckExact(object);
+  if (!is_text && PyErr_CheckSignals() < 0) postpone_interrupt();
+  const Ref text = is_text ? Ref::create(object) : Ref::steal(convert(object));
+  if (!text && PyErr_ExceptionMatches(PyExc_KeyboardInterrupt) != 0) postpone_interrupt();
   const Ref bytes = Ref::steal(text ? PyUnicode_AsEncodedString(text, "utf-8", "backslashreplace") : nullptr);
   if (bytes) return {PyBytes_AS_STRING(bytes.get()), static_cast<std::size_t>(PyBytes_GET_SIZE(bytes.get()))};
   PyErr_Clear();
@@ -40,7 +54,11 @@ Ref optional_attribute(PyObject* owner, const char* name) {
 }
 
 Ref imported(const char* module, std::string_view path) {
-  Ref object = steal_or_throw(PyImport_ImportModule(module));
+  // __import__ may have been replaced with Python code, which lets other threads in. One of them could then
+  // wait, with the GIL, for a static that this thread is initializing.
+  Ref object = Ref::steal(PyImport_GetModule(make_str(module)));
+  if (!object && PyErr_Occurred() != nullptr) throw PythonError();
+  if (!object || object.get() == Py_None) object = steal_or_throw(PyImport_ImportModule(module));
   while (!path.empty()) {
     const std::size_t dot = std::min(path.find('.'), path.size());
     object = steal_or_throw(PyObject_GetAttr(object, make_str(path.substr(0, dot))));

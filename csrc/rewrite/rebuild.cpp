@@ -16,6 +16,9 @@ namespace {
 
 using Kind = Value::Kind;
 
+// The rewritten code is bounded in proportion to the graph.
+constexpr long long kLoadsPerNode = 2;
+
 [[noreturn]] void cannot_rebuild(const Value* value) {
   std::string what = value->type == &PyTraceBack_Type ? "a raised exception" : "a " + type_name(value->type);
   if (value->type == &PyGen_Type)
@@ -100,6 +103,10 @@ void Rebuilder::remember(Value* value) {
 }
 
 void Rebuilder::load(Value* value) {
+  const long long limit = trace_.settings.limits.nodes;
+  if (++load_count_ / kLoadsPerNode > std::max(limit, Limits().nodes))
+    graph_break(Reason::Limit,
+                "node_limit (" + std::to_string(limit) + "), by the objects that outlive the trace");
   if (const auto made = locals_.find(value); made != locals_.end()) {
     writer_.emit(Op::LoadLocal, made->second);
   } else if (value->is_outside()) {

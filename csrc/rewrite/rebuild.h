@@ -56,6 +56,7 @@ class Rebuilder {
   CodeWriter& writer_;
   int inputs_;
   int outputs_;
+  long long load_count_ = 0;
   std::vector<SourceId> sources_;
   std::vector<NodeId> nodes_;
   std::unordered_map<SourceId, int> source_positions_;

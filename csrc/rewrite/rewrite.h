@@ -22,7 +22,7 @@ struct Exit {
   bool runs_instruction = true;  // otherwise the stub for kFallsThrough gets the frames as they are
 };
 
-// Also gives the graph its output. Throws CannotRebuild.
+// Also gives the graph its output. Throws CannotRebuild, or a GraphBreak at a limit.
 Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exit& exit);
 
 }  // namespace torchtrace

@@ -213,8 +213,7 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
 }  // namespace
 
 Frame* frame_for(Trace& trace, Value* function) {
-  Frame* frame = trace.make_frame();
-  frame->code = &decode(trace.pin(get_field(trace, function, "__code__"_py)));
+  Frame* frame = trace.make_frame(decode(trace.pin(get_field(trace, function, "__code__"_py))));
   frame->globals = trace.pin(resolve(get_field(trace, function, "__globals__"_py)));
   frame->owner = owner_of(*frame->code);
   frame->locals.resize(frame->code->local_names.size());
@@ -226,7 +225,7 @@ Frame* frame_for(Trace& trace, Value* function) {
 }
 
 Value* call(Trace& trace, Value* callee, const Args& args, bool is_direct) {
-  check_stack();
+  descend(trace);
   callee = resolve(callee);
   if (const Method* method = as<Method>(callee))
     return call(trace, method->function, args.with_first(method->self), is_direct);

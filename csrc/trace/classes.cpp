@@ -29,7 +29,7 @@ Value* own_attribute(Trace& trace, PyTypeObject* type, PyObject* name) {
 // isinstance and issubclass take a class, or a tuple or union of them.
 template <typename Test>
 bool any_class(Trace& trace, Value* classes, const Test& test) {
-  check_stack();
+  descend(trace);
   if (type_of(classes) == global_type<"types", "UnionType">())
     classes = get_attr(trace, classes, "__args__"_py);
   if (as<Tuple>(classes) == nullptr) return test(classes);

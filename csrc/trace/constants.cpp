@@ -8,6 +8,9 @@
 namespace torchtrace {
 namespace {
 
+// A real container takes as long to make as this many items take to visit. That bounds their memory too.
+constexpr std::size_t kItemsPerCopy = 8;
+
 bool is_plain_tuple_type(PyTypeObject* type) {
   return type == &PyTuple_Type || type == global_type<"torch", "Size">();
 }
@@ -62,7 +65,8 @@ Ref pack_tuple(Positional items) { return steal_or_throw(PyList_AsTuple(pack_lis
 
 }  // namespace
 
-void check_stack() {
+void descend(Trace& trace) {
+  trace.budget.count_items(1);
   if (is_stack_low()) unsupported("recursion too deep to trace");
 }
 
@@ -81,12 +85,13 @@ bool is_enum_member(Value* value) {
 }
 
 Ref to_plain(Trace& trace, Value* value) {
-  check_stack();
+  descend(trace);
   value = resolve(value);
   PyTypeObject* type = value->type;
   if (value->kind == Value::Kind::Constant || as_class(value) != nullptr || is_enum_member(value)) {
     return Ref::create(trace.pin(value));
   }
+  trace.budget.count_items(kItemsPerCopy);
   if (is_plain_tuple_type(type) || type == &PyList_Type)
     return converted(type, plain_tuple(trace, items_of(trace, value)));
   if (type == &PyDict_Type) return plain_dict(trace, require<Dict>(value));
@@ -124,7 +129,7 @@ Value* from_plain(Trace& trace, PyObject* object) {
 }
 
 Value* with_source(Trace& trace, Value* value) {
-  check_stack();
+  descend(trace);
   if (value->is_outside() ? !resolve(value)->is_written : value->kind == Value::Kind::Constant)
     return resolve(value);
   if (value->is_outside()) return nullptr;

@@ -8,11 +8,19 @@
 namespace torchtrace {
 namespace {
 
-Values read_items(Trace& trace, Value* sequence) {
-  const Py_ssize_t size = trace.guard_length(sequence);
-  if (size > trace.settings.limits.nodes) {
+// An entry, and its node in the table of positions.
+constexpr std::size_t kBytesPerDictEntry = 96;
+
+// Of an outside container that is about to be read item by item.
+Py_ssize_t readable_length(Trace& trace, Value* container) {
+  const Py_ssize_t size = trace.guard_length(container);
+  if (size > trace.settings.limits.nodes)
     graph_break(Reason::Limit, "node_limit, by a container of " + std::to_string(size) + " items");
-  }
+  return size;
+}
+
+Values read_items(Trace& trace, Value* sequence) {
+  const Py_ssize_t size = readable_length(trace, sequence);
   Values items;
   for (int index = 0; index < size; ++index) {
     items.push_back(
@@ -22,8 +30,13 @@ Values read_items(Trace& trace, Value* sequence) {
 }
 
 Values read_elements(Trace& trace, Value* container) {
-  if (trace.guard_length(container) == 0) return {};
-  return items_of(trace, trace.read({.kind = Source::Kind::Elements, .base = container->source}));
+  const Py_ssize_t size = readable_length(trace, container);
+  if (size == 0) return {};
+  Value* elements = trace.read({.kind = Source::Kind::Elements, .base = container->source});
+  // As happens to an OrderedDict that dict's own methods have changed.
+  if (elements == nullptr || PyTuple_GET_SIZE(elements->real.get()) != size)
+    unsupported("a " + type_name(container) + " whose order is out of step with its contents");
+  return items_of(trace, elements);
 }
 
 void note_write(Trace& trace, List* list) {
@@ -110,6 +123,7 @@ Values& writable_items(Trace& trace, List* list) {
 }
 
 void append(Trace& trace, List* list, Value* item) {
+  trace.budget.count_bytes(2 * sizeof(Value*));
   list->items.push_back(item);
   note_write(trace, list);
 }
@@ -144,12 +158,14 @@ Value* dict_get(Trace& trace, Dict* dict, Value* key) {
 void dict_store(Trace& trace, Dict* dict, Value* key, Value* value) {
   const Key hashed = key_for(trace, key);
   if (dict->is_outside()) trace.mark_written(dict);
+  const std::size_t entry_count = dict->entries.size();
   if (dict->is_loaded) {
     store_loaded(dict, hashed, {key, value});
   } else {
     put(dict, hashed, {key, value});
     dict->early_writes.push_back({key, value});
   }
+  trace.budget.count_bytes((dict->entries.size() - entry_count) * kBytesPerDictEntry);
 }
 
 void dict_set(Trace& trace, Dict* dict, Value* key, Value* value) {
@@ -188,6 +204,7 @@ void load(Trace& trace, Dict* dict) {
 
 std::vector<Dict::Entry> entries_of(Trace& trace, Dict* dict) {
   load(trace, dict);
+  trace.budget.count_items(dict->entries.size());
   std::vector<Dict::Entry> entries;
   std::ranges::copy_if(dict->entries, std::back_inserter(entries),
                        [](const Dict::Entry& entry) { return entry.value != nullptr; });
@@ -202,6 +219,7 @@ Set* make_set(Trace& trace, const Values& items, PyTypeObject* type) {
   set->keys = comparing_keys([&] {
     return steal_or_throw((is_frozen ? PyFrozenSet_New : PySet_New)(torchtrace::make_tuple(keys)));
   });
+  trace.budget.count_bytes(footprint(set->keys));
   return set;
 }
 
@@ -219,6 +237,7 @@ Values items_of(Trace& trace, Set* set) {
   if (set->is_outside() && !set->is_written) return read_elements(trace, set);  // a copy's order can differ
   Values items;
   const Ref keys = steal_or_throw(PySequence_Tuple(keys_of(trace, set)));
+  trace.budget.count_items(tuple_items(keys).size());
   for (PyObject* key : tuple_items(keys)) items.push_back(value_of_key(trace, key));
   return items;
 }

@@ -52,7 +52,7 @@ bool has_changed_print_options(Trace& trace) {
 }  // namespace
 
 Value* frozen(Trace& trace, Value* value) {
-  check_stack();
+  descend(trace);
   value = resolve(value);
   if (Tensor* tensor = as<Tensor>(value)) return snapshot(trace, tensor);
   if (value->kind == Value::Kind::Constant || as_class(value) != nullptr || is_enum_member(value) ||

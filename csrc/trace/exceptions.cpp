@@ -16,7 +16,7 @@ bool is_exception_class(PyTypeObject* type) {
 
 // Raising an exception again cuts it out of the chain that becomes its context, so that there is no cycle.
 void unlink_context(Trace& trace, Value* link, Value* exception) {
-  check_stack();
+  descend(trace);
   Value* next = get_field(trace, link, "__context__"_py);
   if (next == exception) {
     set_field(trace, link, "__context__"_py, trace.none());

@@ -10,8 +10,6 @@
 namespace torchtrace {
 namespace {
 
-constexpr long long kInstructionsBetweenSignalChecks = 4096;
-
 bool only_chooses_a_handler(Op op) {
   constexpr std::array kOps = {Op::Nop,        Op::PopTop,        Op::Copy,       Op::Swap,
                                Op::LoadConst,  Op::LoadGlobal,    Op::BuildTuple, Op::PushExcInfo,
@@ -44,11 +42,7 @@ class Interpreter {
       if (frame_.step == trace_.stop_at) throw Stop{};
       if (!trace_.mortals.empty()) check_mortals(trace_);
     }
-    if (++trace_.instruction_count > trace_.settings.limits.instructions) {
-      graph_break(Reason::Limit,
-                  "instruction_limit (" + std::to_string(trace_.settings.limits.instructions) + ")");
-    }
-    if (trace_.instruction_count % kInstructionsBetweenSignalChecks == 0) check(PyErr_CheckSignals());
+    trace_.budget.count_instruction();
     if (trace_.is_dry_run && !only_chooses_a_handler(frame_.instruction().op)) unsupported("an effect");
     next_ = frame_.index + 1;
     execute(frame_.instruction());
@@ -504,7 +498,7 @@ void enter(Trace& trace, Frame& frame, bool is_direct) {
 }
 
 Resumption run(Trace& trace, Value* thrown) {
-  check_stack();
+  descend(trace);
   return Interpreter(trace).run(thrown);
 }
 

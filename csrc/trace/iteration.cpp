@@ -8,11 +8,15 @@ namespace {
 
 using Over = Iterator::Over;
 
+// Comparing this many pointers takes as long as visiting one item.
+constexpr std::size_t kItemsComparedAtOnce = 64;
+
 // CPython raises if a set changes its size during iteration, or a deque changes at all.
 bool has_outgrown_copy(Trace& trace, Iterator* iterator) {
   const Values& copy = items_of(trace, iterator->container);
   if (const Set* set = as<Set>(iterator->original))
     return set->keys && PySet_GET_SIZE(set->keys.get()) != std::ssize(copy);
+  trace.budget.count_items(copy.size() / kItemsComparedAtOnce);
   return items_of(trace, iterator->original) != copy;
 }
 
@@ -33,7 +37,10 @@ Value* next_in_dict(Trace& trace, Iterator* iterator) {
   if (dict->key_changes != iterator->key_changes) unsupported("a dict whose keys change during iteration");
   while (iterator->position < std::ssize(dict->entries)) {
     const auto [key, value] = dict->entries[iterator->position++];
-    if (value == nullptr) continue;
+    if (value == nullptr) {
+      trace.budget.count_items(1);
+      continue;
+    }
     if (iterator->over == Over::Items) return trace.tuple({key, value});
     return iterator->over == Over::Keys ? key : value;
   }
@@ -166,8 +173,11 @@ Value* next(Trace& trace, Value* iterator) {
 }
 
 Values collect(Trace& trace, Value* iterable) {
-  if (type_of(iterable) == &PyTuple_Type || type_of(iterable) == &PyList_Type)
-    return items_of(trace, iterable);
+  if (type_of(iterable) == &PyTuple_Type || type_of(iterable) == &PyList_Type) {
+    const Values& items = items_of(trace, iterable);
+    trace.budget.count_items(items.size());
+    return items;
+  }
   Values items;
   Value* iterator = get_iter(trace, iterable);
   while (Value* item = next(trace, iterator)) {

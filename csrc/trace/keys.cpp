@@ -16,6 +16,9 @@ struct Proxy {
   Py_hash_t hash;
 };
 
+// A small tuple, and its node in Trace::keyed_by_identity.
+constexpr std::size_t kBytesPerKey = 96;
+
 thread_local std::exception_ptr proxy_failure;
 
 // Guards and the rewritten code hash and compare the real key again, so doing it must leave no mark.
@@ -103,7 +106,7 @@ bool is_compared_by_identity(Trace& trace, Value* value) {
 }
 
 Ref key_object(Trace& trace, Value* value) {
-  check_stack();
+  descend(trace);
   value = resolve(value);
   if (value->kind == Value::Kind::Constant) return Ref::create(trace.pin(value));
   Ref key;
@@ -122,6 +125,7 @@ Ref key_object(Trace& trace, Value* value) {
   } else {
     key = is_compared_by_identity(trace, value) ? Ref::create(identity_of(value)) : make_proxy(trace, value);
   }
+  trace.budget.count_bytes(kBytesPerKey);
   trace.keyed_by_identity[trace.keep(key)] = value;
   return key;
 }
@@ -154,7 +158,7 @@ bool has_proxy(PyObject* key) {
 bool has_address(Trace& trace, Value* key) {
   const Tuple* tuple = as<Tuple>(key);
   if (tuple == nullptr || tuple->is_outside()) return is_address(key);
-  check_stack();
+  descend(trace);
   return std::ranges::any_of(tuple->items, [&](Value* item) { return has_address(trace, item); });
 }
 

@@ -116,29 +116,14 @@ class Operation {
     return Argument::of_node(static_cast<NodeId>(std::ranges::find(values_, value) - values_.begin()));
   }
 
-  Argument structure(Argument::Kind kind, const Values& values) {
-    std::vector<Argument> items;
-    for (Value* value : Values(values)) items.push_back(to_argument(value));
-    return Argument::of_items(kind, std::move(items));
-  }
-
   Argument to_argument(Value* value) {
-    check_stack();
+    descend(trace_);
     value = resolve(value);
     if (Tensor* tensor = as<Tensor>(value)) return operand(value, {.tensor = &meta_of(trace_, tensor)});
     if (is_variable(value) && is_tensor_or_number(value)) return operand(value, {.number = value->real});
-    if (value->kind == Value::Kind::Tuple) return structure(Argument::Kind::Tuple, items_of(trace_, value));
-    if (value->type == &PyList_Type) return structure(Argument::Kind::List, items_of(trace_, value));
-    if (value->type == &PySlice_Type) {
-      return structure(Argument::Kind::Slice,
-                       {get_field(trace_, value, "start"_py), get_field(trace_, value, "stop"_py),
-                        get_field(trace_, value, "step"_py)});
-    }
-    if (value->type == &PyDict_Type) {
-      Values flat;
-      for (const auto [key, item] : entries_of(trace_, require<Dict>(value)))
-        flat.insert(flat.end(), {key, item});
-      return structure(Argument::Kind::Dict, flat);
+    if (value->kind == Value::Kind::Tuple || value->type == &PyList_Type || value->type == &PySlice_Type ||
+        value->type == &PyDict_Type) {
+      return to_structure(trace_, value, [&](Value* part) { return to_argument(part); });
     }
     Ref plain = to_plain(trace_, value);
     if (!plain) graph_break(Reason::TensorOperation, "an argument of type " + type_name(value));

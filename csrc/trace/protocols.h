@@ -185,7 +185,7 @@ Set* make_set(Trace& trace, const Values& items, PyTypeObject* type = &PySet_Typ
 PyObject* keys_of(Trace& trace, Set* set);
 Values items_of(Trace& trace, Set* set);
 
-// Opens a level of recursion that the program's data controls.
-void check_stack();
+// Opens a level of recursion that the program's data controls: it may be too deep, or branch without end.
+void descend(Trace& trace);
 
 }  // namespace torchtrace

@@ -94,6 +94,26 @@ NodeId node_of(Trace& trace, Value* value) {
   return number_node(trace, value->source);
 }
 
+Argument to_structure(Trace& trace, Value* container, const std::function<Argument(Value*)>& convert) {
+  Argument structure;
+  Values parts;
+  if (Dict* dict = as<Dict>(container)) {
+    structure.kind = Argument::Kind::Dict;
+    for (const auto [key, item] : entries_of(trace, dict)) parts.insert(parts.end(), {key, item});
+  } else if (type_of(container) == &PySlice_Type) {
+    structure.kind = Argument::Kind::Slice;
+    for (PyObject* name : {"start"_py, "stop"_py, "step"_py})
+      parts.push_back(get_field(trace, container, name));
+  } else {
+    structure.kind = as<List>(container) != nullptr ? Argument::Kind::List : Argument::Kind::Tuple;
+    parts = items_of(trace, container);
+  }
+  trace.budget.count_bytes(parts.size() * sizeof(Argument));
+  structure.items.reserve(parts.size());
+  for (Value* part : parts) structure.items.push_back(convert(part));
+  return structure;
+}
+
 NodeId number_node(Trace& trace, SourceId source) {
   Recording& recording = trace.recording;
   if (const auto found = recording.number_nodes.find(source); found != recording.number_nodes.end())

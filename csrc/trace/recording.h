@@ -1,6 +1,8 @@
 // Adding nodes to a trace's graph.
 #pragma once
 
+#include <functional>
+
 #include "trace/trace.h"
 
 namespace torchtrace {
@@ -11,6 +13,9 @@ NodeId add_node(Trace& trace, Node node);
 // The node of a tensor or of a number that varies. An outside one becomes an input on first use.
 NodeId node_of(Trace& trace, Value* value);
 NodeId number_node(Trace& trace, SourceId source);
+
+// A tuple, list, slice or dict as the argument of a node. `convert` is called for each of its parts.
+Argument to_structure(Trace& trace, Value* container, const std::function<Argument(Value*)>& convert);
 
 // The user's stack: the frames of stand-ins and plumbing are left out.
 std::shared_ptr<const Origin> current_origin(Trace& trace);

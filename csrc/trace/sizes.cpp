@@ -51,7 +51,7 @@ Ref symbolic_form(Trace& trace, const Source& source) {
 bool is_fixed(const Guard& guard) { return guard.source.kind == Kind::Known || guard.constant; }
 
 Ref symbol_of(Trace& trace, SourceId id) {
-  check_stack();
+  descend(trace);
   if (is_fixed(trace.guards[id])) return trace.examples[id];
   const Source source = trace.guards[id].source;
   Ref& symbol = trace.recording.symbols[id];
@@ -132,7 +132,7 @@ void list_expectations(Trace& trace, const SymbolicCall& call, const Outcome& ou
 }
 
 bool depends_on(Trace& trace, SourceId id, const auto& test) {
-  check_stack();
+  descend(trace);
   const Guard& guard = trace.guards[id];
   return !is_fixed(guard) && (test(id) || (guard.source.kind == Kind::Call &&
                                            std::ranges::any_of(guard.source.operands, [&](SourceId operand) {

@@ -119,14 +119,8 @@ class Subgraph {
     if (overrides_torch_functions(trace_, tensor)) unsupported("a transform of a " + type_name(tensor));
   }
 
-  Argument structure(Argument::Kind kind, const Values& values) {
-    std::vector<Argument> items;
-    for (Value* value : Values(values)) items.push_back(to_argument(value));
-    return Argument::of_items(kind, std::move(items));
-  }
-
   Argument to_argument(Value* value) {
-    check_stack();
+    descend(trace_);
     value = resolve(value);
     const bool is_new = has_made(value);
     if (value->kind == Value::Kind::Tensor && is_new && value->attributes_or_null) {
@@ -135,15 +129,9 @@ class Subgraph {
     }
     if (is_tensor_or_number(value) && (value->kind == Value::Kind::Tensor || is_variable(value)))
       return Argument::of_node(node_of(trace_, value));
-    if (value->type == &PyTuple_Type) return structure(Argument::Kind::Tuple, items_of(trace_, value));
-    if (value->type == &PyList_Type && is_new)
-      return structure(Argument::Kind::List, items_of(trace_, value));
-    if (value->type == &PyDict_Type && is_new) {
-      Values flat;
-      for (const auto [key, item] : entries_of(trace_, require<Dict>(value)))
-        flat.insert(flat.end(), {key, item});
-      return structure(Argument::Kind::Dict, flat);
-    }
+    if (value->type == &PyTuple_Type ||
+        (is_new && (value->type == &PyList_Type || value->type == &PyDict_Type)))
+      return to_structure(trace_, value, [&](Value* part) { return to_argument(part); });
     // A copy would miss later changes.
     const bool is_mutable =
         as<List>(value) != nullptr || as<Dict>(value) != nullptr || as<Set>(value) != nullptr;

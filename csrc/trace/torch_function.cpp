@@ -39,7 +39,7 @@ bool has_active_handler(Trace& trace, Value* value) {
 }
 
 bool holds_handler(Trace& trace, Value* value) {
-  check_stack();
+  descend(trace);
   if (as<Tensor>(value) != nullptr) return has_active_handler(trace, value);
   if (as<Tuple>(value) == nullptr && type_of(value) != &PyList_Type) return false;
   return std::ranges::any_of(Values(items_of(trace, value)),
@@ -109,7 +109,7 @@ class Rehearsal {
   }
 
   Ref dummy(Value* value) {
-    check_stack();
+    descend(trace_);
     value = resolve(value);
     if (Tensor* tensor = as<Tensor>(value)) return dummy_tensor(tensor);
     if (value->kind == Value::Kind::Constant) return value->real;

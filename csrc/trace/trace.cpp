@@ -80,7 +80,7 @@ Value* resolve(Unread* unread) {
 }
 
 Trace::Trace(std::span<PyObject* const> arguments, const TraceSettings& settings)
-    : settings(settings), arguments_(arguments) {
+    : settings(settings), budget(settings.limits), arguments_(arguments) {
   guards.modes = current_modes();
   none_ = constant(Ref::create(Py_None));
   true_ = constant(make_bool(true));
@@ -90,7 +90,21 @@ Trace::Trace(std::span<PyObject* const> arguments, const TraceSettings& settings
   handled_exceptions = {initially_handled};
 }
 
+Frame* Trace::make_frame(const Code& code) {
+  const std::size_t slots = code.local_names.size() + code.object->co_stacksize;
+  budget.count_bytes(sizeof(Frame) + 2 * kBytesAroundAValue + slots * sizeof(Value*));
+  return &frames_.emplace_back(Frame{.code = &code});
+}
+
+void Trace::add_effect(Effect effect) {
+  // Each is a call in the rewritten code, as a node is in the graph's.
+  if (std::ssize(effects) >= settings.limits.nodes)
+    graph_break(Reason::Limit, "node_limit (" + std::to_string(settings.limits.nodes) + "), by side effects");
+  effects.push_back(std::move(effect));
+}
+
 Constant* Trace::constant(Ref object) {
+  budget.count_bytes(footprint(object));
   auto* value = make<Constant>(Py_TYPE(object.get()));
   value->real = std::move(object);
   value->is_pinned = true;
@@ -99,17 +113,21 @@ Constant* Trace::constant(Ref object) {
 
 Tuple* Trace::tuple(Values items, PyTypeObject* type) {
   auto* value = make<Tuple>(type);
+  budget.count_bytes(items.capacity() * sizeof(Value*));
   value->items = std::move(items);
   return value;
 }
 
 List* Trace::list(Values items) {
   auto* value = make<List>(&PyList_Type);
+  budget.count_bytes(items.capacity() * sizeof(Value*));
   value->items = std::move(items);
   return value;
 }
 
 SourceId Trace::add_source(Source source, Ref example) {
+  budget.count_bytes(2 * sizeof(Guard) +
+                     (source.kind == Source::Kind::Call && example ? footprint(example) : 0));
   examples.push_back(std::move(example));
   return guards.add(std::move(source));
 }

@@ -12,17 +12,11 @@
 
 #include "guards/guard_set.h"
 #include "trace/breaks.h"
+#include "trace/budget.h"
 #include "trace/frame.h"
 #include "trace/values.h"
 
 namespace torchtrace {
-
-struct Limits {
-  long long recompiles = 32;
-  long long instructions = 20'000'000;
-  long long nodes = 200'000;
-  long long inline_depth = 256;
-};
 
 // Which outside numbers become inputs rather than constants.
 enum class Variation : std::uint8_t { Never, OnceSeen, Always };
@@ -94,10 +88,11 @@ class Trace {
     value->type = type;
     value->birth = current_step();
     values_.push_back(std::move(owned));
+    budget.count_bytes(sizeof(T) + kBytesAroundAValue);
     return value;
   }
   const std::vector<std::unique_ptr<Value>>& values() const { return values_; }
-  Frame* make_frame() { return &frames_.emplace_back(); }
+  Frame* make_frame(const Code& code);
   // Keeps a real object alive as long as the trace.
   PyObject* keep(Ref object) { return kept_.emplace_back(std::move(object)); }
 
@@ -126,8 +121,9 @@ class Trace {
   // The real object behind a constant or an outside value, guarded to stay what it is. Null for a new object.
   PyObject* pin(Value* value);
   Py_ssize_t guard_length(Value* container);
+  void add_effect(Effect effect);
   void add_effect(PyObject* function, Values args) {
-    effects.push_back({{Ref::create(function), {std::move(args)}}});
+    add_effect({{Ref::create(function), {std::move(args)}}});
   }
   // For an outside object whose fields or metadata are about to change.
   void mark_written(Value* value);
@@ -137,6 +133,7 @@ class Trace {
   Step current_step() const { return frame != nullptr ? frame->anchor->step : 0; }
 
   const TraceSettings& settings;
+  Budget budget;
   GuardSet guards;
   std::vector<Ref> examples;  // the value of each source on this call
   Recording recording;
@@ -147,7 +144,6 @@ class Trace {
   Frame* frame = nullptr;  // left at the innermost frame when a GraphBreak passes through
   Step steps = 0;
   Step stop_at = -1;
-  long long instruction_count = 0;
   bool is_dry_run = false;                          // any instruction that could have an effect breaks
   const Generator* unfinished_generator = nullptr;  // see drop_generators
 
@@ -168,6 +164,9 @@ class Trace {
   std::unordered_map<PyObject*, int> roles;                 // what torchtrace._rules says of each callable
 
  private:
+  // The allocator's overhead, its place in `values_`, and its share of what only some values have.
+  static constexpr std::size_t kBytesAroundAValue = 40;
+
   SourceId add_source(Source source, Ref example);
   Value* classify(PyObject* object, SourceId source);
   Value* bound_method(PyObject* object, SourceId source);

@@ -31,8 +31,7 @@ Value* run_function(Trace& trace) {
 }
 
 Frame& restore(Trace& trace, const FrameShape& shape, int& next_argument) {
-  Frame& frame = *trace.make_frame();
-  frame.code = &decode(shape.code);
+  Frame& frame = *trace.make_frame(decode(shape.code));
   frame.globals = shape.globals;
   frame.owner = owner_of(*frame.code);
   frame.index = shape.index;
@@ -137,6 +136,7 @@ Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, co
     traced.break_step = step;
   }
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
+  trace.budget.lift();
   write_function_modes(trace);
   return traced;
 }

@@ -11,6 +11,7 @@ import difflib
 import email.utils
 import fnmatch
 import fractions
+import gc
 import graphlib
 import html.parser
 import ipaddress
@@ -23,6 +24,8 @@ import reprlib
 import shlex
 import statistics
 import string
+import subprocess
+import sys
 import textwrap
 import tomllib
 import urllib.parse
@@ -97,3 +100,43 @@ def test_traced_result_is_eagers(name):
     traced = torchtrace.optimize()(lambda x, n: (x + 1, workload(n)))
     for n in (1, 2, 3, 1):
         assert traced(torch.ones(2), n)[1] == workload(n)
+
+
+def calls_made_by(workload):
+    calls = []
+    sys.setprofile(
+        lambda frame, event, arg: calls.append(frame.f_code.co_qualname) if event == "call" else None
+    )
+    try:
+        return workload(2), calls
+    finally:
+        sys.setprofile(None)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_a_block_leaves_code_without_tensors_alone(name):
+    WORKLOADS[name](2)  # fills the library's caches
+    gc.disable()  # a finalizer would be one more call
+    try:
+        expected = calls_made_by(WORKLOADS[name])
+        with torchtrace.optimize():
+            got = calls_made_by(WORKLOADS[name])
+    finally:
+        gc.enable()
+    assert got == expected
+    assert torchtrace.stubs() == []
+
+
+# CPython's own tests of what a frame evaluator could disturb.
+SUITES = (
+    "contextlib coroutines frame generators raise scope set super sys_setprofile sys_settrace weakref with"
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", SUITES.split())
+def test_cpythons_own_tests_pass_in_a_block(suite, tmp_path):
+    pytest.importorskip(f"test.test_{suite}")
+    script = f"import unittest, torchtrace\nwith torchtrace.optimize(): unittest.main('test.test_{suite}')"
+    done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

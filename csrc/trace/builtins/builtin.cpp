@@ -76,6 +76,16 @@ PyObject* canonical(PyObject* callable) {
                                                             : callable;
 }
 
+// dict's own methods go around the order that an OrderedDict keeps, which a trace doesn't hold apart from the
+// contents. Stand-ins mean both.
+bool goes_around_order(const Trace& trace, PyObject* callable, const Args& args) {
+  const bool is_of_dict = (Py_IS_TYPE(callable, &PyMethodDescr_Type) || wrapped_slot(callable) != nullptr) &&
+                          PyDescr_TYPE(callable) == &PyDict_Type;
+  return is_of_dict && !args.positional.empty() && trace.frame->owner != Owner::StandIn &&
+         find_in_mro(&PyODict_Type, PyDescr_NAME(callable)) != callable &&
+         PyType_IsSubtype(type_of(args.positional[0]), &PyODict_Type) != 0;
+}
+
 bool admits(const Builtin& row, const Args& args) {
   const auto count = std::ssize(args.positional);
   return count >= row.min_arity &&
@@ -99,6 +109,8 @@ Value* call_builtin(Trace& trace, Value* callee, const Args& args, bool is_direc
 
   PyObject* callable = trace.pin(callee);
   const Builtin* row = found->second.row;
+  if (goes_around_order(trace, found->first, args))
+    unsupported("dict." + str_of(PyDescr_NAME(callable)) + " of an OrderedDict");
   if (row != nullptr && admits(*row, args)) {
     if (Value* result = row->trace({trace, callable, args, row->datum, is_direct})) return result;
   }

@@ -26,7 +26,7 @@ Value* defer(const Invocation& call, std::size_t kept) {
       effect.callers.push_back({frame->code, frame->globals, frame->instruction().position});
   }
   std::ranges::reverse(effect.callers);
-  trace.effects.push_back(std::move(effect));
+  trace.add_effect(std::move(effect));
   return trace.none();
 }
 

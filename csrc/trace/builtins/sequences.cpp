@@ -18,6 +18,9 @@ bool is_index(Trace& trace, Value* key) {
   return type_attribute(trace, type_of(key), "__index__"_py) != nullptr;
 }
 
+// CPython gives back such a tuple itself where the result would be a copy of it.
+bool is_exact_tuple(Value* sequence) { return type_of(sequence) == &PyTuple_Type; }
+
 bool is_deque(Value* sequence) { return type_of(sequence) == global_type<"collections", "deque">(); }
 
 std::size_t position(Trace& trace, Py_ssize_t index, std::size_t size, const std::string& error) {
@@ -92,7 +95,7 @@ Value* trace_get_item(const Invocation& call) {
   if (type_of(call[1]) != &PySlice_Type || is_deque(sequence)) return nullptr;
   const Values& items = items_of(trace, sequence);
   const Span span = span_of(trace, call[1], items.size());
-  if (sequence->type == &PyTuple_Type && span.step == 1 && span.count == std::ssize(items)) return sequence;
+  if (is_exact_tuple(sequence) && span.step == 1 && span.count == std::ssize(items)) return sequence;
   Values chosen;
   for (Py_ssize_t index = 0; index < span.count; ++index)
     chosen.push_back(items[span.start + index * span.step]);
@@ -118,6 +121,7 @@ Value* trace_set_item(const Invocation& call) {
   }
   if (span.step == 1) {
     const auto at = items.erase(items.begin() + span.start, items.begin() + span.start + span.count);
+    if (is_slice) trace.budget.count_bytes(replacement.size() * sizeof(Value*));
     items.insert(at, replacement.begin(), replacement.end());
     return trace.none();
   }
@@ -182,13 +186,18 @@ Value* trace_concatenate(const Invocation& call) {
   if (resolve(call[0])->kind != resolve(call[1])->kind || is_deque(call[1]))
     return not_implemented(call.trace);
   Values items = items_of(call.trace, call[0]);
-  std::ranges::copy(items_of(call.trace, call[1]), std::back_inserter(items));
+  const Values& more = items_of(call.trace, call[1]);
+  if (is_exact_tuple(call[1]) && items.empty()) return call[1];
+  if (is_exact_tuple(call[0]) && more.empty()) return call[0];
+  items.reserve(items.size() + more.size());
+  items.insert(items.end(), more.begin(), more.end());
   return like(call.trace, call[0], std::move(items));
 }
 
 Value* trace_repeat(const Invocation& call) {
   if (!is_index(call.trace, call[1])) return not_implemented(call.trace);
   const Py_ssize_t times = index_from(call.trace, call[1]);
+  if (times == 1 && is_exact_tuple(call[0])) return call[0];
   const Values& once = items_of(call.trace, call[0]);
   if (!once.empty() && times > call.trace.settings.limits.nodes / std::ssize(once))
     unsupported("a very long repetition");
@@ -199,7 +208,7 @@ Value* trace_repeat(const Invocation& call) {
 }
 
 Value* trace_tuple(const Invocation& call) {
-  return type_of(call[0]) == &PyTuple_Type ? call[0] : call.trace.tuple(collect(call.trace, call[0]));
+  return is_exact_tuple(call[0]) ? call[0] : call.trace.tuple(collect(call.trace, call[0]));
 }
 
 Value* trace_slice(const Invocation& call) {

@@ -1,4 +1,6 @@
 // Methods of set and frozenset. Each is run for real, on the real set of keys that a Set value holds.
+#include <algorithm>
+
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
@@ -18,6 +20,7 @@ Value* from_real(Trace& trace, Set* self, const Ref& result) {
   if (!PyAnySet_Check(result.get())) return trace.constant(result);
   auto* set = trace.make<Set>(Py_TYPE(result.get()));
   set->keys = result;
+  trace.budget.count_bytes(footprint(result));
   return set;
 }
 
@@ -43,7 +46,9 @@ Value* trace_method(const Invocation& call) {
     }
     replayed.push_back(operand);
   }
+  const std::size_t bytes = footprint(real[0]);
   const Ref result = Ref::steal(PyObject_Call(call.callee, torchtrace::make_tuple(real), nullptr));
+  trace.budget.count_bytes(std::max(footprint(real[0]), bytes) - bytes);
   if (!result) {
     PyErr_Clear();
     rethrow_from_proxy();

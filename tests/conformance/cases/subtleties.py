@@ -358,3 +358,37 @@ def a_bound_method_of_a_pattern_is_returned(opt):
     pattern = re.compile("a+")
     _, find = opt(lambda x: (x + 1, pattern.findall))(torch.ones(2))
     return find("baab")
+
+
+@case("whole")
+def a_tuple_that_needs_no_copy_is_itself(opt):
+    """Repeating once and adding nothing give back the very tuple, but not one of a subclass."""
+    Pair = collections.namedtuple("Pair", "first second")
+
+    def f(x, given):
+        made, empty, pair = (x + 1, 2), given[:0], Pair(x, x)
+        return [
+            (t * 1 is t, 1 * t is t, t + empty is t, empty + t is t, t * 2 is t) for t in (given, made, pair)
+        ]
+
+    return opt(f)(torch.ones(2), (1, 2))
+
+
+@case("partial")
+def dict_methods_go_around_an_ordered_dicts_order(opt):
+    """dict's own methods see and change the storage of an OrderedDict, and not its order."""
+
+    class Ordered(collections.OrderedDict):
+        pass
+
+    def f(x, given):
+        made = Ordered(a=1, b=2, c=3)
+        dict.__delitem__(made, "b")
+        dict.__setitem__(given, "z", 0)
+        return x + 1, list(dict.keys(made)), len(made), outcome(list, made), len(given), outcome(list, given)
+
+    def g(x, given):
+        dict.__delitem__(given, "a")
+        return x + 1, outcome(lambda: [key for key in given])
+
+    return opt(f)(torch.ones(2), Ordered(a=1)), opt(g)(torch.ones(2), Ordered(a=1, b=2))

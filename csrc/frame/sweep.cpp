@@ -1,0 +1,101 @@
+// A member that is left out here can only cause a leak, and a wrong verdict only a recompile.
+#include "frame/sweep.h"
+
+#include "frame/stubs.h"
+#include "python/native_function.h"
+#include "python/reachability.h"
+
+namespace torchtrace {
+namespace {
+
+constexpr long kOldestGeneration = 2;
+constexpr std::size_t kSitesWorthASweep = 256;
+
+using References = std::vector<const Ref*>;
+
+void add(References& into, const Argument& argument) {
+  if (argument.constant) into.push_back(&argument.constant);
+  for (const Argument& item : argument.items) add(into, item);
+}
+
+// A stub's references count as the cache's, whoever else has the stub: the globals must keep no model alive.
+void add(References& into, const Stub& stub) {
+  into.insert(into.end(), {&stub.subject.code, &stub.subject.globals, &stub.graph_module, &stub.compiled});
+  if (stub.guards) stub.guards->list_references(into);
+  for (const Node& node : stub.graph.nodes()) {
+    if (PyObject_IS_GC(node.target) != 0 && !PyCFunction_Check(node.target.get()))
+      into.push_back(&node.target);
+    for (const Argument& argument : node.args) add(into, argument);
+    for (const Keyword& keyword : node.kwargs) add(into, keyword.value);
+  }
+}
+
+void add(References& into, const Site& site) {
+  into.insert(into.end(), {&site.subject.code, &site.subject.globals, &site.code, &site.continuation});
+  for (const FrameShape& frame : site.start.frames) into.insert(into.end(), {&frame.code, &frame.globals});
+  if (site.stub) add(into, stub_of(site.stub));
+  for (const auto& entry : site.entries) {
+    into.push_back(&entry->function);
+    entry->guards->list_references(into);
+    for (const GuardSet& guards : entry->preconditions) guards.list_references(into);
+  }
+}
+
+// A session is wanted while its owner is, and its part for one function while that function's code is too.
+struct Part {
+  std::shared_ptr<Session> session;
+  PyObject* code;  // null for the session itself
+};
+
+void list_parts(const std::shared_ptr<Session>& session, std::vector<Part>& parts,
+                std::vector<Holding>& holdings) {
+  parts.push_back({session, nullptr});
+  holdings.push_back({{session->owner()}, {&session->options, &session->owner_watch()}});
+  std::unordered_map<PyObject*, References> by_code;
+  for (const auto& site : session->sites()) add(by_code[site->subject.code], *site);
+  for (const Ref& stub : session->stubs) add(by_code[stub_of(stub).subject.code], stub_of(stub));
+  for (auto& [code, references] : by_code) {
+    parts.push_back({session, code});
+    holdings.push_back({{session->owner(), code}, std::move(references)});
+  }
+}
+
+void sweep() {
+  std::vector<Part> parts;
+  std::vector<Holding> holdings;
+  for (const auto& session : Session::all()) list_parts(session, parts, holdings);
+  const std::vector<bool> wanted = find_wanted(holdings);
+
+  std::vector<std::shared_ptr<Session>> unwanted;
+  std::unordered_map<std::shared_ptr<Session>, std::unordered_set<PyObject*>> unwanted_code;
+  for (std::size_t index = 0; index < parts.size(); ++index) {
+    const auto& [session, code] = parts[index];
+    if (wanted[index]) continue;
+    code == nullptr ? unwanted.push_back(session) : void(unwanted_code[session].insert(code));
+  }
+  for (const auto& session : unwanted) session->retire();
+  for (const auto& [session, codes] : unwanted_code) session->forget(codes);
+}
+
+// (phase, info), as gc.callbacks are called. What is let go at the start is freed by that very collection.
+Ref on_collection(Positional args) {
+  static std::size_t next_sweep = kSitesWorthASweep;
+  const Ref generation = steal_or_throw(PyObject_GetItem(args[1], "generation"_py));
+  if (PyLong_AsLong(generation) < kOldestGeneration && Session::site_count() < next_sweep) return none();
+  remove_withdrawn_names();
+  if (PyUnicode_Compare(args[0], "start"_py) != 0) return none();
+  sweep();
+  remove_withdrawn_names();
+  next_sweep = 2 * Session::site_count() + kSitesWorthASweep;
+  return none();
+}
+
+}  // namespace
+
+void sweep_with_collector() {
+  PyObject* callbacks = global<"gc", "callbacks">();
+  PyObject* callback = native_function<on_collection, 2>("torchtrace_sweep");
+  if (check(PySequence_Contains(callbacks, callback)) == 0) check(PyList_Append(callbacks, callback));
+}
+
+}  // namespace torchtrace

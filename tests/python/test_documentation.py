@@ -1,0 +1,132 @@
+"""The Python in README.md and docs/ runs, and so do the scripts in examples/."""
+
+import re
+import runpy
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.overrides import TorchFunctionMode
+from torch.utils import _pytree
+
+import torchtrace
+from torchtrace import _backends
+
+ROOT = Path(__file__).parents[2]
+# test_models.py and test_distributed.py run these, with a download and with torchrun.
+RUN_ELSEWHERE = {"distilgpt2.py", "distributed.py"}
+
+
+def examples_in(page):
+    """Each block, padded so that a traceback has its line in the page."""
+    text = page.read_text()
+    blocks = re.finditer(r"^```python\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
+    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([nn.Linear(4, 4), nn.Linear(4, 4)])
+
+    def forward(self, x, mask=None):
+        for block in self.blocks:
+            x = block(x).softmax(-1)
+        return x if mask is None else x * mask
+
+
+class Total(nn.Module):
+    def forward(self, x):
+        return x.sum()
+
+
+def readers_names():
+    """What an example may use without defining it."""
+    model, x = Model(), torch.randn(2, 4)
+    return {
+        "torch": torch,
+        "torchtrace": torchtrace,
+        "nn": nn,
+        "F": nn.functional,
+        "pytree": _pytree,
+        "x": x,
+        "batch": x,
+        "tokens": x,
+        "mask": x > 0,
+        "loss": x.sum(),
+        "sizes": [2, 4],
+        "model": model,
+        "optimizer": torch.optim.SGD(model.parameters()),
+        "f": lambda x: x + 1,
+        "train_step": lambda batch: model(batch).sum().backward(),
+        "net": nn.Sequential(model, nn.Flatten(0), nn.Linear(8, 1), Total()),
+        "image": x,
+        "TorchFunctionMode": TorchFunctionMode,
+    }
+
+
+@pytest.fixture(autouse=True)
+def undo_settings(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_backends, "_registered", dict(_backends._registered))
+    yield
+    torchtrace.set_logs("")
+
+
+PAGES = [page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if examples_in(page)]
+
+
+@pytest.fixture
+def process_group(tmp_path, monkeypatch):
+    if not (dist.is_available() and dist.is_gloo_available()):
+        pytest.skip("torch lacks gloo")
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    dist.init_process_group("gloo", store=dist.FileStore(str(tmp_path / "store")), rank=0, world_size=1)
+    yield {"DistributedDataParallel": nn.parallel.DistributedDataParallel, "fully_shard": fully_shard}
+    dist.destroy_process_group()
+
+
+@pytest.fixture
+def json_log(monkeypatch):
+    with monkeypatch.context() as settings:
+        settings.setenv("TORCHTRACE_LOG_FILE", "trace.jsonl")
+        settings.setenv("TORCHTRACE_LOG_FORMAT", "json")
+        torchtrace.set_logs("graph_breaks")
+        torchtrace.optimize()(lambda x: x.sum().item())(torch.ones(2))
+    return {}
+
+
+@pytest.fixture
+def graphviz():
+    if shutil.which("dot") is None:
+        pytest.skip("needs Graphviz")
+    return {}
+
+
+# The fixtures that do what a page's text has told the reader to, and give further names.
+SET_UP = {"distributed.md": "process_group", "logging.md": "json_log", "joint-graph.md": "graphviz"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_page(page, request):
+    names = request.getfixturevalue(SET_UP[page.name]) if page.name in SET_UP else {}
+    for example in examples_in(page):
+        if page.name != "README.md":  # which must stand alone
+            names = readers_names() | names | {"model": Model()}
+        exec(compile(example, page, "exec"), names)
+
+
+SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if path.name not in RUN_ELSEWHERE]
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_script(script, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [str(script)])
+    runpy.run_path(str(script), run_name="__main__")
+    assert capsys.readouterr().out
