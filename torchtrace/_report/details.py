@@ -107,9 +107,21 @@ class _Named:
 def _harmless(constant: Any) -> object:
     """Rewritten code holds the program's objects, whose `__repr__` a report must not run."""
     kind = type(constant)
-    if kind is tuple:
-        return tuple(map(_harmless, constant))
-    if kind in (str, bytes, bool, float, complex, types.NoneType, types.CodeType, _C.Stub):
+    if kind in (tuple, frozenset):
+        return kind(map(_harmless, constant))
+    if kind is slice:
+        return slice(*map(_harmless, (constant.start, constant.stop, constant.step)))
+    if kind in (
+        str,
+        bytes,
+        bool,
+        float,
+        complex,
+        types.NoneType,
+        types.EllipsisType,
+        types.CodeType,
+        _C.Stub,
+    ):
         return constant
     if kind is int and constant.bit_length() < _WIDEST_INSTRUCTION:
         return constant
