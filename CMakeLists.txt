@@ -40,4 +40,5 @@ stamp_with_torch_version(_C)
 
 if(TORCHTRACE_TESTS)
   include(cmake/unit_tests.cmake)
+  include(cmake/fuzzers.cmake)
 endif()

@@ -3,6 +3,9 @@ PYTHON ?= python3
 CONDA ?= micromamba
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torchtrace-dev
+CLANG ?= clang++-19
+FUZZ_SECONDS ?= 60
+FUZZERS ?= graph_text log_settings bytecode
 
 # The other Pythons, each with another release of conda-forge's CPU torch.
 VERSIONS := 3.12 3.13 3.14
@@ -13,7 +16,7 @@ TORCH_FOR_3.14 := 2.10
 BIN := $(CURDIR)/.venv/bin
 VENV := .venv/.complete
 CONDA_ENV = $(CACHE)/python$(VERSION)
-CXX_FILES = $(shell find csrc tests/cpp -name '*.cpp' -o -name '*.h' | sort)
+CXX_FILES = $(shell find csrc tests/cpp tests/fuzz -name '*.cpp' -o -name '*.h' | sort)
 
 export PATH := $(BIN):$(PATH)
 
@@ -22,7 +25,7 @@ configure = $(BIN)/cmake -S . -B $(2) -G Ninja -DPython_EXECUTABLE=$(1) --log-le
 compile = $(BIN)/cmake --build $(1) --parallel $(JOBS) --target $(2)
 
 .PHONY: help demo build test test-slow test-python test-pythons test-install lint format benchmark clean
-.PHONY: lint-python lint-cpp configure build-python system-packages
+.PHONY: sanitize fuzz lint-python lint-layers lint-cpp configure build-python system-packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
@@ -52,12 +55,30 @@ test-pythons: ## Run the tests on each of those versions
 test-install: $(VENV) system-packages ## Install in each supported way, or in WAYS="wheel uv"
 	CONDA=$(CONDA) CMAKE_BUILD_PARALLEL_LEVEL=$(JOBS) $(BIN)/python tools/check_installs.py $(WAYS)
 
-lint: lint-python lint-cpp ## Check formatting, types and common mistakes
+sanitize: $(VENV) system-packages ## Run the C++ tests and the conformance cases under ASan and UBSan
+	$(call configure,$(BIN)/python,build/sanitize) -DTORCHTRACE_SANITIZE=ON \
+	  -DTORCHTRACE_OUTPUT_DIR=$(CURDIR)/build/sanitize/torchtrace
+	$(call compile,build/sanitize,_C unit_tests)
+	bash tools/run_sanitized.sh $(BIN)/python build/sanitize $(PYTEST_ARGS)
+
+fuzz: $(VENV) system-packages ## Run each of FUZZERS under libFuzzer for FUZZ_SECONDS
+	@command -v $(CLANG) >/dev/null || bash tools/install_system_packages.sh clang-19 libclang-rt-19-dev llvm-19
+	@command -v $(CLANG) >/dev/null || { echo "Install clang 16 or newer with libFuzzer, and set CLANG."; false; }
+	$(call configure,$(BIN)/python,build/fuzz) -DCMAKE_CXX_COMPILER=$(CLANG) -DTORCHTRACE_FUZZ=ON
+	$(call compile,build/fuzz,$(FUZZERS:%=fuzz_%))
+	for name in $(FUZZERS); do mkdir -p build/fuzz/corpus/$$name && \
+	  build/fuzz/fuzz_$$name -max_total_time=$(FUZZ_SECONDS) -timeout=10 -verbosity=0 -print_funcs=0 -print_final_stats=1 \
+	    -artifact_prefix=build/fuzz/$$name- build/fuzz/corpus/$$name tests/fuzz/seeds/$$name || exit; done
+
+lint: lint-python lint-layers lint-cpp ## Check formatting, types, includes and common mistakes
 
 lint-python: $(VENV)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+lint-layers:
+	$(PYTHON) tools/check_layers.py
 
 lint-cpp: configure
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)

@@ -26,7 +26,8 @@ endif()
 file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
 add_executable(unit_tests EXCLUDE_FROM_ALL ${test_sources})
 target_link_libraries(unit_tests PRIVATE core Python::Python Catch2::Catch2)
-target_compile_definitions(unit_tests PRIVATE TEST_PYTHON="${Python_EXECUTABLE}" TEST_ROOT="${PROJECT_SOURCE_DIR}")
+cmake_path(GET TORCHTRACE_OUTPUT_DIR PARENT_PATH package_root)
+target_compile_definitions(unit_tests PRIVATE TEST_PYTHON="${Python_EXECUTABLE}" TEST_ROOT="${package_root}")
 # Optimizing Catch2's macros takes longer than running them.
 target_compile_options(unit_tests PRIVATE -O0)
 # For conda-forge's torch. It uses a newer libstdc++ than the linker sees, and it finds that and MKL

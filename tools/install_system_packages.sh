@@ -1,13 +1,15 @@
 #!/usr/bin/env bash
-# Installs what the development build lacks, where that needs no password: as root on Debian or Ubuntu.
+# Installs the packages named, or else the development build's, where that needs no password: as root on
+# Debian or Ubuntu.
 # Elsewhere the build takes spdlog's headers from PyPI, downloads Catch2, and does without ccache;
 # the tests that draw pictures are skipped without Graphviz, and those of the HTML report without Chromium.
 set -euo pipefail
 
 if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then exit 0; fi
 
+[ $# -gt 0 ] || set -- g++ ccache libspdlog-dev catch2 graphviz chromium
 missing=()
-for package in g++ ccache libspdlog-dev catch2 graphviz chromium; do
+for package in "$@"; do
   status=$(dpkg-query --show --showformat '${db:Status-Status}' "$package" 2>/dev/null || true)
   [ "$status" = installed ] || missing+=("$package")
 done

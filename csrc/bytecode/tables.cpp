@@ -12,6 +12,10 @@ constexpr int kDigitMask = 63;
 constexpr int kMoreDigits = 64;
 constexpr int kEntryStart = 128;
 
+// code.replace() accepts any bytes as a table. Numbers are cut down so that the sum of two can't overflow.
+constexpr int kNumberBits = 30;
+constexpr int kLargestNumber = (1 << kNumberBits) - 1;
+
 // The forms of a line table entry. Those under kOneLine are the short form.
 constexpr int kOneLine = 10;
 constexpr int kNoColumns = 13;
@@ -27,8 +31,12 @@ class Reader {
   int byte() { return done() ? 0 : static_cast<unsigned char>(bytes_[next_++]); }
 
   int lowest_first() {
-    const int digit = byte();
-    return (digit & kDigitMask) | ((digit & kMoreDigits) != 0 ? lowest_first() << kDigitBits : 0);
+    int number = 0;
+    for (int shift = 0, digit = kMoreDigits; (digit & kMoreDigits) != 0; shift += kDigitBits) {
+      digit = byte();
+      if (shift < kNumberBits) number |= (digit & kDigitMask) << shift;
+    }
+    return number;
   }
 
   int signed_lowest_first() {
@@ -40,7 +48,7 @@ class Reader {
     int number = 0;
     for (int digit = kMoreDigits; (digit & kMoreDigits) != 0;) {
       digit = byte();
-      number = number << kDigitBits | (digit & kDigitMask);
+      number = (number << kDigitBits | (digit & kDigitMask)) & kLargestNumber;
     }
     return number;
   }
@@ -62,16 +70,20 @@ void put_highest_first(std::string& table, int number, int last_flags = 0) {
   put_byte(table, (number & kDigitMask) | last_flags);
 }
 
+void advance(int& line, int step) {
+  line = std::clamp(std::min(line, kLargestNumber) + step, -kLargestNumber, kLargestNumber);
+}
+
 // Each entry gives its line relative to `line`, the last one known.
 Position read_position(Reader& reader, int form, int& line) {
   if (form == kNoPosition) return {};
   if (form >= kNoColumns) {
-    line += reader.signed_lowest_first();
+    advance(line, reader.signed_lowest_first());
     if (form == kNoColumns) return {line, line};
     return {line, line + reader.lowest_first(), reader.lowest_first() - 1, reader.lowest_first() - 1};
   }
   if (form >= kOneLine) {
-    line += form - kOneLine;
+    advance(line, form - kOneLine);
     return {line, line, reader.byte(), reader.byte()};
   }
   const int columns = reader.byte();

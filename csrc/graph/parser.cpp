@@ -11,6 +11,7 @@ namespace {
 
 constexpr int kMaxDepth = 200;
 constexpr std::int64_t kMaxNodeId = 10'000'000;
+constexpr NodeId kMostUnwrittenInputs = 10'000;  // or ten characters could ask for gigabytes
 
 bool is_digit(char c) { return c >= '0' && c <= '9'; }
 bool is_word_character(char c) {
@@ -129,6 +130,7 @@ class Parser {
   Node definition() {
     const NodeId id = node_id();
     if (graph_.size() == 0) {
+      if (id > kMostUnwrittenInputs) in_.fail("too many inputs are left out");
       for (NodeId input = 0; input < id; ++input) {
         graph_.add({.kind = Node::Kind::Input, .target = make_str("arg" + std::to_string(input))});
       }

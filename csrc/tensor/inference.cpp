@@ -7,6 +7,7 @@
 #include <string>
 #include <unordered_map>
 
+#include "graph/first_uses.h"
 #include "python/objects.h"
 #include "tensor/examine.h"
 #include "tensor/targets.h"
@@ -36,14 +37,9 @@ class Key {
   // False if some constant is more than its value, so that the bytes can't stand for it.
   bool is_complete() const { return is_complete_; }
   bool has_constant_tensor() const { return has_constant_tensor_; }
-  bool has_all_operands() const { return nodes_.size() == operands_.size(); }
+  bool has_all_operands() const { return first_uses_.size() == operands_.size(); }
 
-  std::vector<int> first_uses() const {
-    std::vector<int> uses;
-    uses.reserve(nodes_.size());
-    for (const NodeId node : nodes_) uses.push_back(first_use(node));
-    return uses;
-  }
+  const std::vector<int>& first_uses() const { return first_uses_; }
 
  private:
   template <typename... Values>
@@ -58,10 +54,6 @@ class Key {
     bytes_.append(reinterpret_cast<const char*>(items.data()), items.size_bytes());
   }
 
-  int first_use(NodeId node) const {
-    return static_cast<int>(std::ranges::find(nodes_, node) - nodes_.begin());
-  }
-
   void add_argument(const Argument& argument) {
     add(argument.kind);
     if (argument.kind == Argument::Kind::Node) return add_operand(argument.node);
@@ -72,10 +64,10 @@ class Key {
   }
 
   void add_operand(NodeId node) {
-    nodes_.push_back(node);
-    if (nodes_.size() > operands_.size()) return;
-    const Operand& operand = operands_[nodes_.size() - 1];
-    add(first_use(node), operand.tensor != nullptr);
+    first_uses_.push_back(seen_.add(node));
+    if (first_uses_.size() > operands_.size()) return;
+    const Operand& operand = operands_[first_uses_.size() - 1];
+    add(first_uses_.back(), operand.tensor != nullptr);
     if (operand.tensor == nullptr) return add_constant(operand.number);
     const TensorMeta& meta = *operand.tensor;
     add_items<std::int64_t>(meta.sizes);
@@ -131,7 +123,8 @@ class Key {
 
   std::span<const Operand> operands_;
   std::string bytes_;
-  std::vector<NodeId> nodes_;
+  FirstUses<NodeId> seen_;
+  std::vector<int> first_uses_;
   bool is_complete_ = true;
   bool has_constant_tensor_ = false;
 };

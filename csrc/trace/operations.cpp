@@ -3,6 +3,7 @@
 #include <functional>
 #include <numeric>
 
+#include "graph/first_uses.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "tensor/inference.h"
@@ -113,7 +114,7 @@ class Operation {
   Argument operand(Value* value, Operand description) {
     values_.push_back(value);
     operands_.push_back(description);
-    return Argument::of_node(static_cast<NodeId>(std::ranges::find(values_, value) - values_.begin()));
+    return Argument::of_node(first_uses_.add(value));
   }
 
   Argument to_argument(Value* value) {
@@ -244,6 +245,7 @@ class Operation {
   Node node_;
   Values values_;
   std::vector<Operand> operands_;
+  FirstUses<Value*> first_uses_;
   Ref layouts_;
   int result_count_ = 0;
   bool are_sizes_known_ = true;

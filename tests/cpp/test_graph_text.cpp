@@ -57,6 +57,7 @@ TEST_CASE("unnumbered nodes at the start are inputs") {
   CHECK(graph.size() == 4);
   CHECK(graph.operation_count() == 1);
   CHECK(graph[1].kind == Node::Kind::Input);
+  CHECK(parse_error("%9999999 = sin %0").starts_with("too many inputs"));
   CHECK(graph[2].target.get() == imported("torch", "add").get());
 }
 

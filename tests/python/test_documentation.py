@@ -62,6 +62,7 @@ def readers_names():
         "model": model,
         "optimizer": torch.optim.SGD(model.parameters()),
         "f": lambda x: x + 1,
+        "my_backend": lambda gm, example_inputs: gm.forward,
         "train_step": lambda batch: model(batch).sum().backward(),
         "net": nn.Sequential(model, nn.Flatten(0), nn.Linear(8, 1), Total()),
         "image": x,
@@ -116,8 +117,8 @@ SET_UP = {"distributed.md": "process_group", "logging.md": "json_log", "joint-gr
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, request):
     names = request.getfixturevalue(SET_UP[page.name]) if page.name in SET_UP else {}
-    for example in examples_in(page):
-        if page.name != "README.md":  # which must stand alone
+    for index, example in enumerate(examples_in(page)):
+        if (page.name, index) != ("README.md", 0):  # which must stand alone
             names = readers_names() | names | {"model": Model()}
         exec(compile(example, page, "exec"), names)
 

@@ -249,7 +249,7 @@ def counts(default, full):
 
 @counts(20_000, 1_000_000)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_cached_calls(backend, count):
+def test_memory_is_flat_over_cached_calls(backend, count):
     optimized, x, scale = torchtrace.optimize(backend)(step), torch.ones(3), 2.25
     for _ in range(3):
         optimized(x, scale)
@@ -263,7 +263,7 @@ def test_cached_calls(backend, count):
 
 @counts(200, 2000)
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_compiling_and_resetting(backend, count):
+def test_memory_is_flat_over_compiles_and_resets(backend, count):
     net = Net()
 
     def cycle():

@@ -1,0 +1,23 @@
+# Defines fuzz_<name> for each file of tests/fuzz/. They need no LibTorch. Any build defines them, so that
+# clang-tidy knows how they are compiled, but only one with TORCHTRACE_FUZZ can link them.
+if(NOT Python_Development.Embed_FOUND)
+  return()
+endif()
+
+file(GLOB fuzzed_sources CONFIGURE_DEPENDS csrc/bytecode/*.cpp)
+foreach(name python/ref python/objects python/introspection log/settings graph/graph graph/parser graph/printer
+    graph/tensor_meta graph/verifier)
+  list(APPEND fuzzed_sources csrc/${name}.cpp)
+endforeach()
+add_library(fuzzed STATIC EXCLUDE_FROM_ALL ${fuzzed_sources})
+target_link_libraries(fuzzed PUBLIC Python::Python)
+set_target_properties(fuzzed PROPERTIES EXPORT_COMPILE_COMMANDS OFF)
+
+file(GLOB fuzzers CONFIGURE_DEPENDS tests/fuzz/*.cpp)
+foreach(source ${fuzzers})
+  cmake_path(GET source STEM name)
+  add_executable(fuzz_${name} EXCLUDE_FROM_ALL ${source})
+  target_link_libraries(fuzz_${name} PRIVATE fuzzed)
+  target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  target_compile_definitions(fuzz_${name} PRIVATE TEST_PYTHON="${Python_EXECUTABLE}")
+endforeach()
