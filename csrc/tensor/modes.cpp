@@ -115,7 +115,8 @@ Modes current_modes() {
   }
   const at::Context& context = at::globalContext();
   for (std::size_t i = 0; i < std::size(kSwitches); ++i) {
-    if ((context.*kSwitches[i].is_on)()) settings.switches |= 1U << i;
+    const auto is_on = kSwitches[i].is_on;  // g++'s bounds sanitizer miscompiles this within the call
+    if ((context.*is_on)()) settings.switches |= 1U << i;
   }
   // Dispatch modes, torch.func and the JIT tracer all work by adding a key for the thread.
   const bool has_extra_keys = !(keys.included_ - c10::default_included_set).empty();
