@@ -2,7 +2,10 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <cstdint>
+
+#include "python/ref.h"
 
 namespace torchtrace {
 namespace {
@@ -33,6 +36,13 @@ StackBounds find_bounds() {
 StackRoom stack_room() {
   thread_local const StackBounds bounds = find_bounds();
   return {reinterpret_cast<std::uintptr_t>(__builtin_frame_address(0)) - bounds.lowest, bounds.size};
+}
+
+void require_stack_room() {
+  constexpr std::size_t kReserve = std::size_t{128} * 1024;
+  const StackRoom room = stack_room();
+  if (room.left < std::min(kReserve, room.total / 8))
+    throw_python(PyExc_RecursionError, "maximum recursion depth exceeded: the C stack is full");
 }
 
 }  // namespace torchtrace

@@ -12,4 +12,7 @@ struct StackRoom {
 
 StackRoom stack_room();
 
+// Throws RecursionError if next to none is left.
+void require_stack_room();
+
 }  // namespace torchtrace

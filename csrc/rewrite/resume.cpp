@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "python/c_stack.h"
 #include "rewrite/runtime.h"
 
 namespace torchtrace {
@@ -210,6 +211,7 @@ void write_resume(CodeWriter& writer, PyObject* stub) {
 }
 
 Ref make_continuation(std::span<const FrameShape> frames) {
+  require_stack_room();
   const FrameShape& shape = frames.front();
   const bool is_calling = frames.size() > 1;
   CodeWriter writer(decode(shape.code));

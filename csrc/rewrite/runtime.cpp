@@ -1,6 +1,7 @@
 #include "rewrite/runtime.h"
 
 #include "bytecode/writer.h"
+#include "python/c_stack.h"
 #include "python/frame_hook.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
@@ -67,7 +68,10 @@ Ref run_with_extras(Positional args) {
 }
 
 PyObject* run_stand_in(PyObject* function, PyObject* argument) {
-  return at_boundary([&] { return call_unhooked(function, &argument, 1, nullptr); });
+  return at_boundary([&] {
+    require_stack_room();  // the frames may have been traced on a thread with a larger stack
+    return call_unhooked(function, &argument, 1, nullptr);
+  });
 }
 
 }  // namespace

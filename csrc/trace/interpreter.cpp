@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "python/c_stack.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/lifetimes.h"
@@ -9,6 +10,9 @@
 
 namespace torchtrace {
 namespace {
+
+// Much that handles a chain of frames recurses, and resumed frames have used no C stack that would show it.
+constexpr std::size_t kStackPerFrame = 4096;
 
 bool only_chooses_a_handler(Op op) {
   constexpr std::array kOps = {Op::Nop,        Op::PopTop,        Op::Copy,       Op::Swap,
@@ -490,6 +494,8 @@ void enter(Trace& trace, Frame& frame, bool is_direct) {
     graph_break(Reason::Limit,
                 "inline_depth_limit (" + std::to_string(trace.settings.limits.inline_depth) + ")");
   }
+  if (frame.depth * kStackPerFrame > stack_room().left)
+    graph_break(Reason::Limit, "inline_depth_limit, by the size of this thread's C stack");
   frame.is_resumable =
       caller == nullptr || (caller->is_resumable && is_direct && frame.owner != Owner::StandIn);
   frame.anchor =
