@@ -74,6 +74,8 @@ def readers_names():
 def undo_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(_backends, "_registered", dict(_backends._registered))
+    for name, value in dict(vars(torchtrace.config)).items():
+        monkeypatch.setattr(torchtrace.config, name, value)
     yield
     torchtrace.set_logs("")
 

@@ -226,12 +226,15 @@ def memory_in_use():
 
 
 def growth(work, count):
-    for _ in range(100):
-        work()
-    before = memory_in_use()
-    for _ in range(count):
-        work()
-    return [now - then for now, then in zip(memory_in_use(), before, strict=True)]
+    """The lesser of two rounds: a leak shows in both, and one of CPython's tables doubling in only one."""
+    rounds = []
+    for _ in range(2):
+        before = memory_in_use()
+        for _ in range(count):
+            work()
+        rounds.append([now - then for now, then in zip(memory_in_use(), before, strict=True)])
+    assert sum(size + 100 * blocks for size, blocks in rounds) < 20_000_000
+    return min(rounds, key=lambda grown: grown[0] + 100 * grown[1])
 
 
 STATE = {"calls": 0}
@@ -247,7 +250,7 @@ def counts(default, full):
     return pytest.mark.parametrize("count", [default, pytest.param(full, marks=pytest.mark.slow)])
 
 
-@counts(20_000, 1_000_000)
+@counts(10_000, 1_000_000)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_memory_is_flat_over_cached_calls(backend, count):
     optimized, x, scale = torchtrace.optimize(backend)(step), torch.ones(3), 2.25
@@ -261,7 +264,7 @@ def test_memory_is_flat_over_cached_calls(backend, count):
     assert blocks < 500
 
 
-@counts(200, 2000)
+@counts(100, 2000)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_memory_is_flat_over_compiles_and_resets(backend, count):
     net = Net()
@@ -278,4 +281,4 @@ def test_memory_is_flat_over_compiles_and_resets(backend, count):
     references = list(map(sys.getrefcount, watched))
     size, blocks = growth(cycle, count)
     assert list(map(sys.getrefcount, watched)) == references
-    assert size + 100 * blocks < 500_000
+    assert size + 100 * blocks < 200_000
