@@ -54,6 +54,7 @@ void list_parts(const std::shared_ptr<Session>& session, std::vector<Part>& part
   std::unordered_map<PyObject*, References> by_code;
   for (const auto& site : session->sites()) add(by_code[site->subject.code], *site);
   for (const Ref& stub : session->stubs) add(by_code[stub_of(stub).subject.code], stub_of(stub));
+  // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the verdicts are the same in any order
   for (auto& [code, references] : by_code) {
     parts.push_back({session, code});
     holdings.push_back({{session->owner(), code}, std::move(references)});

@@ -160,6 +160,7 @@ class Parser {
       Scanner ahead = in_;
       const std::string_view name = ahead.next();
       if (ahead.accept("=")) {
+        in_.word("a keyword");
         in_ = ahead;
         node.kwargs.push_back({make_str(name), argument(0)});
       } else {
@@ -212,6 +213,8 @@ class Parser {
   Ref evaluate(const Argument& argument) const {
     if (argument.kind == Argument::Kind::Node) in_.fail("a constant can't be made of nodes");
     if (argument.kind == Argument::Kind::Constant) return argument.constant;
+    if (argument.kind == Argument::Kind::Slice && argument.items.size() != 3)
+      in_.fail("a slice has three items");
     std::vector<Ref> items;
     items.reserve(argument.items.size());
     for (const Argument& item : argument.items) items.push_back(evaluate(item));

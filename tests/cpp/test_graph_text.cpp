@@ -52,12 +52,17 @@ TEST_CASE("a graph prints as it was written") {
   }
 }
 
+TEST_CASE("absurd text is a parse error") {
+  CHECK(parse_error("%9999999 = sin %0").starts_with("too many inputs"));
+  CHECK(parse_error("return builtins.tuple(slice(1))").starts_with("a slice has three"));
+  CHECK(parse_error("%1 = sin %0, ?=1").starts_with("expected a keyword"));
+}
+
 TEST_CASE("unnumbered nodes at the start are inputs") {
   const Graph graph = parse_graph("%2 = add %0, %1; return %2");
   CHECK(graph.size() == 4);
   CHECK(graph.operation_count() == 1);
   CHECK(graph[1].kind == Node::Kind::Input);
-  CHECK(parse_error("%9999999 = sin %0").starts_with("too many inputs"));
   CHECK(graph[2].target.get() == imported("torch", "add").get());
 }
 

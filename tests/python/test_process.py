@@ -31,11 +31,17 @@ def is_hooked():
     return current != ctypes.cast(api._PyEval_EvalFrameDefault, ctypes.c_void_p).value
 
 
-@pytest.fixture(autouse=True)
-def ends_cleanly():
-    faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)
+@pytest.fixture(scope="module", autouse=True)
+def watchdog():
+    faulthandler.dump_traceback_later(600, exit=True, file=sys.__stderr__)
+    time.sleep(0.1)  # AddressSanitizer can hang a child that is forked while a thread starts
     yield
     faulthandler.cancel_dump_traceback_later()
+
+
+@pytest.fixture(autouse=True)
+def ends_cleanly():
+    yield
     assert not is_hooked()
     assert gc.isenabled()
     assert torch.is_grad_enabled()
@@ -314,7 +320,8 @@ def test_an_interrupt_is_not_lost_at_any_moment(backend):
                 interrupted(KeyboardInterrupt, after=duration * step / 100),
             ):
                 optimized(X)
-                time.sleep(5)
+                for _ in range(5000):  # one long sleep would miss a signal that came just before it
+                    time.sleep(0.001)
             assert not is_hooked()
             torch.testing.assert_close(optimized(X), expected)
     finally:
