@@ -16,21 +16,25 @@ include_directories(csrc)
 
 # Three groups of sources, so that each sees only its own third-party headers: torch and spdlog may
 # come with different versions of fmt.
-file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/tensor/*.cpp csrc/tensor/*.h csrc/executor/*.cpp)
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/tensor/*.cpp csrc/tensor/*.h csrc/kernels/*.cpp
+  csrc/fusion/*.cpp csrc/executor/*.cpp)
 file(GLOB_RECURSE log_sources CONFIGURE_DEPENDS csrc/log/*.cpp csrc/log/*.h)
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(REMOVE_ITEM core_sources ${torch_sources} ${log_sources} ${binding_sources})
+list(FILTER torch_sources EXCLUDE REGEX "/csrc/kernels/vector/")
+include(cmake/loops.cmake)
 
 add_library(with_torch OBJECT ${torch_sources})
 target_link_libraries(with_torch PRIVATE Python::Module torch_headers)
+target_precompile_headers(with_torch PRIVATE <ATen/core/dispatch/Dispatcher.h> <ATen/core/Tensor.h>)
 
 add_library(with_spdlog OBJECT ${log_sources})
 target_link_libraries(with_spdlog PRIVATE Python::Module spdlog_headers)
 set_target_properties(with_torch with_spdlog PROPERTIES LINKER_LANGUAGE CXX)
 
 add_library(core STATIC ${core_sources})
-target_link_libraries(core PUBLIC Python::Module torch_libraries PRIVATE with_torch with_spdlog)
+target_link_libraries(core PUBLIC Python::Module torch_libraries PRIVATE with_torch with_spdlog vector_loops)
 
 Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(_C PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,core>)

@@ -32,6 +32,10 @@ add_library(torch_libraries INTERFACE)
 foreach(name c10 torch_cpu torch_python)
   target_link_libraries(torch_libraries INTERFACE "${torch_lib}/lib${name}${CMAKE_SHARED_LIBRARY_SUFFIX}")
 endforeach()
+# at::vec calls Sleef, which conda-forge keeps in a library of its own.
+if(EXISTS "${torch_lib}/libsleef${CMAKE_SHARED_LIBRARY_SUFFIX}")
+  target_link_libraries(torch_libraries INTERFACE "${torch_lib}/libsleef${CMAKE_SHARED_LIBRARY_SUFFIX}")
+endif()
 
 # Writes the torch version beside a module each time it is linked, for torchtrace/_extension.py to check.
 function(stamp_with_torch_version module)

@@ -71,6 +71,8 @@ struct NativeCallable {
   Executor* executor;
   int operations;
   int python_operations;
+  int fused_operations;
+  int kernels;
   Py_ssize_t unplanned_calls;
 };
 
@@ -140,6 +142,9 @@ PyTypeObject* callable_type() {
       {"operations", T_INT, offsetof(NativeCallable, operations), READONLY, "The graph's calls."},
       {"python_operations", T_INT, offsetof(NativeCallable, python_operations), READONLY,
        "Those that go through Python, for inputs like the examples."},
+      {"fused_operations", T_INT, offsetof(NativeCallable, fused_operations), READONLY,
+       "The ATen calls that fused kernels replace, for such inputs."},
+      {"kernels", T_INT, offsetof(NativeCallable, kernels), READONLY, "How many kernels those are."},
       {"unplanned_calls", T_PYSSIZET, offsetof(NativeCallable, unplanned_calls), READONLY,
        "How many calls had no plan or left it, and finished through Python."},
       {}};
@@ -165,16 +170,17 @@ NativeGraph compile_native(const Graph& graph, PyObject* owner, std::span<PyObje
   auto executor = std::make_unique<Executor>(Executor{Script(graph, owner), guarded});
   check_count(executor->script, examples.size());
   const Plan* plan = executor->plan_for(examples);
-  const int operations = graph.operation_count();
-  const int python_operations = plan != nullptr ? plan->python_operations : operations;
 
-  Ref object = steal_or_throw(PyType_GenericAlloc(callable_type(), 0));
-  NativeCallable& callable = as_callable(object);
+  NativeGraph native{steal_or_throw(PyType_GenericAlloc(callable_type(), 0)), graph.operation_count()};
+  NativeCallable& callable = as_callable(native.callable);
   callable.vectorcall = call;
   callable.executor = executor.release();
-  callable.operations = operations;
-  callable.python_operations = python_operations;
-  return {std::move(object), operations, python_operations};
+  callable.operations = native.operations;
+  callable.python_operations = native.python_operations =
+      plan != nullptr ? plan->python_operations : native.operations;
+  callable.fused_operations = plan != nullptr ? plan->fused_operations : 0;
+  callable.kernels = plan != nullptr ? plan->kernels : 0;
+  return native;
 }
 
 }  // namespace torchtrace

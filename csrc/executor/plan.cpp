@@ -5,6 +5,7 @@
 #include <set>
 #include <utility>
 
+#include "executor/shortcut.h"
 #include "python/objects.h"
 #include "tensor/lowering.h"
 #include "tensor/targets.h"
@@ -50,6 +51,7 @@ class Planner {
     }
     plan_.register_count = static_cast<int>(metas_.size());
     schedule_releases(input_registers);
+    add_shortcuts(plan_);
     return std::move(plan_);
   }
 
@@ -216,7 +218,8 @@ class Planner {
 
     if (const Lowering* lowering = inference.lowering.get()) {
       step.program = lowering->decomposed ? &*lowering->decomposed : &lowering->as_called;
-      while (std::ssize(step.registers) < step.program->slot_count)
+      if (lowering->decomposed && inference.changed.empty()) step.stage_effects = inference.effects;
+      while (step.registers.size() < step.program->slots.size())
         step.registers.push_back(new_register(nullptr));
     } else {
       ++plan_.python_operations;

@@ -18,6 +18,7 @@
 namespace torchtrace {
 
 struct Program;
+class Shortcut;
 
 // Where a node's value is while the plan runs. Registers hold what ATen can take, and need no GIL;
 // cells hold Python objects.
@@ -50,6 +51,8 @@ struct Step {
   std::optional<Modes> expected_modes{};  // after code that could change them
   std::vector<int> released_registers{};
   std::vector<int> released_cells{};
+  std::optional<Effects> stage_effects{};      // set if the program is plain kernels, which could be fused
+  std::shared_ptr<const Shortcut> shortcut{};  // through this step and some that follow
 };
 
 struct Plan {
@@ -60,6 +63,8 @@ struct Plan {
   int register_count = 0;
   int cell_count = 0;
   int python_operations = 0;
+  int fused_operations = 0;  // ATen calls
+  int kernels = 0;           // that those became
 
   // What the steps point into.
   std::vector<std::shared_ptr<const Inference>> inferences;

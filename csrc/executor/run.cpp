@@ -4,11 +4,9 @@
 #include <functional>
 #include <vector>
 
-#include "tensor/lowering.h"
-
-#include <ATen/EmptyTensor.h>
-
+#include "executor/shortcut.h"
 #include "python/objects.h"
+#include "tensor/lowering.h"
 #include "tensor/targets.h"
 
 namespace torchtrace {
@@ -26,14 +24,6 @@ class WithoutGil {
  private:
   PyThreadState* thread_;
 };
-
-template <typename Number>
-at::Tensor wrapped_number(Number number) {
-  at::Tensor tensor = at::detail::empty_cpu({}, c10::CppTypeToScalarType<Number>::value);
-  *static_cast<Number*>(tensor.mutable_data_ptr()) = number;
-  tensor.unsafeGetTensorImpl()->set_wrapped_number(true);
-  return tensor;
-}
 
 bool is_number_like(PyObject* object, const Place& place) {
   return Py_TYPE(object) == Py_TYPE(place.object.get()) && to_scalar(object).has_value();
@@ -92,9 +82,12 @@ class Run {
         bool is_on_course = true;
         run_as_binding([&] {
           const WithoutGil released;
-          for (; step != end && step->program != nullptr; ++step) {
-            is_on_course = run_natively(*step);
-            if (!is_on_course) break;
+          while (is_on_course && step != end && step->program != nullptr) {
+            if (const Step* const after = try_shortcut(step); after != step) {
+              step = after;
+            } else if (is_on_course = run_natively(*step); is_on_course) {
+              ++step;
+            }
           }
         });
         if (!is_on_course) return abandon_after(step->node, value_of(step->node));
@@ -152,48 +145,21 @@ class Run {
     return cell;
   }
 
-  c10::IValue argument_for(const Parameter& parameter, const int* slots) const {
-    switch (parameter.kind) {
-      case Parameter::Kind::Constant: return parameter.constant;
-      case Parameter::Kind::Slot: return registers_[slots[parameter.slot]];
-      case Parameter::Kind::FreshTensor: return parameter.constant.toTensor().clone();
-      case Parameter::Kind::WrappedNumber: {
-        const c10::IValue& number = registers_[slots[parameter.slot]];
-        if (number.isBool()) return wrapped_number(number.toBool());
-        return number.isInt() ? wrapped_number(number.toInt()) : wrapped_number(number.toDouble());
-      }
-      case Parameter::Kind::List: break;
+  // Returns the step after those that the shortcut did. Needs no GIL.
+  const Step* try_shortcut(const Step* first) {
+    if (!first->shortcut || !first->shortcut->run(registers_.data())) return first;
+    const std::span done(first, first->shortcut->step_count());
+    for (const Step& step : done) {
+      for (const int reg : step.released_registers) registers_[reg] = {};
     }
-    c10::impl::GenericList list(parameter.constant.toList().elementType());
-    list.reserve(parameter.items.size());
-    for (const Parameter& item : parameter.items) list.push_back(argument_for(item, slots));
-    return list;
+    return first + done.size();
   }
 
   // Needs no GIL.
   bool run_natively(const Step& step) {
     const int* slots = step.registers.data();
     for (const AtenCall& call : step.program->calls) {
-      for (const Parameter& parameter : call.parameters) stack_.push_back(argument_for(parameter, slots));
-      if (call.skipped_keys.empty()) {
-        call.op.callBoxed(stack_);
-      } else {
-        const c10::impl::ExcludeDispatchKeyGuard skip(call.skipped_keys);
-        call.op.callBoxed(stack_);
-      }
-      std::size_t count = 0;
-      const auto keep = [&](c10::IValue tensor) {
-        const int slot = call.results.at(count++);
-        if (slot >= 0) registers_[slots[slot]] = std::move(tensor);
-      };
-      for (c10::IValue& result : stack_) {
-        if (result.isTensor()) {
-          keep(std::move(result));
-        } else if (result.isTensorList()) {
-          std::ranges::for_each(result.toListRef(), keep);
-        }
-      }
-      stack_.clear();
+      replay(call, slots, registers_.data(), stack_);
       for (const int slot : call.released) registers_[slots[slot]] = {};
     }
     return finish(step);

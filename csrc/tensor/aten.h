@@ -21,6 +21,8 @@ std::optional<c10::Scalar> to_scalar(PyObject* number);
 
 std::optional<TensorMeta> describe(const at::Tensor& tensor);
 bool matches(const at::Tensor& tensor, const TensorMeta& meta);
+// The part of that which decides how its memory is read. `meta` is no pattern.
+bool has_layout(const at::Tensor& tensor, const TensorMeta& meta);
 
 // Sizes, strides, dtype and device, as of a new tensor made under the current modes.
 TensorMeta plain_meta(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,
@@ -38,6 +40,11 @@ std::int64_t extent_of(const TensorMeta& meta);
 
 // A tensor that `meta` describes, over the given memory, which is not touched.
 at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, std::int64_t offset = 0);
+
+// Tensor::is_alias_of would ask for the data pointers.
+inline bool uses_storage(const at::Tensor& tensor, const c10::Storage& storage) {
+  return tensor.defined() && tensor.storage().unsafeGetStorageImpl() == storage.unsafeGetStorageImpl();
+}
 
 // How a binding passes a Python number where the schema asks for a tensor.
 inline bool is_wrapped_number(const at::Tensor& tensor) {

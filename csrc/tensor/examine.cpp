@@ -163,11 +163,6 @@ class Experiment {
     inference.effects.mutates = !inference.written.empty() || !inference.changed.empty();
   }
 
-  // Tensor::is_alias_of would ask for the data pointers.
-  static bool uses_storage(const at::Tensor& tensor, const c10::Storage& storage) {
-    return tensor.defined() && tensor.storage().unsafeGetStorageImpl() == storage.unsafeGetStorageImpl();
-  }
-
   const Node& call_;
   const Target& target_;
   std::span<const Operand> operands_;
@@ -202,7 +197,7 @@ bool can_fail_on_numbers(const Program& program, std::span<const Operand> operan
 }
 
 // Repeats the experiment with each number changed, to find where in the program the numbers go.
-bool generalize_numbers(Program& program, const Node& call, const Target& target,
+bool generalize_numbers(Lowering& lowering, const Node& call, const Target& target,
                         std::span<const Operand> operands, std::span<const int> first_use) {
   // Python code could branch on a value that no experiment happens to try.
   if (target.kind != Target::Kind::Binding) return false;
@@ -224,9 +219,12 @@ bool generalize_numbers(Program& program, const Node& call, const Target& target
       if (!error.matches(PyExc_Exception)) throw;
       return false;
     }
-    if (!experiment.lowering() ||
-        !generalize(program, experiment.lowering()->as_called, i, *value, *to_scalar(other))) {
+    const std::optional<Lowering>& second = experiment.lowering();
+    if (!second || !generalize(lowering.as_called, second->as_called, i, *value, *to_scalar(other)))
       return false;
+    if (lowering.decomposed && !(second->decomposed && generalize(*lowering.decomposed, *second->decomposed,
+                                                                  i, *value, *to_scalar(other)))) {
+      lowering.decomposed.reset();
     }
   }
   return true;
@@ -244,9 +242,7 @@ Examination examine_or_throw(const Node& call, const Target& target, std::span<c
   std::optional<Lowering>& lowering = experiment.lowering();
   inference.holds_for_any_number = std::ranges::all_of(operands, &Operand::tensor);
   if (lowering && !inference.holds_for_any_number) {
-    lowering->decomposed.reset();
-    inference.holds_for_any_number =
-        generalize_numbers(lowering->as_called, call, target, operands, first_use);
+    inference.holds_for_any_number = generalize_numbers(*lowering, call, target, operands, first_use);
     inference.effects.can_fail_on_data |= can_fail_on_numbers(lowering->as_called, operands);
   }
   if (lowering && inference.holds_for_any_number)

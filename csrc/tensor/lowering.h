@@ -33,10 +33,18 @@ struct AtenCall {
   std::vector<int> released{};  // the slots that nothing later reads
 };
 
+// A slot's tensor, as it was when the slot was filled.
+struct Layout {
+  TensorMeta meta;
+  int base = -1;            // the slot of the argument whose memory it shares, or -1
+  std::int64_t offset = 0;  // from that argument's first element
+  bool is_number = false;   // then only the dtype counts
+};
+
 // The first slots are the call's operands. Each other slot is written once.
 struct Program {
   std::vector<AtenCall> calls;
-  int slot_count = 0;
+  std::vector<Layout> slots;
   std::vector<int> results;  // a slot for each tensor of the Outcome, left to right
 };
 
@@ -46,5 +54,24 @@ struct Lowering {
   // What reached the kernels once composite operators were taken apart, where that is exactly equivalent.
   std::optional<Program> decomposed;
 };
+
+// Pushes the call's arguments. `value_of` is asked for each use of a slot, left to right. Needs no GIL.
+void push_arguments(const AtenCall& call, c10::function_ref<c10::IValue(int slot)> value_of, Stack& stack);
+
+// Empties the stack, and calls keep(c10::IValue) for each of the tensors that AtenCall::results counts.
+template <typename Keep>
+void pop_results(Stack& stack, Keep&& keep) {
+  for (c10::IValue& result : stack) {
+    if (result.isTensor()) {
+      keep(std::move(result));
+    } else if (result.isTensorList()) {
+      for (const c10::IValue& item : result.toListRef()) keep(item);
+    }
+  }
+  stack.clear();
+}
+
+// Makes the call through the dispatcher. Slot n is registers[slots[n]]. Needs no GIL.
+void replay(const AtenCall& call, const int* slots, c10::IValue* registers, Stack& stack);
 
 }  // namespace torchtrace

@@ -135,6 +135,16 @@ std::optional<c10::OperatorHandle> functional_overload(const c10::OperatorHandle
   return std::nullopt;
 }
 
+std::optional<c10::OperatorHandle> out_overload(const c10::OperatorHandle& op) {
+  if (!facts_of(op)->is_structured) return std::nullopt;
+  const c10::FunctionSchema& schema = op.schema();
+  for (const std::string& overload : {schema.overload_name() + "_out", std::string("out")}) {
+    auto candidate = c10::Dispatcher::singleton().findSchema({schema.name(), overload});
+    if (candidate && takes_same_inputs(candidate->schema(), schema)) return candidate;
+  }
+  return std::nullopt;
+}
+
 Stack map_tensors(const Stack& values, c10::function_ref<at::Tensor(const at::Tensor&)> replace) {
   Stack mapped;
   mapped.reserve(values.size());

@@ -42,6 +42,9 @@ std::shared_ptr<const OperatorFacts> facts_of(const c10::OperatorHandle& op);
 // The overload that takes the same arguments but for the out= ones.
 std::optional<c10::OperatorHandle> functional_overload(const c10::OperatorHandle& out_op);
 
+// Its inverse, for a structured operator: the overload that writes into tensors passed after the arguments.
+std::optional<c10::OperatorHandle> out_overload(const c10::OperatorHandle& op);
+
 // Calls visit(const at::Tensor&) for each defined tensor in the value, left to right.
 template <typename Visit>
 void for_each_tensor(const c10::IValue& value, Visit&& visit) {

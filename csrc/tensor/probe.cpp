@@ -220,11 +220,15 @@ std::optional<Lowering> Probe::lower(std::span<const at::Tensor> operands,
                                      std::span<const at::Tensor> results) {
   std::optional<Program> as_called = as_called_.finish(operands, results);
   if (!as_called) return std::nullopt;
+  std::optional<Program> decomposed = decomposed_.finish(operands, results);
+  // With autograd's keys off, views and writes are not tracked, as they would be in a replay of the kernels.
+  const bool is_one_factory = decomposed && decomposed->calls.size() == 1 &&
+                              facts_of(decomposed->calls[0].op)->form == OperatorFacts::Form::Functional;
   for (const AtenCall& call : as_called->calls) {
-    if (!call.skipped_keys.empty() || call.op.schema().name() == "aten::requires_grad_")
-      decomposed_.give_up();
+    if ((!call.skipped_keys.empty() && !is_one_factory) || call.op.schema().name() == "aten::requires_grad_")
+      decomposed.reset();
   }
-  return Lowering{*std::move(as_called), decomposed_.finish(operands, results)};
+  return Lowering{*std::move(as_called), std::move(decomposed)};
 }
 
 }  // namespace torchtrace

@@ -17,7 +17,7 @@ void note_uses(const Parameter& parameter, std::size_t position, std::vector<std
 }
 
 void release_temporaries(Program& program, int operand_count) {
-  std::vector<std::size_t> last_use(program.slot_count);
+  std::vector<std::size_t> last_use(program.slots.size());
   for (std::size_t position = 0; position < program.calls.size(); ++position) {
     for (const Parameter& parameter : program.calls[position].parameters)
       note_uses(parameter, position, last_use);
@@ -25,7 +25,7 @@ void release_temporaries(Program& program, int operand_count) {
       if (slot >= 0) last_use[slot] = position;
     }
   }
-  for (int slot = operand_count; slot < program.slot_count; ++slot) {
+  for (int slot = operand_count; slot < std::ssize(program.slots); ++slot) {
     if (std::ranges::count(program.results, slot) == 0)
       program.calls[last_use[slot]].released.push_back(slot);
   }
@@ -75,7 +75,8 @@ bool is_arithmetic(const c10::OperatorHandle& op) {
 Recorder::Recorder(std::span<const at::Tensor> operands, bool is_above_autograd)
     : is_above_autograd_(is_above_autograd) {
   for (const at::Tensor& operand : operands) {
-    const int slot = program_.slot_count++;
+    const int slot = static_cast<int>(program_.slots.size());
+    program_.slots.push_back({operand.defined() ? describe(operand).value_or(TensorMeta()) : TensorMeta()});
     if (operand.defined() && !known_.contains(operand.unsafeGetTensorImpl())) remember(operand, slot);
   }
 }
@@ -125,10 +126,19 @@ Parameter Recorder::parameter_for(const c10::IValue& value, const OperatorCall& 
   return is_literal ? Parameter{.kind = Kind::FreshTensor, .constant = value} : Parameter{};
 }
 
-int Recorder::define(const at::Tensor& tensor) {
+int Recorder::define(const at::Tensor& tensor, const OperatorCall& call) {
   if (!tensor.defined() || known_.contains(tensor.unsafeGetTensorImpl())) return -1;
-  remember(tensor, program_.slot_count);
-  return program_.slot_count++;
+  Layout layout{describe(tensor).value_or(TensorMeta())};
+  for_each_tensor(call.args, [&](const at::Tensor& argument) {
+    const auto found = known_.find(argument.unsafeGetTensorImpl());
+    if (found == known_.end() || !uses_storage(argument, tensor.storage())) return;
+    layout.base = found->second.slot;
+    layout.offset = tensor.storage_offset() - argument.storage_offset();
+  });
+  const int slot = static_cast<int>(program_.slots.size());
+  program_.slots.push_back(std::move(layout));
+  remember(tensor, slot);
+  return slot;
 }
 
 void Recorder::begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys) {
@@ -148,9 +158,9 @@ void Recorder::end(const OperatorCall& call, const Stack& results) {
   std::vector<int>& slots = program_.calls.back().results;
   bool is_question = !results.empty();
   for (const c10::IValue& result : results) {
-    if (result.isTensor()) slots.push_back(define(result.toTensor()));
+    if (result.isTensor()) slots.push_back(define(result.toTensor(), call));
     if (result.isTensorList()) {
-      for (const c10::IValue& item : result.toListRef()) slots.push_back(define(item.toTensor()));
+      for (const c10::IValue& item : result.toListRef()) slots.push_back(define(item.toTensor(), call));
     }
     is_question &= !result.isTensor() && !result.isTensorList();
   }
@@ -176,6 +186,7 @@ std::optional<Program> Recorder::finish(std::span<const at::Tensor> operands,
 bool generalize(Program& program, const Program& other, int operand, const c10::Scalar& value,
                 const c10::Scalar& other_value) {
   if (program.calls.size() != other.calls.size() || program.results != other.results) return false;
+  program.slots[operand] = {.meta = plain_meta({}, {}, value.type(), c10::kCPU), .is_number = true};
   bool is_used = false;
   for (std::size_t position = 0; position < program.calls.size(); ++position) {
     AtenCall& call = program.calls[position];

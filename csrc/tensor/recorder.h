@@ -35,7 +35,7 @@ class Recorder {
 
   Parameter parameter_for(const c10::IValue& value, const OperatorCall& call);
   std::optional<int> slot_of(const at::Tensor& tensor);
-  int define(const at::Tensor& tensor);
+  int define(const at::Tensor& tensor, const OperatorCall& call);
   void remember(const at::Tensor& tensor, int slot);
 
   std::unordered_map<const c10::TensorImpl*, Known> known_;

@@ -153,6 +153,13 @@ bool matches(const at::Tensor& tensor, const TensorMeta& meta) {
          is_leaf(tensor) == meta.is_leaf;
 }
 
+bool has_layout(const at::Tensor& tensor, const TensorMeta& meta) {
+  return is_ordinary(tensor) && tensor.scalar_type() == dtype_of(meta) &&
+         tensor.device() == device_of(meta) && same_items(tensor.sizes(), meta.sizes) &&
+         same_items(tensor.strides(), meta.strides) && tensor.is_conj() == meta.is_conj &&
+         tensor.is_neg() == meta.is_neg;
+}
+
 std::optional<TensorMeta> describe(PyObject* tensor) {
   return is_tensor_type(Py_TYPE(tensor)) ? describe(unwrap(tensor)) : std::nullopt;
 }

@@ -133,7 +133,9 @@ def compare(op, target, args, kwargs, runner):
     assert histories[0] == histories[1], "returned another history"
     if "empty" not in op.name and "resize" not in op.name:  # those return uninitialized memory
         values = [tensors_in((side.result, side.inputs)) for side in (actual, expected)]
-        torch.testing.assert_close(*values, rtol=0, atol=0, equal_nan=True)
+        # Fused kernels may round otherwise, within the default tolerances.
+        exactly = {} if was_fused(target, args, kwargs) else {"rtol": 0, "atol": 0}
+        torch.testing.assert_close(*values, equal_nan=True, **exactly)
     return True
 
 

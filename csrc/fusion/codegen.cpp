@@ -1,0 +1,237 @@
+#include "fusion/codegen.h"
+
+#include <algorithm>
+#include <map>
+#include <unordered_map>
+
+namespace torchtrace::fusion {
+namespace {
+
+using kernels::Instruction;
+using Kind = Instruction::Kind;
+
+// A few tiles fit in the first-level cache together, and each is long enough to hide the cost of an
+// instruction.
+constexpr std::int64_t kTileSize = 1024;
+
+// Until slots are assigned, a value is the position of its instruction, or ~n for constant n.
+class Generator {
+ public:
+  Generator(const Group& group, const std::vector<Buffer>& buffers, const std::vector<bool>& is_stored)
+      : buffers_(buffers),
+        is_stored_(is_stored),
+        kernel_{.count = group.count, .row_length = group.row_length} {
+    for (const Group::Member& member : group.members) add(member.primitive, member.is_per_row);
+  }
+
+  GeneratedKernel finish() {
+    const std::vector<int> last_use = last_uses();
+    GeneratedKernel generated{.may_overwrite = overwritable(last_use)};
+    kernel_.tile_size = choose_tile_size();
+    assign_slots(last_use);
+    generated.kernel = std::move(kernel_);
+    return generated;
+  }
+
+ private:
+  struct Made {
+    int value;
+    bool is_per_row;
+    int spread = -1;
+  };
+
+  int emit(const Instruction& instruction) {
+    kernel_.instructions.push_back(instruction);
+    return static_cast<int>(kernel_.instructions.size()) - 1;
+  }
+
+  Type type_in(BufferId buffer) const { return *type_of(buffers_[buffer].dtype); }
+
+  Instruction movement(Kind kind, Type type, const Access& access, bool is_per_row) {
+    kernel_.accesses.push_back(access);
+    return {.kind = kind,
+            .is_per_row = is_per_row,
+            .may_be_uniform = true,
+            .width = static_cast<std::int8_t>(size_of(type)),
+            .loop = find_loop(kind == Kind::Scatter ? Op::Scatter : Op::Gather, type),
+            .access = static_cast<int>(kernel_.accesses.size()) - 1};
+  }
+
+  int constant(std::uint64_t bits) {
+    const auto position = std::ranges::find(kernel_.constants, bits) - kernel_.constants.begin();
+    if (position == std::ssize(kernel_.constants)) kernel_.constants.push_back(bits);
+    return ~static_cast<int>(position);
+  }
+
+  int load(const Source& source, bool is_per_row) {
+    std::vector<int>& earlier = loads_[source.buffer];
+    for (const int value : earlier) {
+      const Instruction& other = kernel_.instructions[value];
+      if (other.is_per_row == is_per_row && kernel_.accesses[other.access] == source.access) return value;
+    }
+    Instruction instruction = movement(Kind::Load, type_in(source.buffer), source.access, is_per_row);
+    instruction.source_buffer = source.buffer;
+    return earlier.emplace_back(emit(instruction));
+  }
+
+  int value_of(const Source& source, bool is_per_row) {
+    if (source.buffer < 0) return constant(source.bits);
+    const auto found = made_.find(source.buffer);
+    if (found == made_.end()) return load(source, is_per_row);
+    Made& made = found->second;
+    if (made.is_per_row == is_per_row) return made.value;
+    if (made.spread < 0) {
+      Instruction spread = movement(Kind::Spread, type_in(source.buffer), source.access, false);
+      spread.operands[spread.operand_count++] = made.value;
+      made.spread = emit(spread);
+    }
+    return made.spread;
+  }
+
+  // With every element in place, as reductions and scattering need.
+  int dense_value_of(const Source& source, Type type, bool is_per_row) {
+    const int value = value_of(source, is_per_row);
+    if (value >= 0) {
+      kernel_.instructions[value].may_be_uniform = false;
+      return value;
+    }
+    return emit({.is_per_row = is_per_row,
+                 .width = static_cast<std::int8_t>(size_of(type)),
+                 .operand_count = 1,
+                 .operands = {value},
+                 .loop = find_loop(Op::Copy, type)});
+  }
+
+  void add(const Primitive& primitive, bool is_per_row) {
+    const Type type = primitive.operand_type;
+    const Source& first = primitive.sources[0];
+    Instruction instruction;
+    if (!primitive.fills_result) {
+      const int value = dense_value_of(first, type, is_per_row);
+      instruction = movement(Kind::Scatter, type, primitive.result_access, is_per_row);
+      instruction.operands[instruction.operand_count++] = value;
+    } else if (primitive.op == Op::Copy && first.buffer >= 0 && !made_.contains(first.buffer)) {
+      instruction = movement(Kind::Gather, type, first.access, is_per_row);
+      instruction.source_buffer = first.buffer;
+    } else {
+      instruction = {.kind = primitive.is_reduction() ? Kind::Reduce : Kind::Compute,
+                     .is_per_row = is_per_row || primitive.is_reduction(),
+                     .width = static_cast<std::int8_t>(size_of(type_in(primitive.result))),
+                     .loop = find_loop(primitive.op, type)};
+      for (const Source& source : primitive.sources) {
+        instruction.operands[instruction.operand_count++] =
+            primitive.is_reduction() ? dense_value_of(source, type, false) : value_of(source, is_per_row);
+      }
+    }
+    if (is_stored_[primitive.result]) instruction.result_buffer = primitive.result;
+    made_[primitive.result] = {emit(instruction), instruction.is_per_row};
+  }
+
+  std::vector<int> last_uses() const {
+    std::vector<int> last_use(kernel_.instructions.size());
+    for (int position = 0; position < std::ssize(last_use); ++position) {
+      const Instruction& instruction = kernel_.instructions[position];
+      last_use[position] = position;
+      for (int i = 0; i < instruction.operand_count; ++i) {
+        if (instruction.operands[i] >= 0) last_use[instruction.operands[i]] = position;
+      }
+    }
+    return last_use;
+  }
+
+  // An operand must be read only where the result is written, and no later.
+  std::vector<std::pair<BufferId, BufferId>> overwritable(const std::vector<int>& last_use) const {
+    std::map<BufferId, int> free_from;
+    const int never = static_cast<int>(last_use.size());
+    for (int position = 0; position < never; ++position) {
+      const Instruction& read = kernel_.instructions[position];
+      if (read.source_buffer < 0) continue;
+      const bool is_aligned =
+          !read.is_per_row && kernel_.accesses[read.access] == Access::dense(kernel_.count);
+      int& from = free_from[read.source_buffer];
+      from = std::max(from, is_aligned ? last_use[position] : never);
+    }
+    std::vector<std::pair<BufferId, BufferId>> pairs;
+    for (int position = 0; position < never; ++position) {
+      const Instruction& write = kernel_.instructions[position];
+      if (write.kind != Kind::Compute || write.is_per_row || write.result_buffer < 0) continue;
+      for (const auto& [operand, from] : free_from) {
+        const Buffer& result = buffers_[write.result_buffer];
+        if (from <= position && buffers_[operand].extent == result.extent &&
+            buffers_[operand].bytes() == result.bytes())
+          pairs.emplace_back(write.result_buffer, operand);
+      }
+    }
+    return pairs;
+  }
+
+  // Tiles that keep within the runs of strided operands can read them in place.
+  std::int64_t choose_tile_size() const {
+    if (kernel_.row_length > kernels::kLongestWholeRow) return kTileSize;
+    static_assert(kTileSize % kernels::kCarryStep == 0);
+    std::int64_t unit = kernel_.row_length;
+    if (unit == 1) {
+      unit = kernel_.count;
+      for (const Access& access : kernel_.accesses) {
+        if (access.runs.size() > 1) unit = std::min(unit, access.runs[0].size);
+      }
+      while (unit > 2 * kTileSize && unit % 2 == 0) unit /= 2;
+      if (unit > 4 * kTileSize || unit == kernel_.count) unit = 1;
+    }
+    return std::min(kernel_.count,
+                    unit * std::max<std::int64_t>(1, unit >= kTileSize / 2 ? 1 : kTileSize / unit));
+  }
+
+  void assign_slots(const std::vector<int>& last_use) {
+    std::vector<Instruction>& instructions = kernel_.instructions;
+    std::vector<int> free_slots;
+    std::int64_t widest = 1;
+    for (int position = 0; position < std::ssize(instructions); ++position) {
+      Instruction& instruction = instructions[position];
+      widest = std::max<std::int64_t>(widest, instruction.width);
+      std::vector<int> freed;
+      for (int i = 0; i < instruction.operand_count; ++i) {
+        int& operand = instruction.operands[i];
+        if (operand < 0) continue;
+        const Instruction& maker = instructions[operand];
+        const bool is_last = last_use[operand] == position;
+        operand = maker.result;
+        if (!is_last || operand == instruction.result || std::ranges::count(freed, operand) > 0) continue;
+        if (instruction.result < 0 && instruction.kind == Kind::Compute && maker.width == instruction.width) {
+          instruction.result = operand;
+        } else {
+          freed.push_back(operand);
+        }
+      }
+      if (instruction.result < 0) {
+        if (free_slots.empty()) free_slots.push_back(kernel_.slot_count++);
+        instruction.result = free_slots.back();
+        free_slots.pop_back();
+      }
+      if (last_use[position] == position) freed.push_back(instruction.result);
+      free_slots.insert(free_slots.end(), freed.begin(), freed.end());
+    }
+    for (Instruction& instruction : instructions) {
+      for (int& operand : instruction.operands) {
+        if (operand < 0) operand = kernel_.slot_count + ~operand;
+      }
+    }
+    constexpr std::int64_t kLine = 64;
+    kernel_.slot_bytes = (kernel_.tile_size * widest + kLine - 1) / kLine * kLine;
+  }
+
+  const std::vector<Buffer>& buffers_;
+  const std::vector<bool>& is_stored_;
+  kernels::Kernel kernel_;
+  std::unordered_map<BufferId, Made> made_;
+  std::unordered_map<BufferId, std::vector<int>> loads_;
+};
+
+}  // namespace
+
+GeneratedKernel generate_kernel(const Group& group, const std::vector<Buffer>& buffers,
+                                const std::vector<bool>& is_stored) {
+  return Generator(group, buffers, is_stored).finish();
+}
+
+}  // namespace torchtrace::fusion

@@ -1,0 +1,164 @@
+// A group stays open, and takes more members, until something outside it needs one of its results. Then it is
+// closed and given its place in the order. Open groups read only what is already placed, so any two can merge
+// without making a cycle.
+#include "fusion/grouping.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "kernels/kernel.h"
+
+namespace torchtrace::fusion {
+namespace {
+
+constexpr std::size_t kMemberLimit = 512;
+constexpr std::int64_t kLargeBytes = 1 << 16;
+
+// Where a primitive would stand in a group.
+struct Position {
+  std::int64_t count;
+  std::int64_t row_length;
+  bool is_per_row;
+
+  // False, with nothing changed, if the two contradict each other.
+  bool combine(const Position& other) {
+    const bool rows_agree = row_length == other.row_length || row_length == 1 || other.row_length == 1;
+    if (count != other.count || is_per_row != other.is_per_row || !rows_agree) return false;
+    row_length = std::max(row_length, other.row_length);
+    return true;
+  }
+};
+
+class Grouper {
+ public:
+  explicit Grouper(const std::vector<Buffer>& buffers) : buffers_(buffers), producers_(buffers.size()) {}
+
+  void add(LibraryCall call) {
+    for (const Term& operand : call.operands) close(group_of(operand.buffer));
+    close_hoarders(1);
+    order_.emplace_back(std::move(call));
+  }
+
+  void add(Primitive primitive) {
+    const std::size_t placed = order_.size();
+    close(group_of(primitive.result));  // which wrote another part of it
+    std::optional<Position> position;
+    while (!position) position = position_among_producers(primitive);
+
+    const int id = merge_producers(primitive);
+    Group& group = open_[id];
+    group.count = position->count;
+    group.row_length = position->row_length;
+    producers_[primitive.result] = {id, position->is_per_row || primitive.is_reduction(),
+                                    primitive.fills_result};
+    group.members.push_back({std::move(primitive), position->is_per_row});
+    if (group.row_length > kernels::kLongestWholeRow || group.members.size() >= kMemberLimit) close(id);
+    if (order_.size() > placed) close_hoarders(3);
+  }
+
+  std::vector<Work> finish() {
+    while (!open_.empty()) close(open_.begin()->first);
+    return std::move(order_);
+  }
+
+ private:
+  struct Producer {
+    int group = -1;
+    bool is_per_row = false;
+    bool fills_result = false;
+  };
+
+  // -1 unless an open group writes to the buffer.
+  int group_of(BufferId buffer) const { return buffer >= 0 ? producers_[buffer].group : -1; }
+
+  void close(int id) {
+    if (id < 0) return;
+    auto entry = open_.extract(id);
+    for (const Group::Member& member : entry.mapped().members) producers_[member.primitive.result].group = -1;
+    order_.emplace_back(std::move(entry.mapped()));
+  }
+
+  // Nothing unless the primitive reads each element just where its producer makes it.
+  std::optional<Position> position_beside(const Source& source, const Primitive& primitive) const {
+    const Producer& producer = producers_[source.buffer];
+    const Group& group = open_.at(producer.group);
+    const Access as_made = Access::dense(buffers_[source.buffer].extent);
+    if (!producer.fills_result) return std::nullopt;
+    if (source.access == as_made) return Position{group.count, group.row_length, producer.is_per_row};
+    if (producer.is_per_row && source.access == as_made.repeated(group.row_length) &&
+        primitive.count == group.count)
+      return Position{group.count, group.row_length, false};
+    return std::nullopt;
+  }
+
+  // Nothing if it had to close a group, which may change the answer.
+  std::optional<Position> position_among_producers(const Primitive& primitive) {
+    const Position alone{primitive.count, primitive.row_length, false};
+    std::optional<Position> position;
+    if (primitive.is_reduction()) position = alone;
+    for (const Source& source : primitive.sources) {
+      if (group_of(source.buffer) < 0) continue;
+      const std::optional<Position> beside = position_beside(source, primitive);
+      if (!beside || (position && !position->combine(*beside))) {
+        close(group_of(source.buffer));
+        return std::nullopt;
+      }
+      if (!position) position = beside;
+    }
+    return position.value_or(alone);
+  }
+
+  int merge_producers(const Primitive& primitive) {
+    int id = -1;
+    for (const Source& source : primitive.sources) {
+      int other = group_of(source.buffer);
+      if (other < 0 || other == id) continue;
+      // The older group comes first, so that values are computed near their uses.
+      if (id < 0 || other < id) std::swap(id, other);
+      if (other < 0) continue;
+      auto entry = open_.extract(other);
+      for (Group::Member& member : entry.mapped().members) {
+        producers_[member.primitive.result].group = id;
+        open_[id].members.push_back(std::move(member));
+      }
+    }
+    return id >= 0 ? id : next_id_++;
+  }
+
+  // A waiting group keeps its operands alive, which eager would have freed. One operand stands for the result
+  // that eager would hold instead, unless the result is reduced.
+  void close_hoarders(std::size_t allowed) {
+    std::vector<int> hoarders;
+    for (const auto& [id, group] : open_) {
+      if (group.count * kernels::size_of(Type::Float64) <= kLargeBytes) continue;
+      std::set<BufferId> held;
+      for (const Group::Member& member : group.members) {
+        for (const Source& source : member.primitive.sources) {
+          if (source.buffer < 0 || group_of(source.buffer) == id) continue;
+          const Buffer& buffer = buffers_[source.buffer];
+          if (buffer.kind == Buffer::Kind::Made && buffer.bytes() > kLargeBytes) held.insert(source.buffer);
+        }
+      }
+      if (!held.empty() && held.size() + (group.row_length > 1 ? 1 : 0) > allowed) hoarders.push_back(id);
+    }
+    for (const int id : hoarders) close(id);
+  }
+
+  const std::vector<Buffer>& buffers_;
+  std::vector<Producer> producers_;
+  std::map<int, Group> open_;
+  std::vector<Work> order_;
+  int next_id_ = 0;
+};
+
+}  // namespace
+
+std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers) {
+  Grouper grouper(buffers);
+  for (Task& task : tasks) std::visit([&](auto& work) { grouper.add(std::move(work)); }, task);
+  return grouper.finish();
+}
+
+}  // namespace torchtrace::fusion

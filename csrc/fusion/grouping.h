@@ -1,0 +1,27 @@
+// Decides which primitives share one pass over memory.
+#pragma once
+
+#include <variant>
+#include <vector>
+
+#include "fusion/dataflow.h"
+
+namespace torchtrace::fusion {
+
+// Its members count through the same `count` elements, or through the rows that those make.
+struct Group {
+  struct Member {
+    Primitive primitive;
+    bool is_per_row;  // a reduction itself is not
+  };
+  std::int64_t count = 0;
+  std::int64_t row_length = 1;
+  std::vector<Member> members{};
+};
+
+using Work = std::variant<Group, LibraryCall>;
+
+// In an order in which they can run.
+std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers);
+
+}  // namespace torchtrace::fusion

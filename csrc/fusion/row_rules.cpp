@@ -1,0 +1,213 @@
+// Rules for reductions, and for the operators that are built around them: softmax and the norms.
+#include <ATen/ExpandUtils.h>
+
+#include <limits>
+#include <numeric>
+
+#include "fusion/recipe.h"
+#include "kernels/kernel.h"
+
+namespace torchtrace::fusion {
+namespace {
+
+at::DimVector dims_from(std::size_t first, const Term& x) {
+  at::DimVector dims(x.sizes.size() - first);
+  std::iota(dims.begin(), dims.end(), first);
+  return dims;
+}
+
+// From an argument that is one dimension or a list. None, an empty list and no argument mean all.
+at::DimVector dims_at(Recipe& r, int position, const Term& x) {
+  r.refuse_unless(!x.sizes.empty());
+  if (x.sizes.empty() || position >= r.argument_count() || !r.has(position)) return dims_from(0, x);
+  const c10::IValue& given = r.constant(position);
+  at::DimVector dims = given.isInt() ? at::DimVector{given.toInt()} : given.toDimVector();
+  for (std::int64_t& dim : dims) dim = c10::maybe_wrap_dim(dim, std::ssize(x.sizes));
+  return dims.empty() ? dims_from(0, x) : dims;
+}
+
+// The elements that a reduction of the first argument combines.
+class Rows {
+ public:
+  Rows(Recipe& r, at::DimVector dims, const Term& x) : r_(r), dims_(std::move(dims)) {
+    for (const std::int64_t dim : dims_) length_ *= x.sizes[dim];
+  }
+
+  // Follows the argument's own layout. PyTorch adds in another order where a row is not contiguous.
+  static Rows of_argument(Recipe& r, int dims_position) {
+    const Expr x = r.argument(0);
+    Rows rows(r, dims_at(r, dims_position, x), x);
+    r.iterate_like(x);
+    std::int64_t span = 1;
+    for (const std::int64_t dim : rows.dims_) {
+      r.refuse_unless(x.sizes[dim] == 1 || x.strides[dim] > 0);
+      span += (x.sizes[dim] - 1) * x.strides[dim];
+    }
+    r.refuse_unless(span == rows.length_);
+    return rows;
+  }
+
+  double length() const { return static_cast<double>(length_); }
+  Expr reduce(Op op, const Expr& x) const { return r_.reduce(op, x, dims_); }
+  Expr sum(const Expr& x) const { return reduce(Op::Sum, x); }
+  Expr mean(const Expr& x) const { return sum(x) / length(); }
+
+ private:
+  Recipe& r_;
+  at::DimVector dims_;
+  std::int64_t length_ = 1;
+};
+
+template <Op kOp>
+void reduction(Recipe& r) {
+  const Rows rows = Rows::of_argument(r, 1);
+  r.give(rows.reduce(kOp, r.input(0)));
+}
+
+// Their second argument is a dtype.
+template <bool kIsMean>
+void whole_sum(Recipe& r) {
+  const Rows rows = Rows::of_argument(r, r.argument_count());
+  r.give(kIsMean ? rows.mean(r.input(0)) : rows.sum(r.input(0)));
+}
+
+void mean(Recipe& r) {
+  const Rows rows = Rows::of_argument(r, 1);
+  r.give(rows.mean(r.input(0)));
+}
+
+// In float64, as PyTorch's is.
+template <bool kIsRoot>
+void variance(Recipe& r) {
+  const Rows rows = Rows::of_argument(r, 1);
+  const double divisor = rows.length() - (r.has(2) ? r.constant(2).toScalar().toDouble() : 1);
+  r.refuse_unless(divisor > 0);
+  const Expr x = r.cast(r.argument(0), c10::kDouble);
+  const Expr centred = x - rows.mean(x);
+  const Expr result = rows.sum(centred * centred) / divisor;
+  r.give(kIsRoot ? apply(Op::Sqrt, {result}) : result);
+}
+
+Expr without_largest(const Rows& rows, const Expr& x) { return x - rows.reduce(Op::Max, x); }
+
+Expr softmax_of(const Rows& rows, const Expr& x) {
+  const Expr powers = apply(Op::Exp, {without_largest(rows, x)});
+  return powers * (1.0 / rows.sum(powers));
+}
+
+// The result is contiguous, so only the last dimension makes rows.
+Rows softmax_rows(Recipe& r) { return {r, dims_at(r, 1, r.result()), r.result()}; }
+
+void softmax(Recipe& r) { r.give(softmax_of(softmax_rows(r), r.input(0))); }
+
+// Attention's, which gives zeros for a row that is all masked.
+void safe_softmax(Recipe& r) {
+  const Rows rows = softmax_rows(r);
+  const Expr x = r.input(0);
+  const Expr is_masked =
+      apply(Op::Equal, {rows.reduce(Op::Max, x), -std::numeric_limits<double>::infinity()});
+  r.give(where(is_masked, 0.0, softmax_of(rows, x)));
+}
+
+void log_softmax(Recipe& r) {
+  const Rows rows = softmax_rows(r);
+  const Expr shifted = without_largest(rows, r.input(0));
+  r.give(shifted - apply(Op::Log, {rows.sum(apply(Op::Exp, {shifted}))}));
+}
+
+void mean_squared_error(Recipe& r) {
+  constexpr int kNone = 0;
+  constexpr int kMean = 1;
+  const std::int64_t reduction = r.constant(2).toInt();
+  if (reduction != kNone) r.iterate_like(r.argument(0));
+  const Expr error = r.input(0) - r.input(1);
+  const Rows rows(r, dims_from(0, error), error);
+  const Expr squares = error * error;
+  r.give(reduction == kNone ? squares : reduction == kMean ? rows.mean(squares) : rows.sum(squares));
+}
+
+// The mean and the variance.
+std::pair<Expr, Expr> moments_of(Recipe& r, const Rows& rows, const Expr& x) {
+  r.refuse_unless(rows.length() <= kernels::kLongestWholeRow);
+  const Expr moments = rows.reduce(Op::Moments, x);
+  return {apply(Op::MeanOf, {moments}), apply(Op::VarianceOf, {moments})};
+}
+
+void layer_norm(Recipe& r) {
+  const Expr x = r.argument(0);
+  const std::size_t first_dim = x.sizes.size() - r.constant(1).toDimVector().size();
+  const auto [mean, variance] = moments_of(r, {r, dims_from(first_dim, x), x}, x);
+  const Expr scale = rsqrt(variance + r.constant(4).toDouble());
+  const Expr normalized = (x - mean) * scale;
+  const Expr weight = r.has(2) ? r.argument(2) : 1.0;
+  r.give(apply(Op::MultiplyAdd, {normalized, weight, r.has(3) ? r.argument(3) : 0.0}));
+  r.give(mean);
+  r.give(scale);
+}
+
+Expr expanded(Expr x, c10::IntArrayRef shape) {
+  auto geometry = at::inferExpandGeometry_dimvector(x.sizes, x.strides, shape);
+  x.sizes = std::move(geometry.sizes);
+  x.strides = std::move(geometry.strides);
+  return x;
+}
+
+void group_norm(Recipe& r) {
+  const std::int64_t groups = r.constant(6).toInt();
+  const at::DimVector shape = {r.constant(3).toInt(), groups, r.constant(4).toInt() / groups,
+                               r.constant(5).toInt()};
+  const Expr x = r.reshape(r.argument(0), shape);
+  const auto channels = [&](int position) { return r.reshape(r.argument(position), {groups, shape[2], 1}); };
+  r.refuse_unless(shape[3] > 1);  // PyTorch may take that for channels-last, which has other formulas
+  r.iterate_like(r.reshape(r.result(), shape));
+  const auto [mean, variance] = moments_of(r, {r, {2, 3}, x}, x);
+  const Expr inverse = r.cast(rsqrt(r.cast(variance, c10::kDouble) + r.constant(7).toDouble()), x.dtype);
+  if (r.has(1) || r.has(2)) {
+    // Spread over the rows first, so that all of this stays in one kernel.
+    const Expr scale = expanded(inverse, shape) * (r.has(1) ? channels(1) : 1.0);
+    r.give(apply(Op::MultiplyAdd,
+                 {x, scale, apply(Op::MultiplyAdd, {scale, -mean, r.has(2) ? channels(2) : 0.0})}));
+  } else {
+    r.give((x - mean) * inverse);
+  }
+  r.give(mean);
+  r.give(inverse);
+}
+
+// With running statistics. They are folded into a scale and a shift on every call, since any of them may
+// change.
+void batch_norm(Recipe& r) {
+  r.refuse_unless(!r.constant(5).toBool() && r.has(3) && r.has(4));
+  r.refuse_unless(r.argument(0).strides == r.result().strides);  // otherwise PyTorch has another formula
+  if (r.is_refused()) return;
+  const Expr x = r.argument(0);
+  at::DimVector shape(x.sizes.size() - 1, 1);
+  shape[0] = x.sizes[1];
+  const auto channels = [&](int position) { return r.reshape(r.argument(position), shape); };
+  Expr scale = rsqrt(channels(4) + r.constant(7).toDouble());
+  if (r.has(1)) scale = scale * channels(1);
+  const Expr shift = apply(Op::MultiplyAdd, {-channels(3), scale, r.has(2) ? channels(2) : 0.0});
+  r.give(apply(Op::MultiplyAdd, {x, scale, shift}));
+}
+
+const Rule kRules[] = {
+    {"sum.dim_IntList", reduction<Op::Sum>},
+    {"sum", whole_sum<false>},
+    {"mean.dim", mean},
+    {"mean", whole_sum<true>},
+    // The indices of max.dim and min.dim are not computed, so this serves where they are unused.
+    {"amax max max.dim any any.dim", reduction<Op::Max>},
+    {"amin min min.dim all all.dim", reduction<Op::Min>},
+    {"var.correction", variance<false>},
+    {"std.correction", variance<true>},
+    {"_softmax", softmax},
+    {"_safe_softmax", safe_softmax},
+    {"_log_softmax", log_softmax},
+    {"mse_loss", mean_squared_error},
+    {"native_layer_norm", layer_norm},
+    {"native_group_norm", group_norm},
+    {"native_batch_norm", batch_norm},
+};
+
+}  // namespace
+}  // namespace torchtrace::fusion

@@ -1,0 +1,77 @@
+// Precompiled loops over one tile of elements, each for one primitive operation and type.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+
+namespace torchtrace::kernels {
+
+enum class Type : std::uint8_t { Bool, Int64, Float32, Float64 };
+
+constexpr std::int64_t size_of(Type type) { return type == Type::Bool ? 1 : type == Type::Float32 ? 4 : 8; }
+
+// clang-format off
+enum class Op : std::uint8_t {
+  // The result has the type of the operands.
+  Copy, Neg, Abs, Sqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sin, Cos, Tan, Tanh, Atan, Erf, Sigmoid, Silu,
+  Floor, Ceil, Round, Trunc,
+  Add, Sub, Mul, Div, Pow, Atan2, Maximum, Minimum, And, Or, Xor,
+  AtLeast, AtMost,  // Maximum and Minimum for a bound that is not NaN; they keep the sign of a zero
+  MultiplyAdd,
+  Where,            // the first operand is Bool
+  // The result is Bool.
+  Equal, NotEqual, Less, LessEqual,
+  // In the order of Type.
+  ToBool, ToInt64, ToFloat32, ToFloat64,
+  // One result for each row.
+  Sum, Max, Min,
+  Moments,             // of Float32 rows that are not long: the mean and the variance, side by side in an Int64
+  MeanOf, VarianceOf,  // pointwise, from such an Int64
+  // Between a dense tile and strided memory.
+  Gather, Scatter,
+};
+// clang-format on
+
+// One dimension of strided memory, in elements.
+struct Run {
+  std::int64_t size;
+  std::int64_t stride;
+  bool operator==(const Run&) const = default;
+};
+
+// What a reduction remembers between the tiles of one long row. It starts as zeros.
+using Carry = std::array<std::byte, 576>;
+
+// Each tile of a long row but the last has a multiple of this many elements.
+constexpr std::int64_t kCarryStep = 32;
+
+struct Tile {
+  // May be an operand of the same width. With a carry, it is null until the row's last tile.
+  void* result;
+  std::array<const void*, 3> operands;
+  std::array<bool, 3> is_uniform;  // one element stands for all; only for pointwise operations
+  std::int64_t count;
+
+  // Reductions: the tile is whole rows, or with a carry a part of one.
+  std::int64_t row_length;
+  Carry* carry;
+
+  // Gather and Scatter: the strided side, innermost run first, and the index there of the first element.
+  const Run* runs;
+  int run_count;
+  std::int64_t first;
+};
+
+using Loop = void (*)(const Tile&);
+
+// For the vector instructions that PyTorch has chosen for this CPU. Null if the operands can't have that
+// type.
+Loop find_loop(Op op, Type operands);
+
+// What find_loop chooses from: vector/loops.cpp, compiled once for each.
+Loop find_portable_loop(Op op, Type operands);
+Loop find_avx2_loop(Op op, Type operands);
+Loop find_avx512_loop(Op op, Type operands);
+
+}  // namespace torchtrace::kernels

@@ -1,0 +1,166 @@
+"""Random expressions over tensors of random shapes, strides and dtypes, for the fused kernels.
+
+python random_expressions.py 0 5000      checks that range of seeds, and prints how many calls were fused
+"""
+
+import math
+import random
+import sys
+import warnings
+
+import torch
+import torch.nn.functional as F
+
+import torchtrace
+from torchtrace import _C
+
+SHAPES = [
+    (), (1,), (7,), (16,), (1000,), (2051,), (3, 5), (4, 64), (33, 130), (5, 1100), (2, 9001), (70001,),
+    (2, 3, 4), (6, 1, 17), (4, 16, 32), (3, 40, 600), (2, 4, 3, 5), (2, 8, 6, 6), (0, 3),
+]  # fmt: skip
+DTYPES = [torch.float32] * 5 + [torch.float64, torch.int64, torch.bool, torch.int32]
+SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e30, -1e30, 1e-30, 100.0, -100.0]
+
+# These give eager's very bits, so any number of them can follow one another. `a`, `b` and `c` are tensors, `n` is
+# a number, and `d` a dimension of `a`.
+EXACT = """
+-a; a.abs(); a.relu(); a.floor(); a.ceil(); a.round(); a.trunc(); a.sign(); a.square(); a ** 3; a.reciprocal()
+a + b; a - b; a * b; a / b; a + n; n - a; a * n; a / n; n / a; a * scale; a + scale; a.clamp(min=scale)
+torch.maximum(a, b) + 0; torch.minimum(a, b) + 0; a.clamp(-1, 2); a.clamp(max=n); F.hardtanh(a); F.leaky_relu(a, 0.5)
+a < b; a >= b; a == b; a != n; a > n; a <= scale; a.isnan(); ~a; a & b; a | b; a ^ b
+a.logical_not(); a.logical_and(b); a.logical_or(b); a.logical_xor(b); F.threshold(a, 0.5, 2)
+torch.where(a > 0, b, c); torch.where(a > b, a, n); a.masked_fill(b > 0, n); a.masked_fill(b > 0, scale)
+a.float(); a.double(); a.bool(); a.clamp(-9, 9).nan_to_num().long(); a.clone(); a.contiguous()
+torch.zeros_like(a); torch.full_like(a, n); a.new_ones(a.shape[-1:])
+a.transpose(0, d); a.flatten(); a.unsqueeze(d); a.select(d, 0); a[..., 1:]; a[..., ::2]; a.chunk(2, d)[-1]
+a.expand(2, *a.shape); a.reshape(b.shape); a.flip(d); a.detach()
+torch.cat([a, b], d); torch.stack([a, b], d); F.pad(a, (1, 2), value=n); F.pad(a, (0, 1, 2, 0))
+a.amax(d, True) + 0; a.amin(-1) + 0; a.max() + 0; a.max(-1, True).values + 0; a.min(-1).indices; a.any(-1); a.all()
+(a > 0).sum(d); (a > b).sum(); a.long().sum(-1, True); a.cumsum(d)
+(a * 1).add_(b); (a + 0).relu_(); a.clone().copy_(b); a.clone().zero_(); a.add_(1); a.mul_(b); a.fill_(n)
+"""
+
+# These may round otherwise, and a later step could magnify that. So nothing uses their results.
+ROUNDED = """
+a.exp(); a.exp2(); a.expm1(); a.log(); a.log2(); a.log10(); a.log1p(); a.sqrt(); a.rsqrt(); a.sin(); a.cos(); a.tan()
+a.tanh(); a.atan(); a.erf(); a.sigmoid(); a.atan2(b); a ** 1.5; a ** -2; a ** 0.5; 2 ** a; a.abs() ** b
+F.silu(a); F.gelu(a); F.gelu(a, approximate="tanh"); F.mish(a); F.elu(a, 0.5); F.selu(a); F.softplus(a, 2)
+F.hardswish(a); F.hardsigmoid(a); a.add(b, alpha=2); a.sub(b, alpha=0.5); a.addcmul(b, c, value=2); a.lerp(b, 0.75)
+a.sum(); a.sum(d); a.sum(-1, True); a.mean(); a.mean(-1); a.mean((-1, -2), True); a.var(-1); a.std(d, True, True)
+a.softmax(d); a.softmax(-1); a.log_softmax(-1); F.mse_loss(a, b); a - a.amax(-1, True); a @ b.mT
+F.layer_norm(x0, x0.shape[-1:]); F.layer_norm(x0, x0.shape[-2:], x0[0, 0].expand(x0.shape[-2:]))
+F.rms_norm(a, a.shape[-1:], eps=1e-6); F.group_norm(x0, 2); F.batch_norm(x0, *[x0[0].flatten(1).amax(1).abs()] * 4)
+"""
+
+
+def forms(text):
+    return [form.strip() for line in text.split("\n") for form in line.split(";") if form]
+
+
+def random_tensor(rng, shape, has_special_values):
+    """Broadcasts to `shape`, and may be transposed, sliced or expanded."""
+    if rng.random() < 0.3:
+        shape = [rng.choice([1, size]) for size in shape[rng.randint(0, len(shape)) :]]
+    order = list(range(len(shape)))
+    if rng.random() < 0.25:
+        rng.shuffle(order)
+    steps = [rng.choice([1] * 12 + [0, 2]) for _ in shape]
+    padded = [shape[dim] * max(steps[dim], 1) + rng.choice([0] * 6 + [3]) for dim in order]
+    dtype = rng.choice(DTYPES)
+    memory = torch.randn(math.prod(padded) + 5, dtype=torch.float64) * 2
+    if has_special_values and dtype.is_floating_point:
+        for _ in range(rng.randint(0, 6)):
+            memory[rng.randrange(len(memory))] = rng.choice(SPECIAL)
+    strides = torch.empty(padded, device="meta").stride()
+    strides = [strides[order.index(dim)] * steps[dim] for dim in range(len(shape))]
+    return (memory > 0 if dtype == torch.bool else memory.to(dtype)).as_strided(
+        shape, strides, rng.randint(0, 5)
+    )
+
+
+def copy_of(value):
+    if not isinstance(value, torch.Tensor):
+        return value
+    memory = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().clone())
+    return memory.as_strided(value.shape, value.stride(), value.storage_offset())
+
+
+def random_program(seed):
+    """Returns its lines, the names of its results, and its arguments by name."""
+    rng = random.Random(seed)
+    torch.manual_seed(seed)
+    shape, has_special_values = rng.choice(SHAPES), rng.random() < 0.3
+    arguments = {f"x{i}": random_tensor(rng, shape, has_special_values) for i in range(3)}
+    usable = list(arguments)
+    arguments["scale"] = rng.choice([0.5, -1.25, 3])
+    values = {"torch": torch, "F": F, **{name: copy_of(value) for name, value in arguments.items()}}
+    lines, rounded = [], []
+    for _ in range(rng.randint(2, 25)):
+        is_exact = rng.random() < 0.8
+        a, b, c = (rng.choice(usable[-3:] if rng.random() < 0.6 else usable) for _ in range(3))
+        dim = rng.randrange(max(values[a].dim(), 1))
+        form = rng.choice(forms(EXACT if is_exact else ROUNDED))
+        name = f"v{len(lines)}"
+        line = (
+            f"{name} = (lambda a, b, c, n, d: {form})({a}, {b}, {c}, {rng.choice([2, -1, 0.25, 0])}, {dim})"
+        )
+        if is_valid(line, values):
+            lines.append(line)
+            (usable if is_exact else rounded).append(name)
+    return lines, [usable[-1], *rng.choices(usable, k=rng.randint(0, 2)), *rounded], arguments
+
+
+def is_valid(line, values):
+    try:
+        exec(line, values)
+    except (RuntimeError, IndexError, ValueError, TypeError, Warning):
+        return False
+    return values[line.split()[0]].numel() < 300_000
+
+
+def traits(tensors, inputs):
+    """All but the values, including which of them share memory."""
+    storages = [tensor.untyped_storage()._cdata for tensor in (*inputs, *tensors)]
+    return [
+        (t.dtype, t.shape, t.stride(), t.storage_offset(), t._is_view(), t._version, storages.index(storage))
+        for t, storage in zip(tensors, storages[len(inputs) :], strict=True)
+    ]
+
+
+def check(seed):
+    """Returns how many calls were fused."""
+    lines, results, arguments = random_program(seed)
+    body = "".join(f"    {line}\n" for line in lines)
+    source = f"def program({', '.join(arguments)}):\n{body}    return {', '.join(results)},"
+    scope = {"torch": torch, "F": F}
+    exec(source, scope)
+    compiled = []
+
+    def backend(gm, examples):
+        compiled.append(_C.native_backend(gm, examples))
+        return compiled[-1]
+
+    outcomes = []
+    for program in (scope["program"], torchtrace.optimize(backend)(scope["program"])):
+        inputs = [copy_of(value) for value in arguments.values()]
+        outputs = program(*inputs)
+        outcomes.append((outputs, inputs[:3], traits(outputs, inputs[:3])))
+    (expected, expected_inputs, expected_traits), (actual, actual_inputs, actual_traits) = outcomes
+    try:
+        assert actual_traits == expected_traits, f"{actual_traits} is not {expected_traits}"
+        torch.testing.assert_close(actual, expected, equal_nan=True)
+        torch.testing.assert_close(actual_inputs, expected_inputs, rtol=0, atol=0, equal_nan=True)
+    except AssertionError as error:
+        layouts = {name: _C._describe(value) for name, value in arguments.items()}
+        raise AssertionError(f"seed {seed}: {error}\n{source}\n{layouts}") from None
+    return sum(graph.fused_operations for graph in compiled)
+
+
+def check_all(seeds):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return sum(map(check, seeds))
+
+
+if __name__ == "__main__":
+    print(check_all(range(int(sys.argv[1]), int(sys.argv[2]))))
