@@ -13,6 +13,9 @@ using Kind = Instruction::Kind;
 // A few tiles fit in the first-level cache together, and each is long enough to hide the cost of an
 // instruction.
 constexpr std::int64_t kTileSize = 1024;
+static_assert(kTileSize % kernels::kCarryStep == 0);
+// Less than this is likely to be in a near cache already.
+constexpr std::int64_t kPrefetchedBytes = 1 << 18;
 
 // Until slots are assigned, a value is the position of its instruction, or ~n for constant n.
 class Generator {
@@ -20,7 +23,7 @@ class Generator {
   Generator(const Group& group, const std::vector<Buffer>& buffers, const std::vector<bool>& is_stored)
       : buffers_(buffers),
         is_stored_(is_stored),
-        kernel_{.count = group.count, .row_length = group.row_length} {
+        kernel_{.count = group.count, .row_length = group.row_length, .columns = group.columns} {
     for (const Group::Member& member : group.members) add(member.primitive, member.is_per_row);
   }
 
@@ -28,6 +31,7 @@ class Generator {
     const std::vector<int> last_use = last_uses();
     GeneratedKernel generated{.may_overwrite = overwritable(last_use)};
     kernel_.tile_size = choose_tile_size();
+    assign_prefetches();
     assign_slots(last_use);
     generated.kernel = std::move(kernel_);
     return generated;
@@ -118,6 +122,13 @@ class Generator {
                      .is_per_row = is_per_row || primitive.is_reduction(),
                      .width = static_cast<std::int8_t>(size_of(type_in(primitive.result))),
                      .loop = find_loop(primitive.op, type)};
+      if (primitive.columns > 1) {
+        const Op op = primitive.op;
+        instruction.loop = find_loop(op == Op::Sum   ? Op::Add
+                                     : op == Op::Max ? Op::Maximum
+                                                     : Op::Minimum,
+                                     type);
+      }
       for (const Source& source : primitive.sources) {
         instruction.operands[instruction.operand_count++] =
             primitive.is_reduction() ? dense_value_of(source, type, false) : value_of(source, is_per_row);
@@ -167,8 +178,9 @@ class Generator {
 
   // Tiles that keep within the runs of strided operands can read them in place.
   std::int64_t choose_tile_size() const {
+    if (kernel_.columns > 1)
+      return kernel_.columns > kTileSize ? kTileSize : kTileSize / kernel_.columns * kernel_.columns;
     if (kernel_.row_length > kernels::kLongestWholeRow) return kTileSize;
-    static_assert(kTileSize % kernels::kCarryStep == 0);
     std::int64_t unit = kernel_.row_length;
     if (unit == 1) {
       unit = kernel_.count;
@@ -180,6 +192,25 @@ class Generator {
     }
     return std::min(kernel_.count,
                     unit * std::max<std::int64_t>(1, unit >= kTileSize / 2 ? 1 : kTileSize / unit));
+  }
+
+  // A tile is read in one burst and written in another, and memory would idle in between. So the loops in
+  // between each fetch the next tile of one buffer.
+  void assign_prefetches() {
+    std::vector<kernels::Stream> streams;
+    for (const Instruction& instruction : kernel_.instructions) {
+      if (instruction.is_per_row || kernel_.count * instruction.width < kPrefetchedBytes) continue;
+      if (instruction.kind == Kind::Load && kernel_.accesses[instruction.access].is_contiguous())
+        streams.push_back(
+            {instruction.source_buffer, instruction.width, kernel_.accesses[instruction.access].offset});
+      if (instruction.kind == Kind::Compute && instruction.result_buffer >= 0)
+        streams.push_back({instruction.result_buffer, instruction.width, 0});
+    }
+    for (Instruction& instruction : kernel_.instructions) {
+      if (streams.empty() || instruction.kind != Kind::Compute || instruction.is_per_row) continue;
+      instruction.prefetched = streams.back();
+      streams.pop_back();
+    }
   }
 
   void assign_slots(const std::vector<int>& last_use) {

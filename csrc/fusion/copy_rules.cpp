@@ -8,6 +8,11 @@ namespace {
 
 template <int kPosition>
 void copy(Recipe& r) {
+  // PyTorch transposes a large matrix in blocks, where a tile would touch a new cache line for each element.
+  constexpr std::int64_t kLargeMatrix = 1 << 16;
+  const Expr x = r.argument(kPosition);
+  r.refuse_unless(x.sizes.size() != 2 || x.count() < kLargeMatrix || x.strides[0] != 1 ||
+                  r.result().strides.back() != 1);
   r.give(r.input(kPosition));
 }
 

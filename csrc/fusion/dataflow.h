@@ -4,6 +4,7 @@
 #include <ATen/core/DimVector.h>
 #include <c10/util/accumulate.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <variant>
@@ -57,6 +58,16 @@ struct Term {
             .strides = at::DimVector(meta.strides)};
   }
   std::int64_t count() const { return c10::multiply_integers(sizes); }
+  // Without gaps or overlaps, in some order of its dimensions.
+  bool is_dense() const {
+    std::vector<kernels::Run> runs;
+    runs.reserve(sizes.size());
+    for (std::size_t dim = 0; dim < sizes.size(); ++dim) runs.push_back({sizes[dim], strides[dim]});
+    std::ranges::sort(runs, {}, &kernels::Run::stride);
+    Access access;
+    for (const kernels::Run& run : runs) access.add_outer(run);
+    return access.is_contiguous();
+  }
   bool is_constant() const { return buffer < 0 && reg < 0; }
 };
 
@@ -76,6 +87,9 @@ struct Primitive {
   BufferId result = -1;
   Access result_access{};
   bool fills_result = true;  // densely, from the first element to the last
+  // If above 1, a reduction's elements lie this far apart: it runs down the columns of matrices this wide.
+  std::int64_t columns = 1;
+  int operation = -1;  // the position of the one that it is part of
 
   bool is_reduction() const { return row_length > 1; }
 };
@@ -85,6 +99,15 @@ struct LibraryCall {
   const AtenCall* call = nullptr;
   std::vector<Term> operands{};     // one for each use of a slot
   std::vector<BufferId> results{};  // as AtenCall::results
+};
+
+// One ATen call, with the primitives that could stand in for it.
+struct Operation {
+  LibraryCall call;
+  std::vector<Primitive> recipe{};
+  int recipe_results = 0;     // how many of the results, from the first, the recipe computes
+  bool keeps_recipe = false;  // the call writes in place, or its own kernel is slow
+  bool may_fail = false;      // so it runs even if its results are unused
 };
 
 using Task = std::variant<Primitive, LibraryCall>;

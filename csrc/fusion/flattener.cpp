@@ -27,16 +27,6 @@ bool is_plain_cpu(const Layout& layout) {
   return device_of(layout.meta).is_cpu() && !layout.meta.is_conj && !layout.meta.is_neg;
 }
 
-bool is_dense(const Term& view) {
-  std::vector<kernels::Run> runs;
-  for (std::size_t dim = 0; dim < view.sizes.size(); ++dim)
-    runs.push_back({view.sizes[dim], view.strides[dim]});
-  std::ranges::sort(runs, {}, &kernels::Run::stride);
-  Access access;
-  for (const kernels::Run& run : runs) access.add_outer(run);
-  return access.is_contiguous();
-}
-
 // Calls with one operator and equal constants come from one memoised program.
 std::vector<std::int64_t> key_of(const LibraryCall& call) {
   std::vector<std::int64_t> key = {reinterpret_cast<std::intptr_t>(call.call)};
@@ -134,9 +124,9 @@ bool Flattener::add_write(const Stage& stage, const AtenCall& call) {
   if (slot < 0) return false;
   const Tensor target = tensor_in(stage, slot);
   const Buffer earlier = buffers_[storages_[target.storage].buffer];
-  Operation operation{resolve(stage, call)};
+  Operation operation{.call = resolve(stage, call), .keeps_recipe = true};
   Term result = operation.call.operands[0];
-  if (earlier.kind != Buffer::Kind::Made || result.count() != earlier.extent || !is_dense(result)) {
+  if (earlier.kind != Buffer::Kind::Made || result.count() != earlier.extent || !result.is_dense()) {
     return false;
   }
   for (const Term& other : operation.call.operands | std::views::drop(1)) {
@@ -201,6 +191,7 @@ void Flattener::write_recipe(Operation& operation, std::vector<Term> results) {
   }
   if (recipe.is_refused()) return buffers_.resize(buffer_count);
   operation.recipe_results = recipe.results_given();
+  operation.keeps_recipe |= recipe.beats_library;
   operation.recipe = recipe.finish();
   buffers_[operation.call.results[0]].filler = recipe.filler();
 }
@@ -244,38 +235,9 @@ Epilogue Flattener::plan_epilogue(const std::unordered_set<int>& released) {
   return epilogue;
 }
 
-void Flattener::keep_what_is_used(Dataflow& flow) {
-  std::vector<bool> is_used;
-  is_used.reserve(buffers_.size());
-  for (const Buffer& buffer : buffers_) is_used.push_back(buffer.is_exported);
-  const auto uses = [&](BufferId buffer) { return buffer >= 0 && is_used[buffer]; };
-  const auto use = [&](BufferId buffer) {
-    if (buffer >= 0) is_used[buffer] = true;
-  };
-
-  for (Operation& operation : operations_ | std::views::reverse) {
-    const std::vector<BufferId>& results = operation.call.results;
-    if (!operation.recipe.empty() &&
-        std::ranges::none_of(results | std::views::drop(operation.recipe_results), uses)) {
-      ++flow.fused_calls;
-      for (Primitive& primitive : operation.recipe | std::views::reverse) {
-        if (!uses(primitive.result)) continue;
-        for (const Source& source : primitive.sources) use(source.buffer);
-        flow.tasks.emplace_back(std::move(primitive));
-      }
-    } else if (operation.may_fail || std::ranges::any_of(results, uses)) {
-      for (const Term& operand : operation.call.operands) use(operand.buffer);
-      flow.tasks.emplace_back(std::move(operation.call));
-    }
-  }
-  std::ranges::reverse(flow.tasks);
-}
-
 Dataflow Flattener::finish(const std::unordered_set<int>& released) {
-  Dataflow flow{.epilogue = plan_epilogue(released)};
-  keep_what_is_used(flow);
-  flow.buffers = std::move(buffers_);
-  return flow;
+  Epilogue epilogue = plan_epilogue(released);
+  return {std::move(buffers_), std::move(operations_), std::move(epilogue)};
 }
 
 }  // namespace torchtrace::fusion

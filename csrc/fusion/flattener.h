@@ -1,4 +1,4 @@
-// Turns consecutive programs into one pure dataflow, without repeated or unused work.
+// Turns consecutive programs into one pure dataflow, without repeated work.
 #pragma once
 
 #include <map>
@@ -39,9 +39,8 @@ struct Epilogue {
 
 struct Dataflow {
   std::vector<Buffer> buffers;
-  std::vector<Task> tasks;
+  std::vector<Operation> operations;
   Epilogue epilogue;
-  int fused_calls = 0;
 };
 
 class Flattener {
@@ -63,12 +62,6 @@ class Flattener {
     std::int64_t offset;
     const TensorMeta* meta;
   };
-  struct Operation {
-    LibraryCall call;
-    std::vector<Primitive> recipe{};
-    int recipe_results = 0;
-    bool may_fail = false;
-  };
   struct Write {
     int reg;
     BufferId earlier;
@@ -85,7 +78,6 @@ class Flattener {
   void write_recipe(Operation& operation, std::vector<Term> results);
 
   Epilogue plan_epilogue(const std::unordered_set<int>& released);
-  void keep_what_is_used(Dataflow& flow);
 
   std::vector<Buffer> buffers_;
   std::vector<Storage> storages_;

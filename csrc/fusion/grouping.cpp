@@ -21,10 +21,12 @@ struct Position {
   std::int64_t count;
   std::int64_t row_length;
   bool is_per_row;
+  bool ends_group = false;  // with a reduction that takes many tiles, which must be the only one
 
   // False, with nothing changed, if the two contradict each other.
   bool combine(const Position& other) {
-    const bool rows_agree = row_length == other.row_length || row_length == 1 || other.row_length == 1;
+    const bool rows_agree =
+        (row_length == other.row_length && !ends_group) || row_length == 1 || other.row_length == 1;
     if (count != other.count || is_per_row != other.is_per_row || !rows_agree) return false;
     row_length = std::max(row_length, other.row_length);
     return true;
@@ -51,10 +53,11 @@ class Grouper {
     Group& group = open_[id];
     group.count = position->count;
     group.row_length = position->row_length;
+    group.columns = primitive.columns;
     producers_[primitive.result] = {id, position->is_per_row || primitive.is_reduction(),
                                     primitive.fills_result};
     group.members.push_back({std::move(primitive), position->is_per_row});
-    if (group.row_length > kernels::kLongestWholeRow || group.members.size() >= kMemberLimit) close(id);
+    if (position->ends_group || group.members.size() >= kMemberLimit) close(id);
     if (order_.size() > placed) close_hoarders(3);
   }
 
@@ -95,7 +98,8 @@ class Grouper {
 
   // Nothing if it had to close a group, which may change the answer.
   std::optional<Position> position_among_producers(const Primitive& primitive) {
-    const Position alone{primitive.count, primitive.row_length, false};
+    const Position alone{primitive.count, primitive.row_length, false,
+                         primitive.columns > 1 || primitive.row_length > kernels::kLongestWholeRow};
     std::optional<Position> position;
     if (primitive.is_reduction()) position = alone;
     for (const Source& source : primitive.sources) {

@@ -16,6 +16,7 @@ struct Group {
   };
   std::int64_t count = 0;
   std::int64_t row_length = 1;
+  std::int64_t columns = 1;  // as of the reduction that ends it
   std::vector<Member> members{};
 };
 

@@ -6,7 +6,6 @@
 #include <ATen/ops/gelu.h>
 
 #include <cmath>
-#include <numbers>
 
 #include "fusion/recipe.h"
 
@@ -75,29 +74,21 @@ Expr bounded(Recipe& r, const Expr& x, int position, bool is_lower) {
 
 Expr relu6_of_shifted(const Expr& x) { return apply(Op::AtMost, {apply(Op::AtLeast, {x + 3.0, 0.0}), 6.0}); }
 
-// PyTorch hands contiguous float32 to oneDNN, whose kernels for some CPUs overflow early and make NaN of
-// infinity.
+// PyTorch hands contiguous float32 to oneDNN, whose kernel depends on the CPU.
 bool gelu_loses_infinity(const Term& x) {
   if (x.dtype != c10::kFloat || x.count() == 1 || !at::geometry_is_contiguous(x.sizes, x.strides) ||
       !at::globalContext().userEnabledMkldnn()) {
     return false;
   }
-  static const bool loses = [] {
-    const c10::impl::ForceDispatchKeyGuard plainly(c10::default_included_set, c10::default_excluded_set);
-    return std::isnan(*at::gelu(at::full({2}, INFINITY, c10::kFloat)).const_data_ptr<float>());
-  }();
+  static const bool loses =
+      std::isnan(*at::gelu(at::full({2}, INFINITY, c10::kFloat)).const_data_ptr<float>());
   return loses;
 }
 
 void gelu(Recipe& r) {
   const Expr x = r.input(0);
-  if (r.constant(1).toStringView() == "none") {
-    const Expr factor = 1.0 + apply(Op::Erf, {x * (std::numbers::sqrt2 / 2)});
-    return r.give(gelu_loses_infinity(x) ? apply(Op::MultiplyAdd, {x * factor, 0.5, x * 0.0})
-                                         : x * 0.5 * factor);
-  }
-  const Expr inner = std::numbers::sqrt2 * std::numbers::inv_sqrtpi * (x + 0.044715 * (x * x * x));
-  r.give(0.5 * x * (1.0 + apply(Op::Tanh, {inner})));
+  const bool is_exact = r.constant(1).toStringView() == "none";
+  r.give(apply(!is_exact ? Op::GeluTanh : gelu_loses_infinity(x) ? Op::GeluOverflowing : Op::Gelu, {x}));
 }
 
 void softplus(Recipe& r) {

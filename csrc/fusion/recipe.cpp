@@ -218,10 +218,17 @@ Expr Recipe::reduce(Op op, const Expr& x, c10::IntArrayRef dims) {
   for (const std::int64_t dim : dims) shape[dim] = 1;
   const std::int64_t rows = c10::multiply_integers(shape);
   const std::int64_t row_length = rows > 0 ? x.count() / rows : 0;
+  const Expr result = temporary(shape, result_dtype(op, x.dtype));
+  const Access spread = access_of(result, x.sizes);
+  const std::int64_t columns = !spread.runs.empty() && spread.runs[0].stride == 1 ? spread.runs[0].size : 1;
   refuse_unless(row_length > 1 &&
-                access_of(temporary(shape, x.dtype), x.sizes) == Access::dense(rows).repeated(row_length));
-  return emit({op, checked_type(x.dtype), x.count(), row_length, {source_of(x, x.sizes)}},
-              temporary(shape, result_dtype(op, x.dtype)));
+                spread ==
+                    Access::dense(columns).add_outer({row_length, 0}).add_outer({rows / columns, columns}));
+  refuse_unless(columns == 1 ||
+                (columns % kernels::kCarryStep == 0 && op != Op::Moments && x.dtype != c10::kBool));
+  Primitive primitive{op, checked_type(x.dtype), x.count(), row_length, {source_of(x, x.sizes)}};
+  primitive.columns = columns;
+  return emit(std::move(primitive), result);
 }
 
 Expr Recipe::reshape(const Term& x, c10::IntArrayRef sizes) {

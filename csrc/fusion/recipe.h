@@ -56,7 +56,7 @@ class Recipe {
   void iterate_like(const Term& term);
   Expr apply(Op op, std::initializer_list<Expr> operands);
   Expr cast(const Expr& x, c10::ScalarType dtype);
-  // Keeps the dimensions, with size 1. They must be the innermost ones.
+  // Keeps the dimensions, with size 1. They must be neighbours in the order of iteration.
   Expr reduce(Op op, const Expr& x, c10::IntArrayRef dims);
   Expr reshape(const Term& x, c10::IntArrayRef sizes);
 
@@ -72,6 +72,8 @@ class Recipe {
   // The constant that the first result was given, if that is all there is to it.
   const std::optional<c10::Scalar>& filler() const { return filler_; }
   std::vector<Primitive> finish();
+
+  bool beats_library = false;  // even alone, and on large tensors
 
  private:
   Expr expr_for(const Parameter& parameter);

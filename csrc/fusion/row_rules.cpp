@@ -10,6 +10,8 @@
 namespace torchtrace::fusion {
 namespace {
 
+constexpr double kInfinity = std::numeric_limits<double>::infinity();
+
 at::DimVector dims_from(std::size_t first, const Term& x) {
   at::DimVector dims(x.sizes.size() - first);
   std::iota(dims.begin(), dims.end(), first);
@@ -33,7 +35,7 @@ class Rows {
     for (const std::int64_t dim : dims_) length_ *= x.sizes[dim];
   }
 
-  // Follows the argument's own layout. PyTorch adds in another order where a row is not contiguous.
+  // Follows the argument's own layout. PyTorch adds in another order where that has gaps.
   static Rows of_argument(Recipe& r, int dims_position) {
     const Expr x = r.argument(0);
     Rows rows(r, dims_at(r, dims_position, x), x);
@@ -43,7 +45,7 @@ class Rows {
       r.refuse_unless(x.sizes[dim] == 1 || x.strides[dim] > 0);
       span += (x.sizes[dim] - 1) * x.strides[dim];
     }
-    r.refuse_unless(span == rows.length_);
+    r.refuse_unless(span == rows.length_ || x.is_dense());
     return rows;
   }
 
@@ -82,6 +84,7 @@ void variance(Recipe& r) {
   const Rows rows = Rows::of_argument(r, 1);
   const double divisor = rows.length() - (r.has(2) ? r.constant(2).toScalar().toDouble() : 1);
   r.refuse_unless(divisor > 0);
+  r.beats_library = r.result().count() > 1;
   const Expr x = r.cast(r.argument(0), c10::kDouble);
   const Expr centred = x - rows.mean(x);
   const Expr result = rows.sum(centred * centred) / divisor;
@@ -95,7 +98,6 @@ Expr softmax_of(const Rows& rows, const Expr& x) {
   return powers * (1.0 / rows.sum(powers));
 }
 
-// The result is contiguous, so only the last dimension makes rows.
 Rows softmax_rows(Recipe& r) { return {r, dims_at(r, 1, r.result()), r.result()}; }
 
 void softmax(Recipe& r) { r.give(softmax_of(softmax_rows(r), r.input(0))); }
@@ -104,8 +106,7 @@ void softmax(Recipe& r) { r.give(softmax_of(softmax_rows(r), r.input(0))); }
 void safe_softmax(Recipe& r) {
   const Rows rows = softmax_rows(r);
   const Expr x = r.input(0);
-  const Expr is_masked =
-      apply(Op::Equal, {rows.reduce(Op::Max, x), -std::numeric_limits<double>::infinity()});
+  const Expr is_masked = apply(Op::Equal, {rows.reduce(Op::Max, x), -kInfinity});
   r.give(where(is_masked, 0.0, softmax_of(rows, x)));
 }
 
@@ -113,6 +114,23 @@ void log_softmax(Recipe& r) {
   const Rows rows = softmax_rows(r);
   const Expr shifted = without_largest(rows, r.input(0));
   r.give(shifted - apply(Op::Log, {rows.sum(apply(Op::Exp, {shifted}))}));
+}
+
+void log_sum_exp(Recipe& r) {
+  const Rows rows = Rows::of_argument(r, 1);
+  const Expr x = r.input(0);
+  const Expr largest = rows.reduce(Op::Max, x);
+  const Expr shift = where(apply(Op::Equal, {apply(Op::Abs, {largest}), kInfinity}), 0.0, largest);
+  r.give(apply(Op::Log, {rows.sum(apply(Op::Exp, {x - shift}))}) + shift);
+}
+
+void euclidean_norm(Recipe& r) {
+  // PyTorch keeps plain running sums here, and on longer rows their error exceeds the tolerance.
+  constexpr double kLongest = 1024;
+  const Rows rows = Rows::of_argument(r, 2);
+  const Expr x = r.input(0);
+  r.refuse_unless(r.constant(1).toScalar().equal(2) && rows.length() <= kLongest);
+  r.give(apply(Op::Sqrt, {rows.sum(x * x)}));
 }
 
 void mean_squared_error(Recipe& r) {
@@ -203,6 +221,8 @@ const Rule kRules[] = {
     {"_softmax", softmax},
     {"_safe_softmax", safe_softmax},
     {"_log_softmax", log_softmax},
+    {"logsumexp", log_sum_exp},
+    {"linalg_vector_norm", euclidean_norm},
     {"mse_loss", mean_squared_error},
     {"native_layer_norm", layer_norm},
     {"native_group_norm", group_norm},

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "fusion/codegen.h"
+#include "fusion/selection.h"
 
 namespace torchtrace::fusion {
 namespace {
@@ -52,11 +53,9 @@ void for_each_read(const Work& work, Visit&& visit) {
 
 class Scheduler {
  public:
-  explicit Scheduler(Dataflow flow)
-      : works_(form_groups(std::move(flow.tasks), flow.buffers)),
-        schedule_{.buffers = std::move(flow.buffers),
-                  .epilogue = std::move(flow.epilogue),
-                  .fused_calls = flow.fused_calls},
+  Scheduler(std::vector<Work> works, Schedule schedule)
+      : works_(std::move(works)),
+        schedule_(std::move(schedule)),
         buffers_(schedule_.buffers),
         last_read_(buffers_.size(), -1),
         is_stored_(buffers_.size()),
@@ -181,6 +180,12 @@ class Scheduler {
 
 }  // namespace
 
-Schedule make_schedule(Dataflow flow) { return Scheduler(std::move(flow)).run(); }
+Schedule make_schedule(Dataflow flow) {
+  Selection selection = select_work(std::move(flow.operations), flow.buffers);
+  Schedule empty{.buffers = std::move(flow.buffers),
+                 .epilogue = std::move(flow.epilogue),
+                 .fused_calls = selection.fused_calls};
+  return Scheduler(std::move(selection.works), std::move(empty)).run();
+}
 
 }  // namespace torchtrace::fusion

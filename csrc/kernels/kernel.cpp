@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 #include "kernels/scratch.h"
 
@@ -35,7 +36,8 @@ class Worker {
  public:
   Worker(const Kernel& kernel, void* const* buffers) : kernel_(kernel), buffers_(buffers) {
     thread_local Scratch scratch;
-    const std::size_t slots_bytes = kernel.slot_count * kernel.slot_bytes;
+    const std::size_t slots_bytes =
+        (kernel.slot_count + (kernel.columns > 1 ? kColumnLevels : 0)) * kernel.slot_bytes;
     slots_ = scratch.at_least(slots_bytes + (kernel.slot_count + kernel.constants.size()) * sizeof(Value));
     values_ = reinterpret_cast<Value*>(slots_ + slots_bytes);
     Value* constant = std::fill_n(values_, kernel.slot_count, Value{});
@@ -57,17 +59,50 @@ class Worker {
     Carry carry{};
     for (std::int64_t first = begin; first < end; first += kernel_.tile_size) {
       const std::int64_t count = std::min(kernel_.tile_size, end - first);
-      for (const Instruction* next = kernel_.instructions.data(); next != &reduction; ++next)
-        execute(*next, {first, count}, count);
+      const void* const terms = terms_of_reduction({first, count});
       reduction.loop({.result = first + count == end ? result : nullptr,
-                      .operands = {values_[reduction.operands[0]].data},
+                      .operands = {terms},
                       .count = count,
                       .row_length = end - begin,
                       .carry = &carry});
     }
   }
 
+  // Reduces `width` columns, the first of which starts at the element `top`. Sums are added in PyTorch's
+  // order: a partial result moves up a level once it has taken 16 others.
+  void run_columns(std::int64_t top, std::int64_t width, void* result) {
+    const Instruction& reduction = kernel_.instructions.back();
+    std::array<std::int64_t, kColumnLevels> taken{};
+    const auto partial = [&](int level) {
+      return slots_ + (kernel_.slot_count + level) * kernel_.slot_bytes;
+    };
+    const auto take = [&](int level, const void* line) {
+      if (taken[level]++ == 0)
+        return static_cast<void>(std::memcpy(partial(level), line, width * reduction.width));
+      reduction.loop(
+          {.result = partial(level), .operands = {partial(level), line}, .count = width, .upcoming = slots_});
+    };
+    const auto move_up = [&](int level) {
+      if (std::exchange(taken[level], 0) > 0) take(level + 1, partial(level));
+    };
+
+    const std::int64_t lines_per_tile = width == kernel_.columns ? kernel_.tile_size / width : 1;
+    for (std::int64_t line = 0; line < kernel_.row_length; line += lines_per_tile) {
+      const std::int64_t lines = std::min(lines_per_tile, kernel_.row_length - line);
+      const auto* terms =
+          static_cast<const std::byte*>(terms_of_reduction({top + line * kernel_.columns, lines * width}));
+      for (std::int64_t i = 0; i < lines; ++i) {
+        take(0, terms + i * width * reduction.width);
+        for (int level = 0; level + 1 < kColumnLevels && taken[level] == 16; ++level) move_up(level);
+      }
+    }
+    for (int level = 0; level + 1 < kColumnLevels; ++level) move_up(level);
+    std::memcpy(result, partial(kColumnLevels - 1), width * reduction.width);
+  }
+
  private:
+  static constexpr int kColumnLevels = 4;
+
   struct Value {
     const void* data;
     bool is_uniform;
@@ -77,6 +112,14 @@ class Worker {
     std::int64_t first;
     std::int64_t count;
   };
+
+  // Runs all but the last instruction.
+  const void* terms_of_reduction(Range range) {
+    const Instruction& reduction = kernel_.instructions.back();
+    for (const Instruction* next = kernel_.instructions.data(); next != &reduction; ++next)
+      execute(*next, range, range.count);
+    return values_[reduction.operands[0]].data;
+  }
 
   std::byte* element(int buffer, std::int64_t offset, const Instruction& instruction) const {
     return static_cast<std::byte*>(buffers_[buffer]) + offset * instruction.width;
@@ -96,7 +139,10 @@ class Worker {
     }
     bool is_uniform = false;
     switch (instruction.kind) {
-      case Kind::Compute: break;
+      case Kind::Compute:
+        tile.upcoming =
+            instruction.prefetched.buffer >= 0 ? next_tile(instruction.prefetched, range) : slots_;
+        break;
       case Kind::Load:
       case Kind::Gather:
         tile.operands[0] =
@@ -118,6 +164,12 @@ class Worker {
     }
     instruction.loop(tile);
     values_[instruction.result] = {tile.result, is_uniform};
+  }
+
+  // It may lie beyond the buffer, which does a prefetch no harm.
+  const void* next_tile(const Stream& stream, Range range) const {
+    const std::int64_t skipped = (stream.offset + range.first + range.count) * stream.width;
+    return reinterpret_cast<const void*>(reinterpret_cast<std::uintptr_t>(buffers_[stream.buffer]) + skipped);
   }
 
   // Returns the offset that the walk starts from.
@@ -179,9 +231,32 @@ void run_long_rows(const Kernel& kernel, void* const* buffers) {
   });
 }
 
+// Each matrix is cut into strips, no wider than a tile and enough for all threads.
+void run_down_columns(const Kernel& kernel, void* const* buffers) {
+  const Instruction& reduction = kernel.instructions.back();
+  const std::int64_t matrices = kernel.count / (kernel.row_length * kernel.columns);
+  const std::int64_t wanted = kernel.count < 2 * kGrain ? 1 : divide_up(at::get_num_threads(), matrices);
+  const std::int64_t width = std::min(
+      {kernel.tile_size, kernel.columns, std::max<std::int64_t>(divide_up(kernel.columns, wanted), 256)});
+  const std::int64_t strips = divide_up(kernel.columns, width);
+  parallel_for(matrices * strips, divide_up(kGrain, width * kernel.row_length),
+               [&](std::int64_t begin, std::int64_t end) {
+                 Worker worker(kernel, buffers);
+                 for (std::int64_t strip = begin; strip < end; ++strip) {
+                   const std::int64_t left = strip % strips * width;
+                   const std::int64_t earlier = strip / strips * kernel.columns;
+                   worker.run_columns(earlier * kernel.row_length + left,
+                                      std::min(width, kernel.columns - left),
+                                      static_cast<std::byte*>(buffers[reduction.result_buffer]) +
+                                          (earlier + left) * reduction.width);
+                 }
+               });
+}
+
 }  // namespace
 
 void run(const Kernel& kernel, void* const* buffers) {
+  if (kernel.columns > 1) return run_down_columns(kernel, buffers);
   if (kernel.row_length > kLongestWholeRow)
     return kernel.row_length == kernel.count ? run_one_long_row(kernel, buffers)
                                              : run_long_rows(kernel, buffers);

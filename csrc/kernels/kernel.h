@@ -13,6 +13,13 @@ namespace torchtrace::kernels {
 // Longer rows are reduced in pieces, so the reduction ends its kernel.
 constexpr std::int64_t kLongestWholeRow = 8192;
 
+// A buffer that is read or written from `offset` on, in order.
+struct Stream {
+  int buffer = -1;
+  std::int8_t width = 0;
+  std::int64_t offset = 0;
+};
+
 // Values are numbered. The first are slots, each with room for a tile, and the rest are the constants.
 struct Instruction {
   enum class Kind : std::uint8_t {
@@ -34,11 +41,15 @@ struct Instruction {
   Loop loop = nullptr;
   int source_buffer = -1;  // of Load and Gather
   int access = -1;         // of those, and of Spread and Scatter
+  Stream prefetched{};
 };
 
 struct Kernel {
   std::int64_t count = 0;       // of elements
   std::int64_t row_length = 1;  // of the reductions, if there are any
+  // If above 1, the reduction runs down the columns of matrices this wide. It is the last instruction, and
+  // its loop is the pointwise one that combines two lines.
+  std::int64_t columns = 1;
   std::int64_t tile_size = 0;
   std::int64_t slot_bytes = 0;
   int slot_count = 0;

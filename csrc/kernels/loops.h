@@ -15,6 +15,8 @@ constexpr std::int64_t size_of(Type type) { return type == Type::Bool ? 1 : type
 enum class Op : std::uint8_t {
   // The result has the type of the operands.
   Copy, Neg, Abs, Sqrt, Exp, Exp2, Expm1, Log, Log2, Log10, Log1p, Sin, Cos, Tan, Tanh, Atan, Erf, Sigmoid, Silu,
+  Gelu, GeluTanh,
+  GeluOverflowing,  // as some of oneDNN's kernels: it overflows early, and makes NaN of infinity
   Floor, Ceil, Round, Trunc,
   Add, Sub, Mul, Div, Pow, Atan2, Maximum, Minimum, And, Or, Xor,
   AtLeast, AtMost,  // Maximum and Minimum for a bound that is not NaN; they keep the sign of a zero
@@ -52,6 +54,7 @@ struct Tile {
   std::array<const void*, 3> operands;
   std::array<bool, 3> is_uniform;  // one element stands for all; only for pointwise operations
   std::int64_t count;
+  const void* upcoming;  // pointwise operations prefetch as much memory from here as they write
 
   // Reductions: the tile is whole rows, or with a carry a part of one.
   std::int64_t row_length;

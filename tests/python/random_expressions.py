@@ -16,7 +16,7 @@ from torchtrace import _C
 
 SHAPES = [
     (), (1,), (7,), (16,), (1000,), (2051,), (3, 5), (4, 64), (33, 130), (5, 1100), (2, 9001), (70001,),
-    (2, 3, 4), (6, 1, 17), (4, 16, 32), (3, 40, 600), (2, 4, 3, 5), (2, 8, 6, 6), (0, 3),
+    (2, 3, 4), (6, 1, 17), (4, 16, 32), (3, 40, 600), (2, 4, 3, 5), (2, 8, 6, 6), (0, 3), (300, 96), (2, 20, 1056),
 ]  # fmt: skip
 DTYPES = [torch.float32] * 5 + [torch.float64, torch.int64, torch.bool, torch.int32]
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e30, -1e30, 1e-30, 100.0, -100.0]
@@ -48,6 +48,7 @@ F.silu(a); F.gelu(a); F.gelu(a, approximate="tanh"); F.mish(a); F.elu(a, 0.5); F
 F.hardswish(a); F.hardsigmoid(a); a.add(b, alpha=2); a.sub(b, alpha=0.5); a.addcmul(b, c, value=2); a.lerp(b, 0.75)
 a.sum(); a.sum(d); a.sum(-1, True); a.mean(); a.mean(-1); a.mean((-1, -2), True); a.var(-1); a.std(d, True, True)
 a.softmax(d); a.softmax(-1); a.log_softmax(-1); F.mse_loss(a, b); a - a.amax(-1, True); a @ b.mT
+a.mean(d); a.var(d); a.log_softmax(d); a.logsumexp(d); a.norm(dim=d); F.normalize(a, dim=d)
 F.layer_norm(x0, x0.shape[-1:]); F.layer_norm(x0, x0.shape[-2:], x0[0, 0].expand(x0.shape[-2:]))
 F.rms_norm(a, a.shape[-1:], eps=1e-6); F.group_norm(x0, 2); F.batch_norm(x0, *[x0[0].flatten(1).amax(1).abs()] * 4)
 """

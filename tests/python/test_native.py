@@ -342,7 +342,7 @@ def test_intermediates_are_freed_after_their_last_use():
 def test_concurrent_calls():
     def function(x):
         for _ in range(20):
-            x = (x @ x.t()).tanh()
+            x = (x @ x.t()).clamp(-1, 1)
         return x
 
     inputs = [torch.randn(size % 5 + 1, 3) for size in range(60)]

@@ -3,7 +3,9 @@
 #include "kernels/loops.h"
 
 #include <bit>
+#include <numbers>
 
+#include "kernels/vector/approximations.h"
 #include "kernels/vector/pointwise.h"
 #include "kernels/vector/reductions.h"
 #include "kernels/vector/strided.h"
@@ -14,6 +16,17 @@ namespace {
 using namespace CPU_CAPABILITY;
 
 using Bool = std::uint8_t;
+
+template <typename V>
+[[gnu::always_inline]] inline V gelu_factor(V x) {
+  return V(1) + fast_erf(x * V(std::numbers::sqrt2 / 2));
+}
+
+template <typename V>
+[[gnu::always_inline]] inline V gelu_factor_by_tanh(V x) {
+  return V(1) +
+         fast_tanh(V(std::numbers::sqrt2 * std::numbers::inv_sqrtpi) * (x + V(0.044715) * (x * x * x)));
+}
 
 template <typename T>
 Loop float_loop(Op op) {
@@ -32,11 +45,15 @@ Loop float_loop(Op op) {
     case Op::Sin: return vector_loop<T, 1>([](V x) { return x.sin(); });
     case Op::Cos: return vector_loop<T, 1>([](V x) { return x.cos(); });
     case Op::Tan: return vector_loop<T, 1>([](V x) { return x.tan(); });
-    case Op::Tanh: return vector_loop<T, 1>([](V x) { return x.tanh(); });
+    case Op::Tanh: return vector_loop<T, 1>([](V x) { return fast_tanh(x); });
     case Op::Atan: return vector_loop<T, 1>([](V x) { return x.atan(); });
-    case Op::Erf: return vector_loop<T, 1>([](V x) { return x.erf(); });
+    case Op::Erf: return vector_loop<T, 1>([](V x) { return fast_erf(x); });
     case Op::Sigmoid: return vector_loop<T, 1>([](V x) { return V(1) / (V(1) + x.neg().exp()); });
     case Op::Silu: return vector_loop<T, 1>([](V x) { return x / (V(1) + x.neg().exp()); });
+    case Op::Gelu: return vector_loop<T, 1>([](V x) { return x * V(0.5) * gelu_factor(x); });
+    case Op::GeluTanh: return vector_loop<T, 1>([](V x) { return x * V(0.5) * gelu_factor_by_tanh(x); });
+    case Op::GeluOverflowing:
+      return vector_loop<T, 1>([](V x) { return x * gelu_factor(x) * V(0.5) + x * V(0); });
     case Op::Floor: return vector_loop<T, 1>([](V x) { return x.floor(); });
     case Op::Ceil: return vector_loop<T, 1>([](V x) { return x.ceil(); });
     case Op::Round: return vector_loop<T, 1>([](V x) { return x.round(); });

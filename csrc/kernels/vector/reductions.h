@@ -16,7 +16,7 @@ namespace torchtrace::kernels::CPU_CAPABILITY {
 // A sum that cancels keeps the rounding errors of its large terms, so two orders of addition can differ by
 // more than any tolerance on the result. This is the order of PyTorch's x86 kernel: four interleaved groups
 // of `kLanes` running sums, which move up a level after 16, 256 and 4096 steps.
-template <typename T, int kLanes>
+template <typename T, int kLanes, int kLevels = 4>
 class CascadeSum {
  public:
   using Element = T;
@@ -24,7 +24,7 @@ class CascadeSum {
   [[gnu::always_inline]] void add(const T* data, std::int64_t count) {
     for (; count >= kStep; count -= kStep, data += kStep) {
       for (int group = 0; group < kGroups; ++group) sums_[0][group] += load(data + group * kLanes);
-      if (++steps_ % 16 != 0) continue;
+      if (kLevels == 1 || ++steps_ % 16 != 0) continue;
       promote(0);
       if (steps_ % 256 == 0) promote(1);
       if (steps_ % 4096 == 0) promote(2);
@@ -36,8 +36,10 @@ class CascadeSum {
     data += count - count % kStep;
     count %= kStep;
     Lanes totals[kGroups];
-    for (int group = 0; group < kGroups; ++group)
-      totals[group] = sums_[0][group] + sums_[1][group] + sums_[2][group] + sums_[3][group];
+    for (int group = 0; group < kGroups; ++group) {
+      totals[group] = sums_[0][group];
+      for (int level = 1; level < kLevels; ++level) totals[group] += sums_[level][group];
+    }
     for (; count >= kLanes; count -= kLanes, data += kLanes) totals[0] += load(data);
     const Lanes lanes = totals[0] + totals[1] + totals[2] + totals[3];
     T total = 0;
@@ -59,13 +61,13 @@ class CascadeSum {
   }
 
   [[gnu::always_inline]] void promote(int level) {
-    for (int group = 0; group < kGroups; ++group) {
+    for (int group = 0; group < kGroups && level + 1 < kLevels; ++group) {
       sums_[level + 1][group] += sums_[level][group];
       sums_[level][group] = Lanes{};
     }
   }
 
-  Lanes sums_[4][kGroups] = {};
+  Lanes sums_[kLevels][kGroups] = {};
   std::int64_t steps_ = 0;
 };
 
@@ -143,7 +145,10 @@ void reduce(const Tile& tile) {
 template <typename T>
 void sum(const Tile& tile) {
   constexpr int kLanes = 32 / sizeof(T);
-  tile.row_length < kLanes ? reduce<CascadeSum<T, 1>>(tile) : reduce<CascadeSum<T, kLanes>>(tile);
+  if (tile.row_length < kLanes) return reduce<CascadeSum<T, 1, 1>>(tile);
+  // Short rows never leave the first level, and then the sums fit in registers.
+  if (tile.row_length < 16 * 4 * kLanes) return reduce<CascadeSum<T, kLanes, 1>>(tile);
+  reduce<CascadeSum<T, kLanes>>(tile);
 }
 
 struct Moments {

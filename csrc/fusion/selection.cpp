@@ -1,0 +1,81 @@
+#include "fusion/selection.h"
+
+#include <algorithm>
+#include <ranges>
+
+namespace torchtrace::fusion {
+namespace {
+
+// Up to here, avoiding the dispatcher pays even for a call that fuses with nothing.
+constexpr std::int64_t kSmallCount = 4096;
+
+Selection group_what_is_used(const std::vector<Operation>& operations, const std::vector<Buffer>& buffers) {
+  std::vector<bool> is_used;
+  is_used.reserve(buffers.size());
+  for (const Buffer& buffer : buffers) is_used.push_back(buffer.is_exported);
+  const auto uses = [&](BufferId buffer) { return buffer >= 0 && is_used[buffer]; };
+  const auto use = [&](BufferId buffer) {
+    if (buffer >= 0) is_used[buffer] = true;
+  };
+
+  std::vector<Task> tasks;
+  int fused_calls = 0;
+  for (int position = static_cast<int>(operations.size()) - 1; position >= 0; --position) {
+    const Operation& operation = operations[position];
+    const std::vector<BufferId>& results = operation.call.results;
+    if (!operation.recipe.empty() &&
+        std::ranges::none_of(results | std::views::drop(operation.recipe_results), uses)) {
+      fused_calls += std::ranges::any_of(results, uses) ? 1 : 0;
+      for (const Primitive& primitive : operation.recipe | std::views::reverse) {
+        if (!uses(primitive.result)) continue;
+        for (const Source& source : primitive.sources) use(source.buffer);
+        std::get<Primitive>(tasks.emplace_back(primitive)).operation = position;
+      }
+    } else if (operation.may_fail || std::ranges::any_of(results, uses)) {
+      for (const Term& operand : operation.call.operands) use(operand.buffer);
+      tasks.emplace_back(operation.call);
+    }
+  }
+  std::ranges::reverse(tasks);
+  return {form_groups(std::move(tasks), buffers), fused_calls};
+}
+
+// LibTorch's kernels for these handle one element at a time.
+bool is_slow_in_library(const Primitive& primitive, const std::vector<Buffer>& buffers) {
+  return primitive.operand_type == Type::Bool || primitive.op == Op::Where ||
+         buffers[primitive.result].dtype == c10::kBool;
+}
+
+// A large call that shares no pass with another is better off in the kernel that was written for it.
+bool drop_lone_recipes(const std::vector<Work>& works, std::vector<Operation>& operations,
+                       const std::vector<Buffer>& buffers) {
+  std::vector<bool> is_large(operations.size());
+  std::vector<bool> gains(operations.size());
+  for (const Work& work : works) {
+    const Group* const group = std::get_if<Group>(&work);
+    if (group == nullptr) continue;
+    const int first = group->members.front().primitive.operation;
+    for (const auto& [primitive, is_per_row] : group->members) {
+      if (group->count > kSmallCount) is_large[primitive.operation] = true;
+      if (primitive.operation != first) gains[primitive.operation] = gains[first] = true;
+      if (is_slow_in_library(primitive, buffers)) gains[primitive.operation] = true;
+    }
+  }
+  bool has_dropped = false;
+  for (std::size_t position = 0; position < operations.size(); ++position) {
+    if (!is_large[position] || gains[position] || operations[position].keeps_recipe) continue;
+    operations[position].recipe.clear();
+    has_dropped = true;
+  }
+  return has_dropped;
+}
+
+}  // namespace
+
+Selection select_work(std::vector<Operation> operations, const std::vector<Buffer>& buffers) {
+  Selection selection = group_what_is_used(operations, buffers);
+  return drop_lone_recipes(selection.works, operations, buffers) ? group_what_is_used(operations, buffers)
+                                                                 : selection;
+}
+
+}  // namespace torchtrace::fusion
