@@ -48,7 +48,7 @@ void pad(Recipe& r) {
 }
 
 const Rule kRules[] = {
-    {"clone _to_copy scalar_tensor lift_fresh", copy<0>},
+    {"clone _to_copy scalar_tensor", copy<0>},
     {"copy fill.Scalar full full_like", copy<1>},
     {"new_full", copy<2>},
     {"zero zeros zeros_like new_zeros", [](Recipe& r) { r.give(0.0); }},
