@@ -23,7 +23,10 @@ class Generator {
   Generator(const Group& group, const std::vector<Buffer>& buffers, const std::vector<bool>& is_stored)
       : buffers_(buffers),
         is_stored_(is_stored),
-        kernel_{.count = group.count, .row_length = group.row_length, .columns = group.columns} {
+        kernel_{.count = group.count,
+                .row_length = group.row_length,
+                .columns = group.columns,
+                .name = group.name} {
     for (const Group::Member& member : group.members) add(member.primitive, member.is_per_row);
   }
 

@@ -1,6 +1,7 @@
 // Decides which primitives share one pass over memory.
 #pragma once
 
+#include <string>
 #include <variant>
 #include <vector>
 
@@ -18,6 +19,7 @@ struct Group {
   std::int64_t row_length = 1;
   std::int64_t columns = 1;  // as of the reduction that ends it
   std::vector<Member> members{};
+  std::string name{};  // for the profiler
 };
 
 using Work = std::variant<Group, LibraryCall>;

@@ -70,12 +70,29 @@ bool drop_lone_recipes(const std::vector<Work>& works, std::vector<Operation>& o
   return has_dropped;
 }
 
+// As in "fused(mul, add, relu)", with each operator once.
+std::string name_of(const Group& group, const std::vector<Operation>& operations) {
+  std::vector<c10::OperatorHandle> named;
+  std::string name = "fused(";
+  for (const Group::Member& member : group.members) {
+    const c10::OperatorHandle& op = operations[member.primitive.operation].call.call->op;
+    if (std::ranges::count(named, op) > 0) continue;
+    name += (named.empty() ? "" : ", ") + facts_of(op)->name;
+    named.push_back(op);
+  }
+  return name + ")";
+}
+
 }  // namespace
 
 Selection select_work(std::vector<Operation> operations, const std::vector<Buffer>& buffers) {
   Selection selection = group_what_is_used(operations, buffers);
-  return drop_lone_recipes(selection.works, operations, buffers) ? group_what_is_used(operations, buffers)
-                                                                 : selection;
+  if (drop_lone_recipes(selection.works, operations, buffers))
+    selection = group_what_is_used(operations, buffers);
+  for (Work& work : selection.works) {
+    if (Group* const group = std::get_if<Group>(&work)) group->name = name_of(*group, operations);
+  }
+  return selection;
 }
 
 }  // namespace torchtrace::fusion

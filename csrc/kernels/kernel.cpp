@@ -1,10 +1,12 @@
 #include "kernels/kernel.h"
 
 #include <ATen/Parallel.h>
+#include <ATen/record_function.h>
 #include <torch/csrc/stable/c/shim.h>
 
 #include <algorithm>
 #include <cstring>
+#include <optional>
 #include <stdexcept>
 #include <utility>
 
@@ -256,6 +258,10 @@ void run_down_columns(const Kernel& kernel, void* const* buffers) {
 }  // namespace
 
 void run(const Kernel& kernel, void* const* buffers) {
+  std::optional<at::RecordFunction> profiled;
+  if (auto callbacks = at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION))
+    profiled.emplace(std::move(*callbacks)).before(std::string_view(kernel.name));
+
   if (kernel.columns > 1) return run_down_columns(kernel, buffers);
   if (kernel.row_length > kLongestWholeRow)
     return kernel.row_length == kernel.count ? run_one_long_row(kernel, buffers)

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <string>
 #include <vector>
 
 #include "kernels/access.h"
@@ -56,6 +57,7 @@ struct Kernel {
   std::vector<std::uint64_t> constants{};
   std::vector<Access> accesses{};
   std::vector<Instruction> instructions{};
+  std::string name{};  // for the profiler
 };
 
 // Uses PyTorch's threads if there is enough work. Any number of calls may run at once.

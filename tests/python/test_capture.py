@@ -226,7 +226,7 @@ def test_a_log_file_that_cannot_be_written_is_named(tmp_path):
 def test_one_function_can_be_given_to_both_tracers(order):
     script = f"""
 import torch, torchtrace
-layers = torch.nn.ModuleList([torch.nn.Tanh()] * 2)
+layers = torch.nn.ModuleList([torch.nn.Softsign()] * 2)
 def fn(x):
     return layers[1:][0](x) if x.sum() > 0 else -x
 ours = lambda x: torchtrace.optimize()(fn)(x)

@@ -15,7 +15,7 @@ SIZE = (3, 3)
 # Each is a kind of node, its target, how many tensors it takes, and choices of further arguments.
 PURE = [
     *[("call_method", name, 1, [()]) for name in ("sin", "cos", "tanh")],
-    *[("call_function", target, 2, [()]) for target in (operator.add, operator.mul, torch.maximum)],
+    *[("call_function", target, 2, [()]) for target in (operator.add, operator.mul, operator.sub)],
     ("call_function", operator.mul, 1, [(0.5,), (2,), (0.0,), (-0.0,)]),
     ("call_method", "softmax", 1, [(0,), (1,)]),
 ]

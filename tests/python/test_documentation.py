@@ -1,8 +1,10 @@
 """The Python in README.md and docs/ runs, and so do the scripts in examples/."""
 
+import os
 import re
 import runpy
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -118,6 +120,11 @@ SET_UP = {"distributed.md": "process_group", "logging.md": "json_log", "joint-gr
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, request):
+    # PyTorch caches a sharded tensor's process group for good, and a child that a later test forks would hang on it.
+    if page.name == "distributed.md" and "IN_OWN_PROCESS" not in os.environ:
+        command = [sys.executable, "-m", "pytest", request.node.nodeid]
+        subprocess.run(command, cwd=ROOT, env={**os.environ, "IN_OWN_PROCESS": "1"}, check=True)
+        return
     names = request.getfixturevalue(SET_UP[page.name]) if page.name in SET_UP else {}
     for index, example in enumerate(examples_in(page)):
         if (page.name, index) != ("README.md", 0):  # which must stand alone

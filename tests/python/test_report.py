@@ -311,7 +311,7 @@ def test_stubs_are_ranges_in_a_profile(backend, tmp_path):
     first, _, resume, second = (stub.name for stub in torchtrace.stubs(fn))
     parents = {event.name: event.cpu_parent and event.cpu_parent.name for event in profile.events()}
     assert (parents[first], parents[resume], parents[second]) == (None, None, resume)
-    assert parents["aten::mean"] == first
+    assert parents["fused(mean, lt)" if backend == "native" else "aten::mean"] == first
     profile.export_chrome_trace(str(tmp_path / "trace.json"))
     assert second in (tmp_path / "trace.json").read_text()
 
