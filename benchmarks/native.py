@@ -1,6 +1,6 @@
 """The native backend beside eager, on what compare.py's small workloads leave out.
 
-python native.py models [--threads 2]    pretrained models at full size and a training step: time and peak memory
+python native.py models [--threads 2]    time and memory of full-size models and of a training step
 python native.py bandwidth               memory-bound kernels beside a plain copy of the same bytes
 """
 
@@ -86,7 +86,7 @@ def print_memory(name: str, how: str) -> None:
 
 
 def memory_of(name: str, how: str, threads: int) -> list[float]:
-    # With a fixed threshold glibc gives freed tensors back at once, so the resident size follows the live ones.
+    # With a fixed threshold glibc gives freed tensors back at once, so resident memory is live memory.
     environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
     command = [sys.executable, __file__, "models", "--threads", str(threads), "--memory", name, how]
     return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)

@@ -16,17 +16,19 @@ from torchtrace import _C
 
 SHAPES = [
     (), (1,), (7,), (16,), (1000,), (2051,), (3, 5), (4, 64), (33, 130), (5, 1100), (2, 9001), (70001,),
-    (2, 3, 4), (6, 1, 17), (4, 16, 32), (3, 40, 600), (2, 4, 3, 5), (2, 8, 6, 6), (0, 3), (300, 96), (2, 20, 1056),
+    (2, 3, 4), (6, 1, 17), (4, 16, 32), (3, 40, 600), (2, 4, 3, 5), (2, 8, 6, 6), (0, 3),
+    (300, 96), (2, 20, 1056),
 ]  # fmt: skip
 DTYPES = [torch.float32] * 5 + [torch.float64, torch.int64, torch.bool, torch.int32]
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e30, -1e30, 1e-30, 100.0, -100.0]
 
-# These give eager's very bits, so any number of them can follow one another. `a`, `b` and `c` are tensors, `n` is
-# a number, and `d` a dimension of `a`.
+# These give eager's very bits, so any number of them can follow one another.
+# `a`, `b` and `c` are tensors, `n` is a number, and `d` a dimension of `a`.
 EXACT = """
 -a; a.abs(); a.relu(); a.floor(); a.ceil(); a.round(); a.trunc(); a.sign(); a.square(); a ** 3; a.reciprocal()
 a + b; a - b; a * b; a / b; a + n; n - a; a * n; a / n; n / a; a * scale; a + scale; a.clamp(min=scale)
-torch.maximum(a, b) + 0; torch.minimum(a, b) + 0; a.clamp(-1, 2); a.clamp(max=n); F.hardtanh(a); F.leaky_relu(a, 0.5)
+torch.maximum(a, b) + 0; torch.minimum(a, b) + 0; a.clamp(-1, 2); a.clamp(max=n); F.hardtanh(a)
+F.leaky_relu(a, 0.5)
 a < b; a >= b; a == b; a != n; a > n; a <= scale; a.isnan(); ~a; a & b; a | b; a ^ b
 a.logical_not(); a.logical_and(b); a.logical_or(b); a.logical_xor(b); F.threshold(a, 0.5, 2)
 torch.where(a > 0, b, c); torch.where(a > b, a, n); a.masked_fill(b > 0, n); a.masked_fill(b > 0, scale)
@@ -35,22 +37,27 @@ torch.zeros_like(a); torch.full_like(a, n); a.new_ones(a.shape[-1:])
 a.transpose(0, d); a.flatten(); a.unsqueeze(d); a.select(d, 0); a[..., 1:]; a[..., ::2]; a.chunk(2, d)[-1]
 a.expand(2, *a.shape); a.reshape(b.shape); a.flip(d); a.detach()
 torch.cat([a, b], d); torch.stack([a, b], d); F.pad(a, (1, 2), value=n); F.pad(a, (0, 1, 2, 0))
-a.amax(d, True) + 0; a.amin(-1) + 0; a.max() + 0; a.max(-1, True).values + 0; a.min(-1).indices; a.any(-1); a.all()
+a.amax(d, True) + 0; a.amin(-1) + 0; a.max() + 0; a.max(-1, True).values + 0; a.min(-1).indices; a.any(-1)
+a.all()
 (a > 0).sum(d); (a > b).sum(); a.long().sum(-1, True); a.cumsum(d)
 (a * 1).add_(b); (a + 0).relu_(); a.clone().copy_(b); a.clone().zero_(); a.add_(1); a.mul_(b); a.fill_(n)
 """
 
 # These may round otherwise, and a later step could magnify that. So nothing uses their results.
 ROUNDED = """
-a.exp(); a.exp2(); a.expm1(); a.log(); a.log2(); a.log10(); a.log1p(); a.sqrt(); a.rsqrt(); a.sin(); a.cos(); a.tan()
+a.exp(); a.exp2(); a.expm1(); a.log(); a.log2(); a.log10(); a.log1p(); a.sqrt(); a.rsqrt(); a.sin(); a.cos()
+a.tan()
 a.tanh(); a.atan(); a.erf(); a.sigmoid(); a.atan2(b); a ** 1.5; a ** -2; a ** 0.5; 2 ** a; a.abs() ** b
 F.silu(a); F.gelu(a); F.gelu(a, approximate="tanh"); F.mish(a); F.elu(a, 0.5); F.selu(a); F.softplus(a, 2)
-F.hardswish(a); F.hardsigmoid(a); a.add(b, alpha=2); a.sub(b, alpha=0.5); a.addcmul(b, c, value=2); a.lerp(b, 0.75)
-a.sum(); a.sum(d); a.sum(-1, True); a.mean(); a.mean(-1); a.mean((-1, -2), True); a.var(-1); a.std(d, True, True)
+F.hardswish(a); F.hardsigmoid(a); a.add(b, alpha=2); a.sub(b, alpha=0.5); a.addcmul(b, c, value=2)
+a.lerp(b, 0.75)
+a.sum(); a.sum(d); a.sum(-1, True); a.mean(); a.mean(-1); a.mean((-1, -2), True); a.var(-1)
+a.std(d, True, True)
 a.softmax(d); a.softmax(-1); a.log_softmax(-1); F.mse_loss(a, b); a - a.amax(-1, True); a @ b.mT
 a.mean(d); a.var(d); a.log_softmax(d); a.logsumexp(d); a.norm(dim=d); F.normalize(a, dim=d)
 F.layer_norm(x0, x0.shape[-1:]); F.layer_norm(x0, x0.shape[-2:], x0[0, 0].expand(x0.shape[-2:]))
-F.rms_norm(a, a.shape[-1:], eps=1e-6); F.group_norm(x0, 2); F.batch_norm(x0, *[x0[0].flatten(1).amax(1).abs()] * 4)
+F.rms_norm(a, a.shape[-1:], eps=1e-6); F.group_norm(x0, 2)
+F.batch_norm(x0, *[x0[0].flatten(1).amax(1).abs()] * 4)
 """
 
 

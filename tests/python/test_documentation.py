@@ -120,7 +120,7 @@ SET_UP = {"distributed.md": "process_group", "logging.md": "json_log", "joint-gr
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_page(page, request):
-    # PyTorch caches a sharded tensor's process group for good, and a child that a later test forks would hang on it.
+    # PyTorch keeps a sharded tensor's process group, and a child that a later test forks would hang on it.
     if page.name == "distributed.md" and "IN_OWN_PROCESS" not in os.environ:
         command = [sys.executable, "-m", "pytest", request.node.nodeid]
         subprocess.run(command, cwd=ROOT, env={**os.environ, "IN_OWN_PROCESS": "1"}, check=True)

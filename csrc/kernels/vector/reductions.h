@@ -5,6 +5,7 @@
 #include <ATen/cpu/vec/vec.h>
 #include <ATen/native/cpu/moments_utils.h>
 
+#include <cmath>
 #include <cstring>
 #include <limits>
 #include <type_traits>
@@ -97,7 +98,7 @@ class Extremum {
   using Vector = at::vec::Vectorized<T>;
 
   static T better(T best, T value) {
-    return (kIsMax ? value > best : value < best) || value != value ? value : best;
+    return (kIsMax ? value > best : value < best) || std::isnan(value) ? value : best;
   }
 
   // The plain instructions drop NaNs, so those are looked for on the side.
