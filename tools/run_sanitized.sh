@@ -3,7 +3,7 @@
 set -euo pipefail
 python=$1 build=$(realpath "$2")
 shift 2
-[ $# -gt 0 ] || set -- tests/conformance tests/python/test_process.py tests/python/test_leaks.py -k "not flat"
+[ $# -gt 0 ] || set -- tests/conformance tests/python/test_{fusion,native,process,leaks}.py -k "not flat"
 
 # The package is made of links to the checkout's files, around the other extension.
 find "$build/torchtrace" -type l -delete

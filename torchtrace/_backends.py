@@ -23,7 +23,7 @@ def eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., 
 
 
 def native(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    """Replays the graph's ATen operations from C++."""
+    """Runs the graph from C++, as fused kernels and ATen operations."""
     return _C.native_backend(gm, example_inputs)
 
 

@@ -119,8 +119,7 @@ PyObject* describe_tensor(PyObject* /*module*/, PyObject* tensor) {
 
 PyMethodDef functions[] = {
     {"native_backend", native_backend, METH_VARARGS,
-     "native_backend(gm, example_inputs)\n--\n\nA callable that replays the graph's ATen operations from "
-     "C++."},
+     "native_backend(gm, example_inputs)\n--\n\nA callable that runs the graph from C++."},
     {"_infer", infer_only_call, METH_VARARGS,
      "_infer(gm, example_inputs)\n--\n\nWhat is inferred for the call that follows the graph's inputs."},
     {"_describe", describe_tensor, METH_O, "_describe(tensor)\n--\n\nIts metadata as text, or None."},

@@ -1,4 +1,4 @@
-// The "native" backend: replays a graph's ATen operations from C++.
+// The "native" backend: runs a graph from C++, as fused kernels and ATen operations.
 #pragma once
 
 #include <span>

@@ -29,6 +29,26 @@ struct ResolvedCall {
   bool is_known = true;        // false if some argument is just an Object
 };
 
+// Gives one to the first step of each stretch that can have it.
+void add_shortcuts(Plan& plan) {
+  for (auto first = plan.steps.begin(); first != plan.steps.end();) {
+    fusion::Flattener flattener;
+    std::unordered_set<int> released;
+    auto end = first;
+    for (; end != plan.steps.end() && end->stage_effects &&
+           flattener.add({end->program, end->registers, *end->stage_effects});
+         ++end)
+      released.insert(end->released_registers.begin(), end->released_registers.end());
+    if (end > first) {
+      fusion::Schedule schedule = make_schedule(flattener.finish(released));
+      plan.fused_operations += schedule.fused_calls;
+      plan.kernels += schedule.kernel_count;
+      first->shortcut = std::make_shared<const Shortcut>(std::move(schedule), end - first);
+    }
+    first = end == plan.steps.end() ? end : end + 1;
+  }
+}
+
 class Planner {
  public:
   explicit Planner(const Script& script) : script_(script), graph_(script.graph) {

@@ -1,7 +1,7 @@
 // How a graph is run for one set of input metadata and modes.
 //
-// A plan is a prediction. Every step is followed by a check of the tensors that it made, and from the first
-// surprise on the remaining nodes are called through Python. So a wrong prediction costs only time.
+// A plan is a prediction. Each tensor that LibTorch makes is checked against it, and from the first surprise
+// on the remaining nodes are called through Python. Only fused and unused calls are taken on trust.
 #pragma once
 
 #include <cstdint>

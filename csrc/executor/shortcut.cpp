@@ -5,7 +5,6 @@
 
 #include <algorithm>
 
-#include "executor/plan.h"
 #include "fusion/recipe.h"
 #include "kernels/scratch.h"
 
@@ -196,7 +195,7 @@ class Attempt {
         is_as_predicted &= result != call.results.data() + call.results.size();
         if (!is_as_predicted || *result++ < 0) return;
         at::Tensor tensor = std::move(value).toTensor();
-        is_as_predicted = matches(tensor, *schedule_.buffers[result[-1]].meta) && tensor.storage().unique();
+        is_as_predicted = has_layout(tensor, *schedule_.buffers[result[-1]].meta) && is_sole_owner(tensor);
         if (is_as_predicted) hold(result[-1], std::move(tensor));
       });
     }
@@ -230,25 +229,6 @@ bool Shortcut::run(c10::IValue* registers) const {
   }
   attempt.fill_registers();
   return true;
-}
-
-void add_shortcuts(Plan& plan) {
-  for (auto first = plan.steps.begin(); first != plan.steps.end();) {
-    fusion::Flattener flattener;
-    std::unordered_set<int> released;
-    auto end = first;
-    for (; end != plan.steps.end() && end->stage_effects &&
-           flattener.add({end->program, end->registers, *end->stage_effects});
-         ++end)
-      released.insert(end->released_registers.begin(), end->released_registers.end());
-    if (end > first) {
-      fusion::Schedule schedule = make_schedule(flattener.finish(released));
-      plan.fused_operations += schedule.fused_calls;
-      plan.kernels += schedule.kernel_count;
-      first->shortcut = std::make_shared<const Shortcut>(std::move(schedule), end - first);
-    }
-    first = end == plan.steps.end() ? end : end + 1;
-  }
 }
 
 }  // namespace torchtrace

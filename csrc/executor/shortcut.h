@@ -12,8 +12,6 @@
 
 namespace torchtrace {
 
-struct Plan;
-
 class Shortcut {
  public:
   Shortcut(fusion::Schedule schedule, std::size_t step_count)
@@ -30,8 +28,5 @@ class Shortcut {
   // A library call's result was not as predicted, and it never will be.
   mutable std::atomic<bool> is_mistaken_ = false;
 };
-
-// Gives one to the first step of each stretch that can have it.
-void add_shortcuts(Plan& plan);
 
 }  // namespace torchtrace

@@ -127,10 +127,11 @@ class Generator {
                      .loop = find_loop(primitive.op, type)};
       if (primitive.columns > 1) {
         const Op op = primitive.op;
-        instruction.loop = find_loop(op == Op::Sum   ? Op::Add
-                                     : op == Op::Max ? Op::Maximum
-                                                     : Op::Minimum,
+        instruction.loop = find_loop(op == Op::Max   ? Op::Maximum
+                                     : op == Op::Min ? Op::Minimum
+                                                     : Op::Add,
                                      type);
+        kernel_.is_cascaded = op != Op::RunningSum;
       }
       for (const Source& source : primitive.sources) {
         instruction.operands[instruction.operand_count++] =

@@ -1,6 +1,7 @@
 // ATen calls as pure work on buffers: views are resolved, and nothing is written twice.
 #pragma once
 
+#include <ATen/TensorUtils.h>
 #include <ATen/core/DimVector.h>
 #include <c10/util/accumulate.h>
 
@@ -20,6 +21,9 @@ using kernels::Op;
 using kernels::Type;
 
 using BufferId = int;
+
+// Keeping a buffer alive for longer than eager would matters from this size on.
+constexpr std::int64_t kLargeBytes = 1 << 16;
 
 struct Buffer {
   enum class Kind : std::uint8_t {
@@ -58,6 +62,7 @@ struct Term {
             .strides = at::DimVector(meta.strides)};
   }
   std::int64_t count() const { return c10::multiply_integers(sizes); }
+  bool is_contiguous() const { return at::geometry_is_contiguous(sizes, strides); }
   // Without gaps or overlaps, in some order of its dimensions.
   bool is_dense() const {
     std::vector<kernels::Run> runs;

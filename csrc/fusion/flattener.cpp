@@ -12,19 +12,15 @@ using Form = OperatorFacts::Form;
 
 // Sharing a result keeps it alive for longer than eager would, so a large one is only shared with a near
 // neighbour.
-constexpr std::int64_t kSmallBytes = 1 << 16;
 constexpr std::size_t kNearOperations = 8;
-
-template <typename Visit>
-void for_each_slot(const std::vector<Parameter>& parameters, Visit&& visit) {
-  for (const Parameter& parameter : parameters) {
-    if (parameter.slot >= 0) visit(parameter);
-    for_each_slot(parameter.items, visit);
-  }
-}
 
 bool is_plain_cpu(const Layout& layout) {
   return device_of(layout.meta).is_cpu() && !layout.meta.is_conj && !layout.meta.is_neg;
+}
+
+// Their results depend on what else is in an argument's storage, and where it lies there.
+bool sees_storage(const OperatorFacts& facts) {
+  return facts.name.starts_with("as_strided") || facts.name.ends_with("_scatter");
 }
 
 // Calls with one operator and equal constants come from one memoised program.
@@ -64,7 +60,7 @@ bool Flattener::add_call(const Stage& stage, const AtenCall& call) {
   const auto is_view = [&](int slot) { return slot >= 0 && stage.program->slots[slot].base >= 0; };
   if (std::ranges::any_of(call.results, is_view))
     return facts->form == Form::View && std::ranges::all_of(call.results, is_view) && add_views(stage, call);
-  return add_computation(stage, call);
+  return !sees_storage(*facts) && add_computation(stage, call);
 }
 
 const Flattener::Tensor& Flattener::tensor_in(const Stage& stage, int slot) {
@@ -150,7 +146,7 @@ bool Flattener::add_computation(const Stage& stage, const AtenCall& call) {
   std::size_t& earlier =
       known_operations_.try_emplace(key_of(operation.call), operations_.size()).first->second;
   const auto is_small = [&](BufferId buffer) {
-    return buffer < 0 || buffers_[buffer].bytes() <= kSmallBytes;
+    return buffer < 0 || buffers_[buffer].bytes() <= kLargeBytes;
   };
   const bool is_repeated =
       earlier < operations_.size() && (operations_.size() - earlier <= kNearOperations ||

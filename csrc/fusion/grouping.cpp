@@ -14,7 +14,6 @@ namespace torchtrace::fusion {
 namespace {
 
 constexpr std::size_t kMemberLimit = 512;
-constexpr std::int64_t kLargeBytes = 1 << 16;
 
 // Where a primitive would stand in a group.
 struct Position {
@@ -56,6 +55,8 @@ class Grouper {
     group.columns = primitive.columns;
     producers_[primitive.result] = {id, position->is_per_row || primitive.is_reduction(),
                                     primitive.fills_result};
+    if (std::ranges::any_of(primitive.sources, [&](const Source& source) { return is_held(source.buffer); }))
+      holding_.insert(id);
     group.members.push_back({std::move(primitive), position->is_per_row});
     if (position->ends_group || group.members.size() >= kMemberLimit) close(id);
     if (order_.size() > placed) close_hoarders(3);
@@ -76,8 +77,15 @@ class Grouper {
   // -1 unless an open group writes to the buffer.
   int group_of(BufferId buffer) const { return buffer >= 0 ? producers_[buffer].group : -1; }
 
+  // Whether it is a large temporary that is already in memory.
+  bool is_held(BufferId buffer) const {
+    return buffer >= 0 && group_of(buffer) < 0 && buffers_[buffer].kind == Buffer::Kind::Made &&
+           buffers_[buffer].bytes() > kLargeBytes;
+  }
+
   void close(int id) {
     if (id < 0) return;
+    holding_.erase(id);
     auto entry = open_.extract(id);
     for (const Group::Member& member : entry.mapped().members) producers_[member.primitive.result].group = -1;
     order_.emplace_back(std::move(entry.mapped()));
@@ -122,6 +130,7 @@ class Grouper {
       // The older group comes first, so that values are computed near their uses.
       if (id < 0 || other < id) std::swap(id, other);
       if (other < 0) continue;
+      if (holding_.erase(other) > 0) holding_.insert(id);
       auto entry = open_.extract(other);
       for (Group::Member& member : entry.mapped().members) {
         producers_[member.primitive.result].group = id;
@@ -135,17 +144,15 @@ class Grouper {
   // that eager would hold instead, unless the result is reduced.
   void close_hoarders(std::size_t allowed) {
     std::vector<int> hoarders;
-    for (const auto& [id, group] : open_) {
-      if (group.count * kernels::size_of(Type::Float64) <= kLargeBytes) continue;
+    for (const int id : holding_) {
+      const Group& group = open_.at(id);
       std::set<BufferId> held;
       for (const Group::Member& member : group.members) {
         for (const Source& source : member.primitive.sources) {
-          if (source.buffer < 0 || group_of(source.buffer) == id) continue;
-          const Buffer& buffer = buffers_[source.buffer];
-          if (buffer.kind == Buffer::Kind::Made && buffer.bytes() > kLargeBytes) held.insert(source.buffer);
+          if (is_held(source.buffer)) held.insert(source.buffer);
         }
       }
-      if (!held.empty() && held.size() + (group.row_length > 1 ? 1 : 0) > allowed) hoarders.push_back(id);
+      if (held.size() + (group.row_length > 1 ? 1 : 0) > allowed) hoarders.push_back(id);
     }
     for (const int id : hoarders) close(id);
   }
@@ -153,6 +160,7 @@ class Grouper {
   const std::vector<Buffer>& buffers_;
   std::vector<Producer> producers_;
   std::map<int, Group> open_;
+  std::set<int> holding_;  // the open groups that read such a buffer
   std::vector<Work> order_;
   int next_id_ = 0;
 };

@@ -1,7 +1,6 @@
 // Rules for the operators that compute each element by itself. Each rounds in the steps that PyTorch's kernel
 // does.
 #include <ATen/Context.h>
-#include <ATen/TensorUtils.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/gelu.h>
 
@@ -61,6 +60,8 @@ void power(Recipe& r) {
   if (is_number(exponent, -0.5)) return r.give(rsqrt(x));
   if (is_number(exponent, -1)) return r.give(1.0 / x);
   if (is_number(exponent, -2)) return r.give(1.0 / (x * x));
+  // Some of PyTorch's loops keep the exponent as a double.
+  r.refuse_unless(!exponent.is_number || is_number(exponent, r.input(1).constant.toDouble()));
   r.give(apply(Op::Pow, {x, r.input(1)}));
 }
 
@@ -76,7 +77,7 @@ Expr relu6_of_shifted(const Expr& x) { return apply(Op::AtMost, {apply(Op::AtLea
 
 // PyTorch hands contiguous float32 to oneDNN, whose kernel depends on the CPU.
 bool gelu_loses_infinity(const Term& x) {
-  if (x.dtype != c10::kFloat || x.count() == 1 || !at::geometry_is_contiguous(x.sizes, x.strides) ||
+  if (x.dtype != c10::kFloat || x.count() == 1 || !x.is_contiguous() ||
       !at::globalContext().userEnabledMkldnn()) {
     return false;
   }

@@ -9,6 +9,8 @@
 #include <string>
 #include <unordered_map>
 
+#include "kernels/kernel.h"
+
 namespace torchtrace::fusion {
 namespace {
 
@@ -18,19 +20,24 @@ std::unordered_map<std::string_view, Rule::Write>& rules() {
 }
 
 template <typename T>
-std::uint64_t bits_of(T value) {
+std::uint64_t bytes_of(T value) {
   std::uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
   return bits;
 }
 
-c10::Scalar converted(const c10::Scalar& value, Type type) {
+template <typename Use>
+auto with_value_as(Type type, const c10::Scalar& value, Use use) {
   switch (type) {
-    case Type::Bool: return value.toBool();
-    case Type::Int64: return value.toLong();
-    case Type::Float32: return value.toFloat();
-    default: return value.toDouble();
+    case Type::Bool: return use(value.toBool());
+    case Type::Int64: return use(value.toLong());
+    case Type::Float32: return use(value.toFloat());
+    default: return use(value.toDouble());
   }
+}
+
+c10::Scalar converted(const c10::Scalar& value, Type type) {
+  return with_value_as(type, value, [](auto number) { return c10::Scalar(number); });
 }
 
 c10::ScalarType result_dtype(Op op, c10::ScalarType operands) {
@@ -56,12 +63,7 @@ Rule::Write Rule::find(const c10::OperatorHandle& op) {
 }
 
 std::uint64_t bits_of(const c10::Scalar& value, Type type) {
-  switch (type) {
-    case Type::Bool: return bits_of(value.toBool());
-    case Type::Int64: return bits_of(value.toLong());
-    case Type::Float32: return bits_of(value.toFloat());
-    default: return bits_of(value.toDouble());
-  }
+  return with_value_as(type, value, [](auto number) { return bytes_of(number); });
 }
 
 // Tensors with dimensions outrank those without, which outrank numbers. A lower rank counts only if its kind
@@ -86,6 +88,7 @@ Expr apply(Op op, std::initializer_list<Expr> operands) {
 
 Recipe::Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers)
     : call_(call), results_(std::move(results)), buffers_(buffers), first_temporary_(buffers.size()) {
+  for (const Term& operand : call.operands) operands_[operand.slot] = &operand;
   iterate_like(result());
 }
 
@@ -113,7 +116,7 @@ const c10::IValue& Recipe::constant(int position) {
 
 Expr Recipe::expr_for(const Parameter& parameter) {
   if (parameter.slot >= 0) {
-    Term term = *std::ranges::find(call_.operands, parameter.slot, &Term::slot);
+    Term term = *operands_.at(parameter.slot);
     if (term.buffer >= 0 && buffers_[term.buffer].filler) {
       term.constant = *buffers_[term.buffer].filler;
       term.buffer = -1;
@@ -226,6 +229,12 @@ Expr Recipe::reduce(Op op, const Expr& x, c10::IntArrayRef dims) {
                     Access::dense(columns).add_outer({row_length, 0}).add_outer({rows / columns, columns}));
   refuse_unless(columns == 1 ||
                 (columns % kernels::kCarryStep == 0 && op != Op::Moments && x.dtype != c10::kBool));
+  const bool needs_whole_rows = op == Op::Moments || op == Op::RunningSum;
+  refuse_unless(columns > 1 || !needs_whole_rows || row_length <= kernels::kLongestWholeRow);
+  // Beyond this many steps, PyTorch's sum moves its partial results up less often than ours.
+  constexpr std::int64_t kLongestCascade = 1 << 19;
+  const std::int64_t step = columns > 1 ? 1 : 128 / static_cast<std::int64_t>(c10::elementSize(x.dtype));
+  refuse_unless(op != Op::Sum || row_length / step <= kLongestCascade);
   Primitive primitive{op, checked_type(x.dtype), x.count(), row_length, {source_of(x, x.sizes)}};
   primitive.columns = columns;
   return emit(std::move(primitive), result);

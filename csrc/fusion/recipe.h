@@ -3,6 +3,7 @@
 
 #include <initializer_list>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "fusion/dataflow.h"
@@ -84,6 +85,7 @@ class Recipe {
   Expr emit(Primitive primitive, Expr result);
 
   const LibraryCall& call_;
+  std::unordered_map<int, const Term*> operands_;  // by slot
   std::vector<Term> results_;
   std::vector<Buffer>& buffers_;
   BufferId first_temporary_;

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "fusion/recipe.h"
-#include "kernels/kernel.h"
 
 namespace torchtrace::fusion {
 namespace {
@@ -50,6 +49,9 @@ class Rows {
   }
 
   double length() const { return static_cast<double>(length_); }
+  bool is_last_dimension(const Term& x) const {
+    return dims_.size() == 1 && dims_[0] + 1 == std::ssize(x.sizes) && x.strides.back() == 1;
+  }
   Expr reduce(Op op, const Expr& x) const { return r_.reduce(op, x, dims_); }
   Expr sum(const Expr& x) const { return reduce(Op::Sum, x); }
   Expr mean(const Expr& x) const { return sum(x) / length(); }
@@ -78,13 +80,13 @@ void mean(Recipe& r) {
   r.give(rows.mean(r.input(0)));
 }
 
-// In float64, as PyTorch's is.
+// In float64, as PyTorch's is for several rows of float32. Its other cases round in ways of their own.
 template <bool kIsRoot>
 void variance(Recipe& r) {
   const Rows rows = Rows::of_argument(r, 1);
   const double divisor = rows.length() - (r.has(2) ? r.constant(2).toScalar().toDouble() : 1);
-  r.refuse_unless(divisor > 0);
-  r.beats_library = r.result().count() > 1;
+  r.refuse_unless(divisor > 0 && r.dtype() == c10::kFloat && r.result().count() > 1);
+  r.beats_library = true;
   const Expr x = r.cast(r.argument(0), c10::kDouble);
   const Expr centred = x - rows.mean(x);
   const Expr result = rows.sum(centred * centred) / divisor;
@@ -95,10 +97,13 @@ Expr without_largest(const Rows& rows, const Expr& x) { return x - rows.reduce(O
 
 Expr softmax_of(const Rows& rows, const Expr& x) {
   const Expr powers = apply(Op::Exp, {without_largest(rows, x)});
-  return powers * (1.0 / rows.sum(powers));
+  return powers * (1.0 / rows.reduce(Op::RunningSum, powers));
 }
 
-Rows softmax_rows(Recipe& r) { return {r, dims_at(r, 1, r.result()), r.result()}; }
+Rows softmax_rows(Recipe& r) {
+  r.refuse_unless(!r.constant(2).isBool() || !r.constant(2).toBool());  // half_to_float, an error on the CPU
+  return {r, dims_at(r, 1, r.result()), r.result()};
+}
 
 void softmax(Recipe& r) { r.give(softmax_of(softmax_rows(r), r.input(0))); }
 
@@ -113,7 +118,7 @@ void safe_softmax(Recipe& r) {
 void log_softmax(Recipe& r) {
   const Rows rows = softmax_rows(r);
   const Expr shifted = without_largest(rows, r.input(0));
-  r.give(shifted - apply(Op::Log, {rows.sum(apply(Op::Exp, {shifted}))}));
+  r.give(shifted - apply(Op::Log, {rows.reduce(Op::RunningSum, apply(Op::Exp, {shifted}))}));
 }
 
 void log_sum_exp(Recipe& r) {
@@ -126,10 +131,10 @@ void log_sum_exp(Recipe& r) {
 
 void euclidean_norm(Recipe& r) {
   // PyTorch keeps plain running sums here, and on longer rows their error exceeds the tolerance.
-  constexpr double kLongest = 1024;
   const Rows rows = Rows::of_argument(r, 2);
+  const double longest = rows.is_last_dimension(r.argument(0)) ? 256 : 32;
   const Expr x = r.input(0);
-  r.refuse_unless(r.constant(1).toScalar().equal(2) && rows.length() <= kLongest);
+  r.refuse_unless(r.constant(1).toScalar().equal(2) && rows.length() <= longest);
   r.give(apply(Op::Sqrt, {rows.sum(x * x)}));
 }
 
@@ -145,8 +150,7 @@ void mean_squared_error(Recipe& r) {
 }
 
 // The mean and the variance.
-std::pair<Expr, Expr> moments_of(Recipe& r, const Rows& rows, const Expr& x) {
-  r.refuse_unless(rows.length() <= kernels::kLongestWholeRow);
+std::pair<Expr, Expr> moments_of(const Rows& rows, const Expr& x) {
   const Expr moments = rows.reduce(Op::Moments, x);
   return {apply(Op::MeanOf, {moments}), apply(Op::VarianceOf, {moments})};
 }
@@ -154,7 +158,7 @@ std::pair<Expr, Expr> moments_of(Recipe& r, const Rows& rows, const Expr& x) {
 void layer_norm(Recipe& r) {
   const Expr x = r.argument(0);
   const std::size_t first_dim = x.sizes.size() - r.constant(1).toDimVector().size();
-  const auto [mean, variance] = moments_of(r, {r, dims_from(first_dim, x), x}, x);
+  const auto [mean, variance] = moments_of({r, dims_from(first_dim, x), x}, x);
   const Expr scale = rsqrt(variance + r.constant(4).toDouble());
   const Expr normalized = (x - mean) * scale;
   const Expr weight = r.has(2) ? r.argument(2) : 1.0;
@@ -176,9 +180,11 @@ void group_norm(Recipe& r) {
                                r.constant(5).toInt()};
   const Expr x = r.reshape(r.argument(0), shape);
   const auto channels = [&](int position) { return r.reshape(r.argument(position), {groups, shape[2], 1}); };
-  r.refuse_unless(shape[3] > 1);  // PyTorch may take that for channels-last, which has other formulas
+  // PyTorch has other formulas for what may be channels-last.
+  r.refuse_unless(shape[3] > 1 && shape[1] * shape[2] > 1 && r.argument(0).is_contiguous() &&
+                  r.result().is_contiguous());
   r.iterate_like(r.reshape(r.result(), shape));
-  const auto [mean, variance] = moments_of(r, {r, {2, 3}, x}, x);
+  const auto [mean, variance] = moments_of({r, {2, 3}, x}, x);
   const Expr inverse = r.cast(rsqrt(r.cast(variance, c10::kDouble) + r.constant(7).toDouble()), x.dtype);
   if (r.has(1) || r.has(2)) {
     // Spread over the rows first, so that all of this stays in one kernel.
@@ -196,7 +202,10 @@ void group_norm(Recipe& r) {
 // change.
 void batch_norm(Recipe& r) {
   r.refuse_unless(!r.constant(5).toBool() && r.has(3) && r.has(4));
-  r.refuse_unless(r.argument(0).strides == r.result().strides);  // otherwise PyTorch has another formula
+  // PyTorch has another formula for strided arguments.
+  r.refuse_unless(r.argument(0).strides == r.result().strides);
+  for (const int position : {1, 2, 3, 4})
+    r.refuse_unless(!r.has(position) || r.argument(position).is_contiguous());
   if (r.is_refused()) return;
   const Expr x = r.argument(0);
   at::DimVector shape(x.sizes.size() - 1, 1);

@@ -95,7 +95,8 @@ class Worker {
           static_cast<const std::byte*>(terms_of_reduction({top + line * kernel_.columns, lines * width}));
       for (std::int64_t i = 0; i < lines; ++i) {
         take(0, terms + i * width * reduction.width);
-        for (int level = 0; level + 1 < kColumnLevels && taken[level] == 16; ++level) move_up(level);
+        for (int level = 0; kernel_.is_cascaded && level + 1 < kColumnLevels && taken[level] == 16; ++level)
+          move_up(level);
       }
     }
     for (int level = 0; level + 1 < kColumnLevels; ++level) move_up(level);

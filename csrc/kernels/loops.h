@@ -28,6 +28,7 @@ enum class Op : std::uint8_t {
   ToBool, ToInt64, ToFloat32, ToFloat64,
   // One result for each row.
   Sum, Max, Min,
+  RunningSum,          // in the order of PyTorch's softmax, for rows that are not long
   Moments,             // of Float32 rows that are not long: the mean and the variance, side by side in an Int64
   MeanOf, VarianceOf,  // pointwise, from such an Int64
   // Between a dense tile and strided memory.

@@ -24,6 +24,15 @@ struct Parameter {
   std::vector<Parameter> items{};
 };
 
+// Calls visit(const Parameter&) for each use of a slot, left to right.
+template <typename Visit>
+void for_each_slot(const std::vector<Parameter>& parameters, Visit&& visit) {
+  for (const Parameter& parameter : parameters) {
+    if (parameter.slot >= 0) visit(parameter);
+    for_each_slot(parameter.items, visit);
+  }
+}
+
 struct AtenCall {
   c10::OperatorHandle op;
   std::vector<Parameter> parameters;

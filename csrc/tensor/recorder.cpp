@@ -11,16 +11,11 @@ namespace {
 
 using Kind = Parameter::Kind;
 
-void note_uses(const Parameter& parameter, std::size_t position, std::vector<std::size_t>& last_use) {
-  if (parameter.slot >= 0) last_use[parameter.slot] = position;
-  for (const Parameter& item : parameter.items) note_uses(item, position, last_use);
-}
-
 void release_temporaries(Program& program, int operand_count) {
   std::vector<std::size_t> last_use(program.slots.size());
   for (std::size_t position = 0; position < program.calls.size(); ++position) {
-    for (const Parameter& parameter : program.calls[position].parameters)
-      note_uses(parameter, position, last_use);
+    for_each_slot(program.calls[position].parameters,
+                  [&](const Parameter& used) { last_use[used.slot] = position; });
     for (const int slot : program.calls[position].results) {
       if (slot >= 0) last_use[slot] = position;
     }

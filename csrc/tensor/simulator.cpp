@@ -87,6 +87,8 @@ Stack written_arguments(const OperatorCall& call) {
 // Meta functions leave it to the kernel to reject a dtype, a mix of devices or the name of a variant.
 bool suits_every_kernel(const OperatorCall& call) {
   if (std::ranges::any_of(call.args, &c10::IValue::isString)) return false;
+  const std::string& name = call.facts->name;
+  if (name.starts_with("bitwise_") || name == "gcd" || name == "lcm") return false;  // only for integers
   const at::Tensor* first = nullptr;
   return !any_tensor(call.args, [&](const at::Tensor& tensor) {
     if (is_wrapped_number(tensor)) return false;

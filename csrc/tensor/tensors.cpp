@@ -47,7 +47,6 @@ std::optional<bool> is_leaf(const at::Tensor& tensor) {
   }
 }
 
-// For so few items a loop is faster than the memcmp that std::equal calls.
 bool fits_pattern(c10::IntArrayRef sizes, c10::IntArrayRef strides, const TensorMeta& pattern) {
   if (sizes.size() != pattern.sizes.size()) return false;
   for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
@@ -59,6 +58,7 @@ bool fits_pattern(c10::IntArrayRef sizes, c10::IntArrayRef strides, const Tensor
   return true;
 }
 
+// For so few items a loop is faster than the memcmp that std::equal calls.
 bool same_items(c10::IntArrayRef actual, const std::vector<std::int64_t>& expected) {
   if (actual.size() != expected.size()) return false;
   std::int64_t difference = 0;

@@ -20,7 +20,7 @@ import torchtrace
 from torchtrace import _C
 
 MODES = {"inference": torch.inference_mode, "autocast": lambda: torch.autocast("cpu")}
-VARIANTS = ["traced", "plain", "strided", "gradients", "integers", "in_place", "out", *MODES]
+VARIANTS = ["traced", "inside", "plain", "strided", "gradients", "integers", "in_place", "out", *MODES]
 
 
 class NotCapturedError(Exception):
@@ -142,6 +142,23 @@ def compare(op, target, args, kwargs, runner):
     return True
 
 
+def inside_a_graph(target):
+    """Its operands and results are then temporaries, which the native backend places and views by itself."""
+
+    def call(*args, **kwargs):
+        result = target(*map_tensors(lambda tensor: torch.stack([tensor, tensor])[1], args), **kwargs)
+        return map_tensors(torch.clone, result)
+
+    return call
+
+
+def map_tensors(function, value):
+    if isinstance(value, (tuple, list)):
+        items = [map_tensors(function, item) for item in value]
+        return items if isinstance(value, list) else tuple(items)
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
 def calls_of(op, variant, count):
     dtype = torch.int64 if variant == "integers" else torch.float32
     target = op.inplace_variant if variant == "in_place" else op.op
@@ -156,6 +173,8 @@ def calls_of(op, variant, count):
     samples = list(
         itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=requires_grad), count and 12 * count)
     )
+    if variant == "inside":
+        target = inside_a_graph(target)
     for sample in samples[:: max(1, len(samples) // count) if count else 1]:
         args, kwargs = (sample.input, *sample.args), sample.kwargs
         if any(tensor.layout != torch.strided for tensor in tensors_in((args, kwargs))):
@@ -171,7 +190,7 @@ def calls_of(op, variant, count):
 
 def survey(variant, operators, count):
     report = {"operators": 0, "samples": 0, "not_captured": {}, "wrong": {}}
-    runner = run_traced if variant == "traced" else run_inferred
+    runner = run_traced if variant in ("traced", "inside") else run_inferred
     for op in operators:
         samples = 0
         for target, args, kwargs in calls_of(op, variant, count):

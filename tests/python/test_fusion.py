@@ -118,6 +118,51 @@ def test_activations_at_the_extremes(name, step):
     assert fused(lambda x: getattr(F, name)(x), x[::step]).fused_operations == 1
 
 
+def test_any_byte_but_zero_is_true():
+    mask = torch.tensor([0, 255, 1, 2] * 40, dtype=torch.uint8).view(torch.bool)
+    fused(lambda mask, x: (mask.sum(), mask * x, mask == (x > 0), mask.any().long()), mask, torch.randn(160))
+
+
+def test_operations_that_see_their_arguments_storage():
+    def function(x):
+        tail = (x * 2)[2:]
+        return torch.as_strided_copy(tail, (3,), (1,), 1), torch.as_strided_scatter(
+            tail, x[:3], (3,), (1,), 3
+        )
+
+    fused(function, torch.arange(10.0))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+@pytest.mark.parametrize("length", [8000, 50_000])
+def test_softmax_of_long_rows_with_one_winner(length, dim):
+    x = torch.randn(32, length)
+    x[:, 0] = 19
+    fused(lambda x: ((x * 1).softmax(dim), (x * 2).log_softmax(dim)), x if dim else x.t().contiguous())
+
+
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: F.group_norm(x, 1).relu(), torch.randn(2, 16, 16, 8).permute(0, 3, 1, 2) + 20),
+        (lambda x: F.batch_norm(x[:2], x[2, ::2].repeat(4)[::2], x[3] * 1e-7), torch.randn(4, 8) + 1000),
+        (lambda x: (x * 1).norm(dim=0), torch.full((1000, 32), 1000.1)),
+        (lambda x: (x * 1).norm(dim=1), torch.rand(300, 1).expand(300, 256) * 1000),
+        (lambda x: (x * 1).std(), torch.full((1001,), 1000.1)),
+        (lambda x: (x * 1).var(-1), torch.full((2, 7), 1e308, dtype=torch.float64)),
+        (lambda x: (x * 1) ** 10.1, torch.full((3,), 5000.0)),
+    ],
+)
+def test_where_eager_has_a_formula_of_its_own(function, x):
+    fused(function, x)
+
+
+@pytest.mark.parametrize("mistake", [lambda x: torch._softmax(x, 1, True) + 1, lambda x: (x & x, x + 1)[1]])
+def test_mistakes_raise_though_their_kernel_would_not_run(mistake):
+    with pytest.raises(RuntimeError):
+        torchtrace.optimize()(mistake)(torch.ones(2, 2))
+
+
 def test_unused_and_repeated_work_is_dropped():
     def function(x):
         x.cos() + x.exp()

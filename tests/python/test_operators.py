@@ -23,13 +23,24 @@ def check(*arguments):
 
 
 def test_a_few_samples_of_each_operator():
-    check("traced", "strided", "gradients", "--samples", "2")
+    check("traced", "inside", "strided", "gradients", "--samples", "2")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "variant",
-    ["traced", "plain", "strided", "gradients", "integers", "in_place", "out", "inference", "autocast"],
+    [
+        "traced",
+        "inside",
+        "plain",
+        "strided",
+        "gradients",
+        "integers",
+        "in_place",
+        "out",
+        "inference",
+        "autocast",
+    ],
 )
 def test_all_samples(variant):
     check(variant)

@@ -15,8 +15,6 @@ namespace {
 
 using namespace CPU_CAPABILITY;
 
-using Bool = std::uint8_t;
-
 template <typename V>
 [[gnu::always_inline]] inline V gelu_factor(V x) {
   return V(1) + fast_erf(x * V(std::numbers::sqrt2 / 2));
@@ -70,6 +68,7 @@ Loop float_loop(Op op) {
     case Op::AtMost: return vector_loop<T, 2>([](V x, V bound) { return at::vec::clamp_max(x, bound); });
     case Op::MultiplyAdd: return vector_loop<T, 3>([](V x, V y, V z) { return at::vec::fmadd(x, y, z); });
     case Op::Sum: return sum<T>;
+    case Op::RunningSum: return running_sum<T>;
     case Op::Moments: return std::is_same_v<T, float> ? moments : nullptr;
     default: return nullptr;
   }
@@ -115,14 +114,15 @@ Loop loop_for(Op op, Loop (*of_its_own)(Op)) {
   switch (op) {
     case Op::Copy: return element_loop<T, T>([](T x) { return x; });
     case Op::Where: return element_loop<T, Bool, T, T>([](Bool is_x, T x, T y) { return is_x != 0 ? x : y; });
-    case Op::Equal: return element_loop<Bool, T, T>([](T x, T y) { return x == y; });
-    case Op::NotEqual: return element_loop<Bool, T, T>([](T x, T y) { return x != y; });
-    case Op::Less: return element_loop<Bool, T, T>([](T x, T y) { return x < y; });
-    case Op::LessEqual: return element_loop<Bool, T, T>([](T x, T y) { return x <= y; });
-    case Op::ToBool: return element_loop<Bool, T>([](T x) { return x != 0; });
-    case Op::ToInt64: return element_loop<std::int64_t, T>([](T x) { return static_cast<std::int64_t>(x); });
-    case Op::ToFloat32: return element_loop<float, T>([](T x) { return static_cast<float>(x); });
-    case Op::ToFloat64: return element_loop<double, T>([](T x) { return static_cast<double>(x); });
+    case Op::Equal: return element_loop<Bool, T, T>([](T x, T y) { return value_of(x) == value_of(y); });
+    case Op::NotEqual: return element_loop<Bool, T, T>([](T x, T y) { return value_of(x) != value_of(y); });
+    case Op::Less: return element_loop<Bool, T, T>([](T x, T y) { return value_of(x) < value_of(y); });
+    case Op::LessEqual: return element_loop<Bool, T, T>([](T x, T y) { return value_of(x) <= value_of(y); });
+    case Op::ToBool: return element_loop<Bool, T>([](T x) { return value_of(x) != 0; });
+    case Op::ToInt64:
+      return element_loop<std::int64_t, T>([](T x) { return static_cast<std::int64_t>(value_of(x)); });
+    case Op::ToFloat32: return element_loop<float, T>([](T x) { return static_cast<float>(value_of(x)); });
+    case Op::ToFloat64: return element_loop<double, T>([](T x) { return static_cast<double>(value_of(x)); });
     case Op::Max: return reduce<Extremum<T, true>>;
     case Op::Min: return reduce<Extremum<T, false>>;
     case Op::Gather: return gather<T>;

@@ -4,12 +4,21 @@
 #include <ATen/cpu/vec/vec.h>
 
 #include <cstring>
+#include <type_traits>
 #include <utility>
 
 #include "kernels/loops.h"
 
 // Each instruction set has its own namespace, or the linker could give one set's code to another.
 namespace torchtrace::kernels::CPU_CAPABILITY {
+
+// Any byte but 0 is true, as in a mask that was viewed from bytes.
+using Bool = std::uint8_t;
+
+template <typename T>
+[[gnu::always_inline]] inline T value_of(T element) {
+  return std::is_same_v<T, Bool> ? static_cast<T>(element != 0) : element;
+}
 
 // Steps through an operand a block at a time. It is passed by value, so that it stays in registers.
 template <typename T>

@@ -10,7 +10,7 @@
 #include <limits>
 #include <type_traits>
 
-#include "kernels/loops.h"
+#include "kernels/vector/pointwise.h"
 
 namespace torchtrace::kernels::CPU_CAPABILITY {
 
@@ -91,7 +91,7 @@ class Extremum {
 
   [[gnu::always_inline]] T finish(const T* data, std::int64_t count) {
     add(data, count);
-    return best_;
+    return value_of(best_);
   }
 
  private:
@@ -150,6 +150,15 @@ void sum(const Tile& tile) {
   // Short rows never leave the first level, and then the sums fit in registers.
   if (tile.row_length < 16 * 4 * kLanes) return reduce<CascadeSum<T, kLanes, 1>>(tile);
   reduce<CascadeSum<T, kLanes>>(tile);
+}
+
+template <typename T>
+void running_sum(const Tile& tile) {
+  const T* const data = static_cast<const T*>(tile.operands[0]);
+  T* result = static_cast<T*>(tile.result);
+  const auto add = [](const at::vec::Vectorized<T>& x, const at::vec::Vectorized<T>& y) { return x + y; };
+  for (std::int64_t first = 0; first < tile.count; first += tile.row_length)
+    *result++ = at::vec::reduce_all<T>(add, data + first, tile.row_length);
 }
 
 struct Moments {
