@@ -6,6 +6,8 @@ import builtins
 import copy
 import keyword
 import linecache
+import os
+import threading
 import types
 import weakref
 from collections.abc import Callable
@@ -22,6 +24,10 @@ from torchtrace import _fx_meta, _fx_targets
 Replay = Callable[[torch.nn.Module, tuple[Any, ...]], Any]
 
 _CONSTANT_PREFIX = "_torchtrace_constant"
+
+# FX renames a graph's nodes while it generates code, so two threads must not do that at once.
+_first_use = threading.RLock()
+os.register_at_fork(after_in_child=_first_use._at_fork_reinit)  # type: ignore[attr-defined]
 
 
 class TracedGraphModule(_LazyGraphModule):
@@ -58,7 +64,10 @@ class TracedGraphModule(_LazyGraphModule):
         if torch.compiler.is_dynamo_compiling():  # Dynamo can only trace real code.
             _generate_code(type(self))
             return type(self).forward(self, *args, **kwargs)
-        replay = self._replay or self._prepare_replay()
+        replay = self._replay
+        if replay is None:
+            with _first_use:
+                replay = self._replay or self._prepare_replay()
         if replay is not None and len(args) == replay[1] and not kwargs:
             return replay[0](self, args)
         self.real_recompile()
@@ -88,7 +97,8 @@ class TracedGraphModule(_LazyGraphModule):
         own_class.forward = own_class._lazy_forward
 
     def _real_recompile(self) -> PythonCode:
-        python_code = super()._real_recompile()
+        with _first_use:
+            python_code = super()._real_recompile()
         own_class = type(self)
         own_class._make_replay = own_class._replay = None
         code = own_class.forward.__code__

@@ -104,7 +104,7 @@ def test_stubs_nodes_and_lines_lead_to_each_other(tmp_path):
     assert seen["code"] == torchtrace.stub("__compiled_fn_4").graph.code.strip().splitlines()
     assert {guard.split()[0] for guard in seen["guards"]} == {"L['y']", "L['gain']"}
     before, after = seen["bytecode"]
-    assert "(cos)" in before and "(cos)" not in after and "__compiled_fn_4" in after
+    assert "cos" in before and "cos" not in after and "__compiled_fn_4" in after
     assert "never run" in seen["resume"]
     assert seen["break"] == ["3", "↑ break: branch on a tensor"]
     assert seen["requests"] == 0
