@@ -156,6 +156,7 @@ class Attempt {
     if (!buffer.is_exported) return true;
     // The caller gets the donor's tensor, which must pass for a new one.
     c10::TensorImpl& impl = *holders_[schedule_.holders[id]].unsafeGetTensorImpl();
+    impl.set_storage_and_dtype(impl.storage(), c10::scalarTypeToTypeMeta(buffer.dtype));
     impl.set_sizes_and_strides(buffer.meta->sizes, buffer.meta->strides);
     return impl.storage().resizable() && std::cmp_equal(impl.storage().nbytes(), buffer.bytes());
   }

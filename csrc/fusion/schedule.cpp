@@ -124,12 +124,10 @@ class Scheduler {
     return {.kind = Placement::Kind::Inherited, .buffer = buffer, .donor = donor};
   }
 
-  // A tensor that is given to the caller can't be in the arena, and must look like the one that eager
-  // returns.
+  // A tensor that is given to the caller can't be in the arena.
   bool can_inherit(BufferId buffer, BufferId donor) const {
     if (is_placed_[buffer] || !is_dead(donor)) return false;
-    return !buffers_[buffer].is_exported ||
-           (!blocks_[donor] && buffers_[donor].dtype == buffers_[buffer].dtype);
+    return !buffers_[buffer].is_exported || !blocks_[donor];
   }
 
   Job job_for(const Group& group) {

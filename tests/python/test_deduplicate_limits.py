@@ -426,9 +426,10 @@ def check_model(workload, backend):
 
     def observe_model(run):
         model.zero_grad()
-        result = run(*args, **kwargs)[0]
-        result.square().mean().backward()
-        return result, [parameter.grad for parameter in model.parameters()]
+        # All of them, since AOTAutograd gives zeros for None where a parameter feeds only unused outputs.
+        results = [value for value in run(*args, **kwargs).values() if isinstance(value, torch.Tensor)]
+        sum(result.square().mean() for result in results).backward()
+        return results, [parameter.grad for parameter in model.parameters()]
 
     optimized = torchtrace.optimize(backend, passes=[count, passes.deduplicate, count])(model)
     torch.testing.assert_close(observe_model(optimized), observe_model(model), rtol=1e-4, atol=1e-5)

@@ -204,6 +204,10 @@ def test_results_are_the_callers_own(size):
     assert first[0].resize_(2 * size, size).shape == (2 * size, size)
 
 
+def test_a_result_takes_over_memory_of_another_dtype():
+    fused(lambda x: (x.cumsum(0) * 2).long() + 1, torch.randn(40_000, dtype=torch.float64))
+
+
 def test_weights_are_read_on_every_call():
     model = torch.nn.Sequential(torch.nn.Conv2d(2, 4, 1), torch.nn.BatchNorm2d(4), torch.nn.ReLU()).eval()
     optimized, x = torchtrace.optimize()(model), torch.randn(1, 2, 3, 3)
