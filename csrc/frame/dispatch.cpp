@@ -182,7 +182,11 @@ Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments
   }
 }
 
-Ref finish_in_python(const std::shared_ptr<Session>& session, Site& site, PyObject* state) {
+// The frames become the only owners of their values, which then die where they would in eager.
+Ref finish_in_python(const std::shared_ptr<Session>& session, Site& site, Ref pending) {
+  const Ref stub = Ref::create(tuple_items(pending)[0]);  // it owns the site
+  const Ref state = steal_or_throw(PySequence_List(tuple_items(pending)[1]));
+  pending = {};
   if (!site.continuation) site.continuation = make_continuation(site.start.frames);
   std::optional<CaptureScope> capture;
   if (session->is_ambient() && site.is_closed) capture.emplace(session);
@@ -204,7 +208,7 @@ Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Argumen
   const CallScope call(*session);
   Progress progress = run_site(session, entry_site, arguments);
   while (progress.resumes) {
-    const Ref pending = std::move(progress.result);
+    Ref pending = std::move(progress.result);
     PyObject* stub = tuple_items(pending)[0];
     PyObject* state = tuple_items(pending)[1];
     name_on_first_use(*session, stub);
@@ -212,7 +216,7 @@ Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Argumen
     const ProfilerRange range(stub_of(stub).name);
     Site& site = *stub_of(stub).site;
     progress = run_site(session, site, tuple_items(state));
-    if (!progress.result) return finish_in_python(session, site, state);
+    if (!progress.result) return finish_in_python(session, site, std::move(pending));
   }
   return std::move(progress.result);
 }

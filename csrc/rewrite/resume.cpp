@@ -31,8 +31,8 @@ FrameShape shape_in_handler(FrameShape shape) {
 bool has_handler(const FrameShape& shape) { return shape.instruction().handler.exists(); }
 
 // Takes the state off the stack and puts a frame's values in place. With `inner`, it also prepares
-// the call of that with the rest of the state.
-void write_restore(CodeWriter& writer, const FrameShape& shape, PyObject* inner) {
+// the call of that with the rest of the state. A state that it `empties` is a list.
+void write_restore(CodeWriter& writer, const FrameShape& shape, PyObject* inner, bool empties = false) {
   writer.set_position(shape.instruction().position);
   const int state = writer.add_local(".state");
   writer.emit(Op::StoreLocal, state);
@@ -62,6 +62,13 @@ void write_restore(CodeWriter& writer, const FrameShape& shape, PyObject* inner)
     writer.emit(Op::LoadConst, 0, Py_None);
     writer.emit(Op::BuildSlice, 2);
     writer.emit(Op::GetItem);
+  }
+  if (empties) {
+    writer.emit(Op::LoadLocal, state);
+    writer.emit(Op::LoadConst, 0, Py_None);
+    writer.emit(Op::LoadConst, 0, Py_None);
+    writer.emit(Op::BuildSlice, 2);
+    writer.emit(Op::DeleteItem);
   }
   writer.emit(Op::DeleteLocal, state);
 }
@@ -215,7 +222,7 @@ Ref make_continuation(std::span<const FrameShape> frames) {
   const FrameShape& shape = frames.front();
   const bool is_calling = frames.size() > 1;
   CodeWriter writer(decode(shape.code));
-  write_restore(writer, shape, is_calling ? make_continuation(frames.subspan(1)) : Ref());
+  write_restore(writer, shape, is_calling ? make_continuation(frames.subspan(1)) : Ref(), /*empties=*/true);
   if (is_calling) {
     writer.use_handler_of(shape.index);
     writer.emit(Op::Call, 1);

@@ -26,7 +26,7 @@ void write_step(CodeWriter& writer, std::span<const FrameShape> frames, const Re
 // Returns stub(state), with the state on the stack.
 void write_resume(CodeWriter& writer, PyObject* stub);
 
-// A callable that takes the state and finishes the frames in CPython.
+// A callable that takes the state as a list, empties that, and finishes the frames in CPython.
 Ref make_continuation(std::span<const FrameShape> frames);
 
 }  // namespace torchtrace

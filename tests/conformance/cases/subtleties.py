@@ -59,6 +59,28 @@ def a_finalizer_runs_where_its_object_is_let_go(opt):
 
 
 @case("partial")
+def objects_die_on_time_when_a_resumed_graph_raises(opt):
+    events = []
+
+    def source(x):
+        try:
+            yield x
+        finally:
+            events.append("closed")
+
+    def f(x):
+        try:
+            for item in source(x):
+                opaque_call()
+                x = item[torch.tensor([5])]
+        except IndexError:
+            events.append("caught")
+        return x, list(events)
+
+    return thrice(opt(f))
+
+
+@case("partial")
 def a_weak_reference_dies_with_its_target(opt):
     def f(x):
         y, thing = x + 1, Thing()
