@@ -51,7 +51,7 @@ def measure(name: str) -> list[float]:
     optimized(*args, **kwargs)
     building = seconds(lambda: rebuild(seen["graph"]))
 
-    tensors = [value for value in seen["inputs"] if isinstance(value, torch.Tensor)]
+    tensors = list({value for value in seen["inputs"] if isinstance(value, torch.Tensor)})  # tied ones once
     guards = torch._C._dynamo.guards.TensorGuards(
         *tensors,
         dynamic_dims_sizes=[list(tensor.shape) for tensor in tensors],

@@ -7,13 +7,9 @@ python native.py bandwidth               memory-bound kernels beside a plain cop
 from __future__ import annotations
 
 import argparse
-import json
-import os
-import subprocess
-import sys
 from collections.abc import Callable
 from functools import partial
-from pathlib import Path
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -69,37 +65,22 @@ def build(name: str, how: str) -> Callable[[], Any]:
     return MODELS[name](WRAPS[how])
 
 
-def kilobytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field))
-
-
-def print_memory(name: str, how: str) -> None:
-    """What the process holds between calls, and how far a call rises above that."""
-    call = build(name, how)
-    for _ in range(2):
+def peak_megabytes(call: Callable[[], Any]) -> float:
+    """Of the tensors that one call allocates. It leaves out the native backend's arena, of at most 1 MB."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         call()
-    resting = kilobytes("VmRSS")
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    call()
-    print(json.dumps([resting / 1024, (kilobytes("VmHWM") - resting) / 1024]))
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
 
 
-def memory_of(name: str, how: str, threads: int) -> list[float]:
-    # With a fixed threshold glibc gives freed tensors back at once, so resident memory is live memory.
-    environment = {**os.environ, "MALLOC_MMAP_THRESHOLD_": "65536"}
-    command = [sys.executable, __file__, "models", "--threads", str(threads), "--memory", name, how]
-    return json.loads(subprocess.run(command, env=environment, capture_output=True, check=True).stdout)
-
-
-def models(threads: int) -> None:
-    print(f"{'':14} {'eager ms':>9} {'speed-up':>9} {'MB at rest':>16} {'MB more in a call':>18}")
+def models() -> None:
+    print(f"{'':14} {'eager ms':>9} {'speed-up':>9} {'eager MB':>9} {'native MB':>9}")
     for name in MODELS:
         eager, native = build(name, "eager"), build(name, "native")
         check(native(), eager())
-        slow, fast = medians(eager, native)
-        (rest, call), (our_rest, our_call) = (memory_of(name, how, threads) for how in WRAPS)
-        memory = f"{rest:7.0f} -> {our_rest:5.0f} {call:9.1f} -> {our_call:5.1f}"
+        slow, fast = medians(eager, native, rounds=9)
+        memory = f"{peak_megabytes(eager):9.1f} {peak_megabytes(native):9.1f}"
         print(f"{name:14} {slow * 1e3:9.1f} {slow / fast:8.2f}x {memory}", flush=True)
 
 
@@ -133,13 +114,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("what", choices=["models", "bandwidth"])
     parser.add_argument("--threads", type=int, default=1)
-    parser.add_argument("--memory", nargs=2, help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    if options.memory:
-        print_memory(*options.memory)
-    elif options.what == "models":
-        models(options.threads)
+    if options.what == "models":
+        models()
     else:
         bandwidth()
 
