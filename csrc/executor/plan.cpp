@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "executor/shortcut.h"
+#include "fusion/recipe.h"
 #include "python/objects.h"
 #include "tensor/lowering.h"
 #include "tensor/targets.h"
@@ -29,23 +30,40 @@ struct ResolvedCall {
   bool is_known = true;        // false if some argument is just an Object
 };
 
+constexpr std::int64_t kMostDeadBytes = 1 << 19;
+
+bool calls_library(const Program& program) {
+  return std::ranges::any_of(program.calls, [](const AtenCall& call) {
+    return facts_of(call.op)->form == OperatorFacts::Form::Functional &&
+           fusion::Rule::find(call.op) == nullptr;
+  });
+}
+
 // Gives one to the first step of each stretch that can have it.
 void add_shortcuts(Plan& plan) {
   for (auto first = plan.steps.begin(); first != plan.steps.end();) {
     fusion::Flattener flattener;
     std::unordered_set<int> released;
+    std::int64_t dead_input_bytes = 0;
+    bool is_refused = false;
     auto end = first;
-    for (; end != plan.steps.end() && end->stage_effects &&
-           flattener.add({end->program, end->registers, *end->stage_effects});
-         ++end)
-      released.insert(end->released_registers.begin(), end->released_registers.end());
+    for (; end != plan.steps.end(); ++end) {
+      // A shortcut keeps its inputs in case it fails, so it stops where that costs memory and no fusion.
+      if (dead_input_bytes > kMostDeadBytes && end->stage_effects && calls_library(*end->program)) break;
+      is_refused = !end->stage_effects || !flattener.add({end->program, end->registers, *end->stage_effects});
+      if (is_refused) break;
+      for (const int reg : end->released_registers) {
+        released.insert(reg);
+        dead_input_bytes += flattener.input_bytes(reg);
+      }
+    }
     if (end > first) {
       fusion::Schedule schedule = make_schedule(flattener.finish(released));
       plan.fused_operations += schedule.fused_calls;
       plan.kernels += schedule.kernel_count;
       first->shortcut = std::make_shared<const Shortcut>(std::move(schedule), end - first);
     }
-    first = end == plan.steps.end() ? end : end + 1;
+    first = is_refused ? end + 1 : end;
   }
 }
 

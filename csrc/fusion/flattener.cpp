@@ -231,6 +231,10 @@ Epilogue Flattener::plan_epilogue(const std::unordered_set<int>& released) {
   return epilogue;
 }
 
+std::int64_t Flattener::input_bytes(int reg) const {
+  return outside_.contains(reg) ? buffers_[storages_[tensors_.at(reg).storage].buffer].bytes() : 0;
+}
+
 Dataflow Flattener::finish(const std::unordered_set<int>& released) {
   Epilogue epilogue = plan_epilogue(released);
   return {std::move(buffers_), std::move(operations_), std::move(epilogue)};

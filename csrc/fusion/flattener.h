@@ -48,6 +48,8 @@ class Flattener {
   // False if the stage has effects outside the dataflow, or is not for the CPU. Nothing can be added after
   // that.
   bool add(const Stage& stage);
+  // Of the tensor that the register holds before the work starts; 0 if the stages read no such tensor.
+  std::int64_t input_bytes(int reg) const;
   // `released` are the registers that nothing after the stages reads.
   Dataflow finish(const std::unordered_set<int>& released);
 

@@ -255,6 +255,15 @@ def test_waiting_to_fuse_keeps_few_temporaries_alive(step):
     assert 1 <= ours <= eagers
 
 
+def test_a_random_result_is_freed_before_a_later_product():
+    def function(x, weight):
+        return torch.rand_like(x).sum(-1, keepdim=True) @ weight
+
+    inputs = torch.ones(512, 512), torch.ones(1, 2048)
+    compiled = _C.native_backend(fx.symbolic_trace(function), inputs)
+    assert peak_bytes(compiled, *inputs) <= peak_bytes(function, *inputs)
+
+
 def test_concurrent_calls_share_no_memory():
     def function(x):
         for _ in range(30):
