@@ -27,7 +27,6 @@ include(cmake/loops.cmake)
 
 add_library(with_torch OBJECT ${torch_sources})
 target_link_libraries(with_torch PRIVATE Python::Module torch_headers)
-target_precompile_headers(with_torch PRIVATE <ATen/core/dispatch/Dispatcher.h> <ATen/core/Tensor.h>)
 
 add_library(with_spdlog OBJECT ${log_sources})
 target_link_libraries(with_spdlog PRIVATE Python::Module spdlog_headers)
@@ -41,6 +40,7 @@ target_link_libraries(_C PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,core>)
 # No search path: torch is imported first, and the loader reuses its libraries wherever they are.
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${TORCHTRACE_OUTPUT_DIR}" SKIP_BUILD_RPATH ON)
 stamp_with_torch_version(_C)
+include(cmake/shared_parsing.cmake)
 
 if(TORCHTRACE_TESTS)
   include(cmake/unit_tests.cmake)

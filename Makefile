@@ -80,9 +80,10 @@ lint-python: $(VENV)
 lint-layers:
 	$(PYTHON) tools/check_layers.py
 
-lint-cpp: configure
+lint-cpp: $(VENV) system-packages
+	$(call configure,$(BIN)/python,build/lint) -DTORCHTRACE_FILE_BY_FILE=ON
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
-	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/dev --quiet
+	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/lint --quiet
 
 format: $(VENV) ## Format all code
 	$(BIN)/ruff check --select I --fix --quiet .

@@ -24,6 +24,8 @@ endif()
 add_library(torch_headers INTERFACE)
 target_include_directories(torch_headers SYSTEM INTERFACE
   "${torch_include}" "${torch_include}/torch/csrc/api/include")
+# Or some of ATen's headers declare every operator, which takes ten seconds a file.
+target_compile_definitions(torch_headers INTERFACE AT_PER_OPERATOR_HEADERS)
 # Unused by the code: it makes another torch recompile everything that includes its headers.
 target_compile_definitions(torch_headers INTERFACE
   "TORCHTRACE_BUILT_FOR=\"${torch_version} ${torch_commit}\"")

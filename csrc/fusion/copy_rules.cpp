@@ -47,7 +47,7 @@ void pad(Recipe& r) {
   r.write(inside, x);
 }
 
-const Rule kRules[] = {
+const Rule kCopyRules[] = {
     {"clone _to_copy scalar_tensor", copy<0>},
     {"copy fill.Scalar full full_like", copy<1>},
     {"new_full", copy<2>},

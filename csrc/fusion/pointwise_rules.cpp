@@ -121,7 +121,7 @@ void sign(Recipe& r) {
 
 void bitwise_not(Recipe& r) { r.give(apply(Op::Xor, {r.input(0), r.dtype() == c10::kBool ? 1.0 : -1.0})); }
 
-const Rule kRules[] = {
+const Rule kPointwiseRules[] = {
     {"abs", unary<Op::Abs>},
     {"atan", unary<Op::Atan>},
     {"ceil", unary<Op::Ceil>},

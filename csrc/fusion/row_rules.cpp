@@ -217,7 +217,7 @@ void batch_norm(Recipe& r) {
   r.give(apply(Op::MultiplyAdd, {x, scale, shift}));
 }
 
-const Rule kRules[] = {
+const Rule kRowRules[] = {
     {"sum.dim_IntList", reduction<Op::Sum>},
     {"sum", whole_sum<false>},
     {"mean.dim", mean},

@@ -23,7 +23,7 @@ std::string brief(PyObject* object) {
   const bool holds_others = PyType_IS_GC(type) && !Py_IS_TYPE(object, &PyMethodDescr_Type);
   if (holds_others || PyType_HasFeature(type, Py_TPFLAGS_HEAPTYPE) != 0) return "<" + type_name(type) + ">";
   const std::string text = repr_of(object);
-  return text.size() <= kLongest ? text : text.substr(0, kLongest) + "...";
+  return text.size() <= kLongest ? text : text.substr(0, kLongest).append("...");
 }
 
 // nn.Module keeps some attributes in dicts of its own; users know them as plain attributes.
