@@ -44,7 +44,14 @@ class Optimized:
     __wrapped__: Callable[..., Any]
     _options: Options
     def __new__(
-        cls, func: object, args: tuple[object, ...], shown: object, owner: object, options: Options, /
+        cls,
+        func: object,
+        args: tuple[object, ...],
+        shown: object,
+        owner: object,
+        options: Options,
+        binds: bool,
+        /,
     ) -> Optimized: ...
     def __call__(self, *args: Any, **kwargs: Any) -> Any: ...
 

@@ -32,7 +32,12 @@ class OptimizedModule(nn.Module):
         function = call if inspect.isfunction(call) else call_anything
         forward = inspect.unwrap(type(original).forward)
         optimized = _C.Optimized(
-            function, (original,), forward if inspect.isfunction(forward) else function, original, options
+            function,
+            (original,),
+            forward if inspect.isfunction(forward) else function,
+            original,
+            options,
+            False,
         )
         object.__setattr__(self, "__dict__", original.__dict__)
         object.__setattr__(self, "__wrapped__", original)

@@ -62,11 +62,16 @@ def _optimize_callable(target: Callable[..., Any], options: Options) -> _C.Optim
         function, prefix = call_anything, (target,)
     shown = inspect.unwrap(target.func if isinstance(target, functools.partial) else target)
     shown = getattr(shown, "__func__", shown)
+    binds = hasattr(type(target), "__get__") and not isinstance(target, (types.MethodType, staticmethod))
     optimized = _C.Optimized(
-        function, prefix, shown if inspect.isfunction(shown) else function, owner, options
+        function, prefix, shown if inspect.isfunction(shown) else function, owner, options, binds
     )
     functools.update_wrapper(optimized, target, updated=("__dict__",) if function is target else ())
     return optimized
+
+
+def reduce_optimized(optimized: _C.Optimized) -> object:
+    return optimized.__qualname__
 
 
 def optimize(

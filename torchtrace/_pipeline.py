@@ -38,6 +38,10 @@ class Options:
         """Whether nobody needs a GraphModule, so that the executor can take the traced graph as it is."""
         return self.backend is _backends.native and not (self.passes or self.verify or dump_folder())
 
+    @property
+    def has_built_in_backend(self) -> bool:
+        return self.backend in _backends.BUILT_IN.values()
+
     def to_stored(self) -> dict[str, Any]:
         """For pickles: a built-in backend goes by name, so that its function is free to move."""
         names = {id(backend): name for name, backend in _backends.BUILT_IN.items()}

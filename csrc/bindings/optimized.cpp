@@ -5,6 +5,7 @@
 #include "frame/dispatch.h"
 #include "python/finalization.h"
 #include "python/members.h"
+#include "python/native_function.h"
 #include "python/objects.h"
 
 namespace torchtrace {
@@ -17,11 +18,12 @@ struct Optimized {
   PyObject* shown;
   PyObject* owner;
   PyObject* options;
+  PyObject* binds;  // whether it becomes a method when it is a class attribute
   PyObject* dict;
   PyObject* weak_references;
   std::shared_ptr<Session>* session;
 
-  std::array<PyObject**, 6> references() { return {&func, &args, &shown, &owner, &options, &dict}; }
+  std::array<PyObject**, 7> references() { return {&func, &args, &shown, &owner, &options, &binds, &dict}; }
 };
 
 Optimized& self_of(PyObject* object) { return *reinterpret_cast<Optimized*>(object); }
@@ -51,12 +53,12 @@ PyObject* call(PyObject* object, PyObject* const* args, std::size_t nargsf, PyOb
   });
 }
 
-// Optimized(func, args, shown, owner, options)
+// Optimized(func, args, shown, owner, options, binds)
 PyObject* create(PyTypeObject* type, PyObject* args, PyObject* /*keywords*/) {
   return at_boundary([&] {
-    std::array<PyObject*, 5> parts{};
-    if (PyArg_ParseTuple(args, "O!O!O!OO", &PyFunction_Type, parts.data(), &PyTuple_Type, &parts[1],
-                         &PyFunction_Type, &parts[2], &parts[3], &parts[4]) == 0) {
+    std::array<PyObject*, 6> parts{};
+    if (PyArg_ParseTuple(args, "O!O!O!OOO!", &PyFunction_Type, parts.data(), &PyTuple_Type, &parts[1],
+                         &PyFunction_Type, &parts[2], &parts[3], &parts[4], &PyBool_Type, &parts[5]) == 0) {
       throw PythonError();
     }
     Ref object = steal_or_throw(type->tp_alloc(type, 0));
@@ -91,23 +93,25 @@ void destroy(PyObject* object) {
 }
 
 PyObject* bind_to_instance(PyObject* object, PyObject* instance, PyObject* /*type*/) {
-  return instance == nullptr || instance == Py_None ? Py_NewRef(object) : PyMethod_New(object, instance);
+  const bool binds = instance != nullptr && instance != Py_None && self_of(object).binds == Py_True;
+  return binds ? PyMethod_New(object, instance) : Py_NewRef(object);
 }
 
 PyObject* represent(PyObject* object) {
   return PyUnicode_FromFormat("<optimized %R>", self_of(object).shown);
 }
 
-// Pickled and copied by name, as a function is.
 PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
-  return PyObject_GetAttrString(object, "__qualname__");
+  return at_boundary(
+      [&] { return call_python(global<"torchtrace._optimize", "reduce_optimized">(), object); });
 }
 
 PyMemberDef members[] = {
-    {"func", T_OBJECT_EX, offsetof(Optimized, func), READONLY, nullptr},
-    {"args", T_OBJECT_EX, offsetof(Optimized, args), READONLY, nullptr},
+    {"_func", T_OBJECT_EX, offsetof(Optimized, func), READONLY, nullptr},
+    {"_args", T_OBJECT_EX, offsetof(Optimized, args), READONLY, nullptr},
     {"_owner", T_OBJECT_EX, offsetof(Optimized, owner), READONLY, nullptr},
     {"_options", T_OBJECT_EX, offsetof(Optimized, options), READONLY, nullptr},
+    {"_binds", T_OBJECT_EX, offsetof(Optimized, binds), READONLY, nullptr},
     {"__vectorcalloffset__", T_PYSSIZET, offsetof(Optimized, vectorcall), READONLY, nullptr},
     {"__dictoffset__", T_PYSSIZET, offsetof(Optimized, dict), READONLY, nullptr},
     {"__weaklistoffset__", T_PYSSIZET, offsetof(Optimized, weak_references), READONLY, nullptr},

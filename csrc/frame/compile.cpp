@@ -110,6 +110,7 @@ class Compilation {
           return is_for_this_function(*earlier);
         });
     record_.differences = std::move(causes);
+    settings_.options = options_;
     settings_.limits = read_limits();
     settings_.may_break = session.may_break;
   }

@@ -205,6 +205,11 @@ Value* trace_function_get(const Invocation& call) {
   return is_none(call[1]) ? call[0] : make_method(call.trace, call[0], call[1]);
 }
 
+Value* trace_optimized_get(const Invocation& call) {
+  return is_true(call.trace, get_field(call.trace, call[0], "_binds"_py)) ? trace_function_get(call)
+                                                                          : call[0];
+}
+
 Value* trace_class_method_get(const Invocation& call) {
   Value* cls = call.size() > 2 ? call[2] : call.trace.class_of(call[1]);
   const bool is_native = type_of(call[0]) == &PyClassMethodDescr_Type;
@@ -261,7 +266,7 @@ const BuiltinTable table = {
     {"types", "FunctionType.__get__ MethodDescriptorType.__get__ WrapperDescriptorType.__get__",
      trace_function_get, 2, 3},
     {"functools", "_lru_cache_wrapper.__get__", trace_function_get, 2, 3},
-    {"torchtrace._C", "Optimized.__get__", trace_function_get, 2, 3},
+    {"torchtrace._C", "Optimized.__get__", trace_optimized_get, 2, 3},
     {"types", "MethodType.__get__", [](const Invocation& call) { return call[0]; }, 2, 3},
     {"types", "MethodType", [](const Invocation& call) { return make_method(call.trace, call[0], call[1]); },
      2, 2},

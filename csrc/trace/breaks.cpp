@@ -15,6 +15,8 @@ constexpr Wording kWordings[] = {
     {Reason::Requested, "graph_break() was called", "Remove the call to keep one graph."},
     {Reason::Disabled, "call to a disabled function",
      "Remove disable(), or move the call out of the optimized code."},
+    {Reason::OwnOptions, "call to a function that is optimized with options of its own",
+     "Give the caller the same backend, passes, nopython and verify, or optimize only one of the two."},
     {Reason::BranchOnTensor, "branch on a tensor",
      "Compute both sides and choose with torch.where, or branch on a Python value."},
     {Reason::TensorData, "Python reads a tensor's data",

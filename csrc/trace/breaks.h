@@ -12,6 +12,7 @@ namespace torchtrace {
 enum class Reason : std::uint8_t {
   Requested,
   Disabled,
+  OwnOptions,
   BranchOnTensor,
   TensorData,
   DataDependentShape,

@@ -22,6 +22,7 @@ namespace torchtrace {
 enum class Variation : std::uint8_t { Never, OnceSeen, Always };
 
 struct TraceSettings {
+  PyObject* options = nullptr;  // a torchtrace._pipeline.Options
   Limits limits;
   bool may_break = true;
   Variation numbers_vary = Variation::OnceSeen;

@@ -73,3 +73,13 @@ def match_class(subject: Any, cls: type, names: tuple[str, ...], positional: int
         if values[-1] is MISSING:
             return None
     return tuple(values)
+
+
+def serves_for(outer: Any, inner: Any) -> bool:
+    """Whether a function optimized with `inner` loses nothing as part of a graph for `outer`."""
+    return bool(
+        (inner.has_built_in_backend or inner.backend == outer.backend)
+        and (not inner.passes or inner.passes == outer.passes)
+        and (not inner.verify or outer.verify)
+        and (not inner.nopython or outer.nopython)
+    )

@@ -21,16 +21,14 @@ Value* trace_partial(const Invocation& call) {
   return partial;
 }
 
-// Calls `function` with the wrapper's own `args` first. Serves partial and Optimized.
-Value* trace_call_with_prefix(const Invocation& call) {
+Value* trace_call_partial(const Invocation& call) {
   Trace& trace = call.trace;
   Args args = {items_of(trace, get_field(trace, call[0], "args"_py))};
   const Ref placeholder = optional_attribute(global<"functools">(), "Placeholder");
   if (placeholder && std::ranges::count(args.positional, Py_TYPE(placeholder.get()), &Value::type) > 0)
     return nullptr;
   std::ranges::copy(call.args.without_first().positional, std::back_inserter(args.positional));
-  if (call.datum != 0)
-    args.keywords = keywords_from(trace, require<Dict>(get_field(trace, call[0], "keywords"_py)));
+  args.keywords = keywords_from(trace, require<Dict>(get_field(trace, call[0], "keywords"_py)));
   for (const auto& keyword : call.args.keywords) {
     const auto given = std::ranges::find(args.keywords, keyword.first, &std::pair<PyObject*, Value*>::first);
     if (given != args.keywords.end()) {
@@ -40,6 +38,17 @@ Value* trace_call_with_prefix(const Invocation& call) {
     }
   }
   return torchtrace::call(trace, get_field(trace, call[0], "func"_py), args, call.is_direct);
+}
+
+Value* trace_call_optimized(const Invocation& call) {
+  Trace& trace = call.trace;
+  Value* own_options = get_field(trace, call[0], "_options"_py);
+  if (!is_true(trace, call_stand_in(trace, "serves_for", {trace.known(trace.settings.options), own_options})))
+    graph_break(Reason::OwnOptions);
+  Args args = call.args.without_first();
+  const Values& prefix = items_of(trace, get_field(trace, call[0], "_args"_py));
+  args.positional.insert(args.positional.begin(), prefix.begin(), prefix.end());
+  return torchtrace::call(trace, get_field(trace, call[0], "_func"_py), args, call.is_direct);
 }
 
 Value* trace_call_self(const Invocation& call) {
@@ -129,8 +138,8 @@ Value* trace_instance_method_get(const Invocation& call) {
 
 const BuiltinTable table = {
     {"functools", "partial", trace_partial, 1},
-    {"functools", "partial.__call__", trace_call_with_prefix, 1, Builtin::kAnyArguments, 1},
-    {"torchtrace._C", "Optimized.__call__", trace_call_with_prefix, 1},
+    {"functools", "partial.__call__", trace_call_partial, 1},
+    {"torchtrace._C", "Optimized.__call__", trace_call_optimized, 1},
     {"functools", "partial.__get__",
      [](const Invocation& call) -> Value* { return is_none(call[1]) ? call[0] : nullptr; }, 2, 3},
     {"types", "FunctionType.__call__ MethodType.__call__ BuiltinFunctionType.__call__", trace_call_self, 1},
@@ -138,7 +147,10 @@ const BuiltinTable table = {
     {"functools", "_lru_cache_wrapper.__call__", trace_lru_cache, 1},
     {"torchtrace._standins.intrinsics", "InstanceMethod.__get__", trace_instance_method_get, 2, 3},
     {"builtins", "callable",
-     [](const Invocation& call) { return call.trace.boolean(type_of(call[0])->tp_call != nullptr); }, 1, 1},
+     [](const Invocation& call) {
+       return call.trace.boolean(type_attribute(call.trace, type_of(call[0]), "__call__"_py) != nullptr);
+     },
+     1, 1},
 };
 
 }  // namespace
