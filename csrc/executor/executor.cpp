@@ -12,6 +12,7 @@
 
 #include "executor/plan.h"
 #include "executor/run.h"
+#include "graph/evaluation.h"
 #include "python/objects.h"
 
 namespace torchtrace {
@@ -97,14 +98,6 @@ PyObject* call(PyObject* self, PyObject* const* args, std::size_t count, PyObjec
   });
 }
 
-int traverse_argument(const Argument& argument, visitproc visit, void* arg) {
-  Py_VISIT(argument.constant.get());
-  for (const Argument& item : argument.items) {
-    if (const int status = traverse_argument(item, visit, arg)) return status;
-  }
-  return 0;
-}
-
 // The module, and functions that the graph calls, may well refer back to this callable.
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
@@ -112,13 +105,7 @@ int traverse(PyObject* self, visitproc visit, void* arg) {
   if (executor == nullptr) return 0;
   Py_VISIT(executor->script.owner.get());
   for (const Node& node : executor->script.graph.nodes()) {
-    Py_VISIT(node.target.get());
-    for (const Argument& argument : node.args) {
-      if (const int status = traverse_argument(argument, visit, arg)) return status;
-    }
-    for (const Keyword& keyword : node.kwargs) {
-      if (const int status = traverse_argument(keyword.value, visit, arg)) return status;
-    }
+    if (const int status = traverse_node(node, visit, arg)) return status;
   }
   return 0;
 }
@@ -159,7 +146,8 @@ PyTypeObject* callable_type() {
                              .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
                                       Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
                              .slots = slots};
-  static PyTypeObject* const type = as_type(steal_or_throw(PyType_FromSpec(&spec)).release());
+  static PyTypeObject* type = nullptr;  // an initializer's lock could deadlock with the GIL
+  if (type == nullptr) type = as_type(steal_or_throw(PyType_FromSpec(&spec)).release());
   return type;
 }
 

@@ -7,6 +7,7 @@
 
 #include "executor/shortcut.h"
 #include "fusion/recipe.h"
+#include "graph/evaluation.h"
 #include "python/objects.h"
 #include "tensor/lowering.h"
 #include "tensor/targets.h"
@@ -95,6 +96,7 @@ class Planner {
 
  private:
   int new_register(const TensorMeta* meta) {
+    roots_.push_back(static_cast<int>(metas_.size()));
     metas_.push_back(meta);
     return static_cast<int>(metas_.size()) - 1;
   }
@@ -246,13 +248,29 @@ class Planner {
     for (const int reg : outside_) step.expected.push_back({reg, metas_[reg]});
   }
 
+  // Whether a tensor requires grad shows in its base and its views too. If any of them is still in use, the
+  // run leaves the plan, which would go on without recording gradients for it.
+  void expect_views_of(int changed, Step& step) const {
+    const auto is_outside = [&](int reg) { return std::ranges::binary_search(outside_, roots_[reg]); };
+    const bool may_share_with_outside = is_outside(changed);
+    for (int reg = 0; reg < std::ssize(metas_); ++reg) {
+      if (metas_[reg] == nullptr || metas_[reg]->requires_grad == metas_[changed]->requires_grad) continue;
+      if (roots_[reg] == roots_[changed] || (may_share_with_outside && is_outside(reg)))
+        step.expected.push_back({reg, metas_[reg]});
+    }
+  }
+
   Place plan_inferred(NodeId id, const ResolvedCall& call, const Inference& inference) {
     Step step{.node = id, .registers = call.registers};
+    std::vector<int> regraded;
     for (const auto& [operand, meta] : inference.changed) {
-      metas_[call.registers[operand]] = &meta;
-      step.expected.push_back({call.registers[operand], &meta});
+      const int reg = call.registers[operand];
+      if (meta.requires_grad != metas_[reg]->requires_grad) regraded.push_back(reg);
+      metas_[reg] = &meta;
+      step.expected.push_back({reg, &meta});
     }
     if (!inference.changed.empty()) expect_outside_tensors(step);
+    for (const int reg : regraded) expect_views_of(reg, step);
 
     if (const Lowering* lowering = inference.lowering.get()) {
       step.program = lowering->decomposed ? &*lowering->decomposed : &lowering->as_called;
@@ -283,6 +301,7 @@ class Planner {
     const int slot = step.program != nullptr ? step.program->results[tensors_placed++] : outcome.same_as;
     const int reg = slot >= 0 ? step.registers[slot] : new_register(nullptr);
     metas_[reg] = &outcome.meta;
+    if (outcome.view_of >= 0) roots_[reg] = roots_[step.registers[outcome.view_of]];
     step.expected.push_back({reg, &outcome.meta});
     return {.kind = Kind::Tensor, .reg = reg};
   }
@@ -316,6 +335,7 @@ class Planner {
   const Graph& graph_;
   Plan plan_;
   std::vector<const TensorMeta*> metas_;  // of each register, at the node being planned; null if not a tensor
+  std::vector<int> roots_;                // for each register, the first that is known to have its memory
   std::vector<int> outside_;              // the registers whose tensors other code has seen
   std::set<int> exposed_lists_;           // the cells of the lists that other code may have changed
 };
@@ -352,15 +372,6 @@ Script::Script(Graph source, PyObject* module)
     }
   }
   if (output < 0) throw_python(PyExc_ValueError, "the graph has no output");
-}
-
-Ref Script::look_up(const Node& node) const {
-  Ref found = owner;
-  const Ref names = steal_or_throw(PyUnicode_Split(node.target, "."_py, -1));
-  for (Py_ssize_t i = 0; i < PyList_GET_SIZE(names.get()); ++i) {
-    found = steal_or_throw(PyObject_GetAttr(found, PyList_GET_ITEM(names.get(), i)));
-  }
-  return found;
 }
 
 Plan make_plan(const Script& script, std::span<PyObject* const> examples) {

@@ -11,6 +11,7 @@
 #include <span>
 #include <vector>
 
+#include "graph/evaluation.h"
 #include "graph/graph.h"
 #include "tensor/inference.h"
 #include "tensor/tensors.h"
@@ -82,7 +83,7 @@ struct Script {
   std::vector<NodeId> last_use;  // of each node; itself if it has none
 
   // What a GetAttr or CallModule node's path leads to now.
-  Ref look_up(const Node& node) const;
+  Ref look_up(const Node& node) const { return follow_path(owner, node.target); }
 };
 
 // Under the current modes, which must not be intercepted.

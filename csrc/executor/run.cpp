@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "executor/shortcut.h"
+#include "graph/evaluation.h"
 #include "python/objects.h"
 #include "tensor/lowering.h"
 #include "tensor/targets.h"

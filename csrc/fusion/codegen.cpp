@@ -131,6 +131,7 @@ class Generator {
                                      : op == Op::Min ? Op::Minimum
                                                      : Op::Add,
                                      type);
+        kernel_.adds_columns = op == Op::Sum || op == Op::RunningSum;
         kernel_.is_cascaded = op != Op::RunningSum;
       }
       for (const Source& source : primitive.sources) {

@@ -20,7 +20,8 @@ bool is_plain_cpu(const Layout& layout) {
 
 // Their results depend on what else is in an argument's storage, and where it lies there.
 bool sees_storage(const OperatorFacts& facts) {
-  return facts.name.starts_with("as_strided") || facts.name.ends_with("_scatter");
+  return facts.name.starts_with("as_strided") || facts.name.starts_with("view_") ||
+         facts.name.ends_with("_scatter");
 }
 
 // Calls with one operator and equal constants come from one memoised program.
@@ -107,7 +108,8 @@ bool Flattener::add_views(const Stage& stage, const AtenCall& call) {
     const std::int64_t offset = base.offset + layout.offset;
     const std::int64_t extent = extent_of(layout.meta);
     // as_strided can reach beyond its argument.
-    const bool is_inside = extent == 0 || (offset >= 0 && offset + extent <= buffer.extent);
+    const bool is_inside =
+        extent == 0 || (extent_of(*base.meta) > 0 && offset >= 0 && offset + extent <= buffer.extent);
     if (!is_inside || dtype_of(layout.meta) != buffer.dtype) return false;
     tensors_[stage.registers[slot]] = {base.storage, extent == 0 ? 0 : offset, &layout.meta};
   }
@@ -184,6 +186,7 @@ void Flattener::write_recipe(Operation& operation, std::vector<Term> results) {
     rule(recipe);
   } catch (const std::exception&) {  // a constant that doesn't fit the dtype
     recipe.refuse_unless(false);
+    operation.may_fail = true;
   }
   if (recipe.is_refused()) return buffers_.resize(buffer_count);
   operation.recipe_results = recipe.results_given();

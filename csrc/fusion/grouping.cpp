@@ -160,7 +160,7 @@ class Grouper {
   const std::vector<Buffer>& buffers_;
   std::vector<Producer> producers_;
   std::map<int, Group> open_;
-  std::set<int> holding_;  // the open groups that read such a buffer
+  std::set<int> holding_;  // the open groups that read a held buffer
   std::vector<Work> order_;
   int next_id_ = 0;
 };

@@ -20,7 +20,7 @@ std::unordered_map<std::string_view, Rule::Write>& rules() {
 }
 
 template <typename T>
-std::uint64_t bytes_of(T value) {
+std::uint64_t raw_bits(T value) {
   std::uint64_t bits = 0;
   std::memcpy(&bits, &value, sizeof value);
   return bits;
@@ -63,7 +63,7 @@ Rule::Write Rule::find(const c10::OperatorHandle& op) {
 }
 
 std::uint64_t bits_of(const c10::Scalar& value, Type type) {
-  return with_value_as(type, value, [](auto number) { return bytes_of(number); });
+  return with_value_as(type, value, [](auto number) { return raw_bits(number); });
 }
 
 // Tensors with dimensions outrank those without, which outrank numbers. A lower rank counts only if its kind

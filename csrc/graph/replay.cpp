@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/evaluation.h"
 #include "graph/fx.h"
 #include "python/objects.h"
 
@@ -49,13 +50,6 @@ std::vector<Step> plan(Graph graph) {
   return steps;
 }
 
-Ref follow_path(PyObject* owner, PyObject* path) {
-  const Ref names = steal_or_throw(PySequence_Tuple(steal_or_throw(PyUnicode_Split(path, "."_py, -1))));
-  Ref object = Ref::create(owner);
-  for (PyObject* name : tuple_items(names)) object = steal_or_throw(PyObject_GetAttr(object, name));
-  return object;
-}
-
 // The state of one call, so that threads and recursive calls can share the steps.
 class Run {
  public:
@@ -82,12 +76,7 @@ class Run {
 
  private:
   Ref evaluate(const Argument& argument) const {
-    if (argument.kind == Argument::Kind::Node) return values_[argument.node];
-    if (argument.kind == Argument::Kind::Constant) return argument.constant;
-    std::vector<Ref> items;
-    items.reserve(argument.items.size());
-    for (const Argument& item : argument.items) items.push_back(evaluate(item));
-    return make_structure(argument, items);
+    return evaluate_argument(argument, [this](NodeId id) { return values_[id]; });
   }
 
   Ref call(const Step& step) {
@@ -127,21 +116,12 @@ PyObject* call_replay(PyObject* self, PyObject* args, PyObject* /*kwargs*/) {
   });
 }
 
-int visit_arguments(const std::vector<Argument>& arguments, visitproc visit, void* arg) {
-  for (const Argument& argument : arguments) {
-    Py_VISIT(argument.constant.get());
-    if (const int status = visit_arguments(argument.items, visit, arg)) return status;
-  }
-  return 0;
-}
-
 // A target may be a closure that leads back to the GraphModule. Like a tuple, a replay needs no tp_clear.
 int traverse_replay(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   if (steps_of(self) == nullptr) return 0;
   for (const Step& step : *steps_of(self)) {
-    Py_VISIT(step.node.target.get());
-    if (const int status = visit_arguments(step.node.args, visit, arg)) return status;
+    if (const int status = traverse_node(step.node, visit, arg)) return status;
   }
   return 0;
 }

@@ -88,6 +88,10 @@ class Worker {
       if (std::exchange(taken[level], 0) > 0) take(level + 1, partial(level));
     };
 
+    if (kernel_.adds_columns) {  // from 0.0, so that a column of -0.0 gives that
+      std::memset(partial(kColumnLevels - 1), 0, width * reduction.width);
+      taken.back() = 1;
+    }
     const std::int64_t lines_per_tile = width == kernel_.columns ? kernel_.tile_size / width : 1;
     for (std::int64_t line = 0; line < kernel_.row_length; line += lines_per_tile) {
       const std::int64_t lines = std::min(lines_per_tile, kernel_.row_length - line);

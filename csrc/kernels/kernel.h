@@ -51,7 +51,8 @@ struct Kernel {
   // If above 1, the reduction runs down the columns of matrices this wide. It is the last instruction, and
   // its loop is the pointwise one that combines two lines.
   std::int64_t columns = 1;
-  bool is_cascaded = true;  // partial results down columns move up a level, as in PyTorch's sum
+  bool adds_columns = false;  // rather than taking their extremes
+  bool is_cascaded = true;    // partial results down columns move up a level, as in PyTorch's sum
   std::int64_t tile_size = 0;
   std::int64_t slot_bytes = 0;
   int slot_count = 0;

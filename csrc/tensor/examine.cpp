@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "graph/evaluation.h"
 #include "python/objects.h"
 #include "tensor/dataless.h"
 #include "tensor/probe.h"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "graph/evaluation.h"
 #include "python/objects.h"
 #include "tensor/targets.h"
 

@@ -138,6 +138,8 @@ std::optional<c10::OperatorHandle> functional_overload(const c10::OperatorHandle
 std::optional<c10::OperatorHandle> out_overload(const c10::OperatorHandle& op) {
   if (!facts_of(op)->is_structured) return std::nullopt;
   const c10::FunctionSchema& schema = op.schema();
+  // A loss uses its result as scratch space for the unreduced values, which resizes it with a warning.
+  if (schema.argumentIndexWithName("reduction")) return std::nullopt;
   for (const std::string& overload : {schema.overload_name() + "_out", std::string("out")}) {
     auto candidate = c10::Dispatcher::singleton().findSchema({schema.name(), overload});
     if (candidate && takes_same_inputs(candidate->schema(), schema)) return candidate;

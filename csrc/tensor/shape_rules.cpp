@@ -12,7 +12,7 @@
 #include <string_view>
 
 #include "tensor/dataless.h"
-#include "tensor/scratch.h"
+#include "tensor/trial.h"
 
 namespace torchtrace {
 namespace {

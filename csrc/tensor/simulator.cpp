@@ -5,8 +5,8 @@
 
 #include "tensor/dataless.h"
 #include "tensor/probe_keys.h"
-#include "tensor/scratch.h"
 #include "tensor/shape_rules.h"
+#include "tensor/trial.h"
 
 namespace torchtrace {
 namespace {

@@ -146,31 +146,4 @@ bool is_plain_constant(PyObject* object) {
   return std::ranges::find(torch_types, as_object(type)) != torch_types.end();
 }
 
-Ref evaluate_argument(const Argument& argument, const ValueOf& value_of) {
-  if (argument.kind == Argument::Kind::Node) return value_of(argument.node);
-  if (argument.kind == Argument::Kind::Constant) return argument.constant;
-  std::vector<Ref> values;
-  values.reserve(argument.items.size());
-  for (const Argument& item : argument.items) values.push_back(evaluate_argument(item, value_of));
-  return make_structure(argument, values);
-}
-
-Ref call_with_arguments(PyObject* callable, const Node& call, const ValueOf& value_of) {
-  std::vector<Ref> values;
-  std::vector<Ref> names;
-  values.reserve(call.args.size() + call.kwargs.size());
-  for (const Argument& argument : call.args) values.push_back(evaluate_argument(argument, value_of));
-  for (const Keyword& keyword : call.kwargs) {
-    names.push_back(keyword.name);
-    values.push_back(evaluate_argument(keyword.value, value_of));
-  }
-  const std::vector<PyObject*> slots(values.begin(), values.end());
-  const Ref keywords = names.empty() ? Ref() : torchtrace::make_tuple(names);
-  if (callable != nullptr)
-    return steal_or_throw(PyObject_Vectorcall(callable, slots.data(), call.args.size(), keywords));
-  if (call.args.empty())
-    throw_python(PyExc_TypeError, "the call of method " + repr_of(call.target) + " has no object");
-  return steal_or_throw(PyObject_VectorcallMethod(call.target, slots.data(), call.args.size(), keywords));
-}
-
 }  // namespace torchtrace

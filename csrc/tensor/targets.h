@@ -1,8 +1,7 @@
-// What kind of Python code a node calls, and how to call it.
+// What kind of Python code a node calls.
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
 
@@ -33,10 +32,5 @@ bool needs_real_tensor(const Node& call, const Target& target);
 bool is_numpy_number(PyObject* object);
 // Whether the object is immutable, and either means nothing but its value or is one of a fixed few.
 bool is_plain_constant(PyObject* object);
-
-using ValueOf = std::function<Ref(NodeId)>;
-Ref evaluate_argument(const Argument& argument, const ValueOf& value_of);
-// Calls `callable`, or if that is null the method that the node names, with the node's arguments.
-Ref call_with_arguments(PyObject* callable, const Node& call, const ValueOf& value_of);
 
 }  // namespace torchtrace

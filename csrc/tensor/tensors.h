@@ -49,6 +49,18 @@ bool is_autocasting(const Modes& modes);
 // Whether it is one of the C functions that torch.no_grad and torch.autocast are made of.
 bool is_mode_setter(PyObject* callable);
 
+// Puts them back when it goes.
+class ModesKept {
+ public:
+  ModesKept() = default;
+  ModesKept(const ModesKept&) = delete;
+  ModesKept& operator=(const ModesKept&) = delete;
+  ~ModesKept() { restore_modes(modes_); }
+
+ private:
+  Modes modes_ = current_modes();
+};
+
 // The default generators of the CPU and of initialized accelerators, as they were when this was made.
 class RandomState {
  public:

@@ -275,3 +275,42 @@ def test_concurrent_calls_share_no_memory():
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(compiled, inputs))
     torch.testing.assert_close(results, [compiled(x) for x in inputs], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("function", "start", "end"),
+    [(lambda x: torch.log(1 - x.tanh() * x.tanh()), 7, 9), (lambda x: torch.log(1 - x.erf()), 3.4, 3.9)],
+)
+def test_tanh_and_erf_reach_one_no_earlier_than_in_eager(function, start, end):
+    x = torch.linspace(start, end, 1000)
+    assert function(x).isfinite().all()
+    assert torchtrace.optimize()(function)(x).isfinite().all()
+    assert torchtrace.optimize()(function)(x + 3).isinf().all()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: 1 / (x * 0).sum(0),
+        lambda x: 1 / (x * 0).mean(0),
+        lambda x: (x.cumsum(1).flatten() * 1)[3:3].as_strided((2,), (1,)) + 0,
+        lambda x: F.smooth_l1_loss(x + 1, x * 2) * 2,
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_negative_zeros_empty_views_and_losses(function):
+    x = -torch.ones(4, 32)
+    torch.testing.assert_close(torchtrace.optimize()(function)(x), function(x))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (x.clamp(min=1e300), x + 1)[1],
+        lambda x: torch.view_copy((x + 1)[1:5], torch.float64) + 1,
+    ],
+)
+def test_an_error_is_not_optimized_away(function):
+    for call in (function, torchtrace.optimize()(function)):
+        with pytest.raises(RuntimeError):
+            call(torch.ones(8))

@@ -4,6 +4,7 @@
 #include <ATen/cpu/vec/vec.h>
 
 #include <array>
+#include <limits>
 
 namespace torchtrace::kernels::CPU_CAPABILITY {
 
@@ -21,13 +22,17 @@ template <std::size_t kTerms>
 template <std::size_t kTerms>
 [[gnu::always_inline]] inline Floats saturating(Floats x, float limit, const std::array<float, kTerms>& p,
                                                 const std::array<float, kTerms>& q) {
-  // Beyond the limit only the last factor grows, which takes the result past ±1.
-  const Floats square = at::vec::clamp_max(x * x, Floats(limit * limit));
-  return at::vec::clamp(x * polynomial(square, p) / polynomial(square, q), Floats(-1), Floats(1));
+  // Reaching ±1 any earlier would turn log(1 - tanh(x)) infinite where eager's is not.
+  constexpr float kBelowOne = 1 - std::numeric_limits<float>::epsilon() / 2;
+  const Floats square = x * x;
+  const Floats is_saturated = square >= Floats(limit * limit);
+  const Floats ratio = x * polynomial(square, p) / polynomial(square, q);
+  const Floats bound = Floats::blendv(Floats(kBelowOne), Floats(1), is_saturated);
+  return at::vec::clamp(Floats::blendv(ratio, x, is_saturated), bound.neg(), bound);
 }
 
 [[gnu::always_inline]] inline Floats fast_tanh(Floats x) {
-  return saturating<5>(x, 9, {1.335463e-08, 2.0609057e-05, 0.0034955866, 0.13381024, 1},
+  return saturating<5>(x, 9.010913, {1.335463e-08, 2.0609057e-05, 0.0034955866, 0.13381024, 1},
                        {7.7765446e-07, 0.0003285632, 0.025876977, 0.4671434, 1});
 }
 

@@ -1,4 +1,4 @@
-#include "tensor/scratch.h"
+#include "tensor/trial.h"
 
 #include <ATen/Context.h>
 #include <ATen/ops/full_ops.h>
