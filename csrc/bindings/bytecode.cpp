@@ -111,7 +111,7 @@ PyObject* write_stand_in(PyObject* /*module*/, PyObject* args) {
     Script script(decode(code));
     const Ref all_steps = steal_or_throw(PySequence_Tuple(steps));
     for (PyObject* step : tuple_items(all_steps)) script.run(step);
-    return make_stand_in_function(script.finish(), globals);
+    return function_for(script.finish(), globals);
   });
 }
 

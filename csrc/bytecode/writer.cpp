@@ -221,7 +221,7 @@ Ref CodeWriter::finish() {
   return make_code(original, state.added_names, lowered);
 }
 
-Ref make_stand_in_function(PyObject* code, PyObject* globals) {
+Ref function_for(PyObject* code, PyObject* globals) {
   if (!PyCode_Check(code) || !PyDict_Check(globals)) {
     throw_python(PyExc_TypeError, "a function needs code and a dict of globals");
   }

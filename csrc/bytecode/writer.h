@@ -60,6 +60,6 @@ class CodeWriter {
 };
 
 // A function for code from a CodeWriter.
-Ref make_stand_in_function(PyObject* code, PyObject* globals);
+Ref function_for(PyObject* code, PyObject* globals);
 
 }  // namespace torchtrace

@@ -134,9 +134,12 @@ class Compilation {
     if (break_) log_break(*break_);
     record_.trace_seconds = stopwatch_.lap();
     const std::string backend = compiled_ ? ", backend " + compile_graph() : "";
-    log_timing(site_, "tracing and rewriting " + duration_text(record_.trace_seconds) + backend);
+    log_timing(site_, function_name(),
+               "tracing and rewriting " + duration_text(record_.trace_seconds) + backend);
     if (!session_.is_retired()) install();
   }
+
+  std::string function_name() const { return str_of(decode(own_code()).object->co_name); }
 
   // Whether the graph is more general than the user asked for.
   bool has_generalised() const {
@@ -145,6 +148,9 @@ class Compilation {
   }
 
  private:
+  // A graph belongs to the function that it resumes, or else to the one that was called.
+  const Ref& own_code() const { return site_.stub ? site_.start.frames.back().code : called_; }
+
   bool is_for_this_function(const TraceRecord& other) const {
     return other.function.function.get() == record_.function.function.get() &&
            other.function.line == record_.function.line;
@@ -153,7 +159,7 @@ class Compilation {
   std::string backend_lap() { return duration_text(record_.backend_seconds = stopwatch_.lap()); }
 
   void fail(const std::string& what) {
-    report_internal_fault(site_, what);
+    report_internal_fault(site_, function_name(), what);
     site_.history.obstacle = Break::in(site_, {Reason::Unsupported, "torchtrace failed with " + what});
     site_.is_closed = true;
   }
@@ -169,7 +175,7 @@ class Compilation {
       if (nearest.empty() || (!found.empty() && found.size() < nearest.size())) nearest = std::move(found);
     }
     std::erase_if(site_.entries, [](const auto& entry) { return entry->guards->is_stale(); });
-    if (!nearest.empty()) log_recompile(site_, nearest);
+    if (!nearest.empty()) log_recompile(site_, function_name(), nearest);
     if (record_.is_recompile)
       record_.differences.insert(record_.differences.end(), nearest.begin(), nearest.end());
     const Ref dynamic = site_.stays_static ? make_bool(false) : attribute(options_, "dynamic");
@@ -275,10 +281,9 @@ class Compilation {
     }
   }
 
-  // A graph belongs to the function that it resumes, or else to the subject, and starts at its first
-  // operation there.
+  // A graph starts at its first operation in its own function.
   void locate(Stub& stub) const {
-    const PyCodeObject* code = decode(site_.stub ? site_.start.frames.back().code : called_).object;
+    const PyCodeObject* code = decode(own_code()).object;
     stub.function = Ref::create(code->co_name);
     stub.filename = Ref::create(code->co_filename);
     stub.line = site_.stub ? stub_of(site_.stub).line : code->co_firstlineno;
@@ -385,7 +390,7 @@ class Compilation {
     const auto installed = site_.entries.front();
     installed->record->entry = installed;
     announce_all(fresh);
-    log_compilation(site_, *installed, compiled_ ? &stub_of(compiled_) : nullptr);
+    log_compilation(site_, function_name(), *installed, compiled_ ? &stub_of(compiled_) : nullptr);
   }
 
   Session& session_;
@@ -431,7 +436,7 @@ void compile(Session& session, Site& site, std::span<PyObject* const> arguments)
       throw;
     const Difference cause = {"the backend", "given a generalised graph",
                               std::string("given static ones, after ") + error.what()};
-    log_recompile(site, {cause});
+    log_recompile(site, compilation.function_name(), {cause});
     site.stays_static = true;
     Compilation(session, site, arguments, {cause}).run();
   }

@@ -8,12 +8,8 @@ namespace {
 
 using log::Topic;
 
-PyCodeObject* code_of(const Subject& subject) { return reinterpret_cast<PyCodeObject*>(subject.code.get()); }
-
-std::string function_name(const Site& site) { return str_of(code_of(site.subject)->co_name); }
-
-std::string site_name(const Site& site) {
-  return site.stub ? stub_of(site.stub).name + " of " + function_name(site) : function_name(site);
+std::string site_name(const Site& site, const std::string& function) {
+  return site.stub ? stub_of(site.stub).name + " of " + function : function;
 }
 
 std::string place_of(const SourceLine& line) {
@@ -65,24 +61,25 @@ void warn_of_limit(const Break& at) {
                                  nullptr));
 }
 
-void report_internal_fault(const Site& site, const std::string& what) {
-  call_python(global<"torchtrace._errors", "report_internal_fault">(), make_str(site_name(site)),
+void report_internal_fault(const Site& site, const std::string& function, const std::string& what) {
+  call_python(global<"torchtrace._errors", "report_internal_fault">(), make_str(site_name(site, function)),
               make_str(what));
 }
 
-void log_recompile(const Site& site, const std::vector<Difference>& differences) {
+void log_recompile(const Site& site, const std::string& function,
+                   const std::vector<Difference>& differences) {
   if (!log::enabled(Topic::Recompiles)) return;
   std::vector<std::string> lines;
   lines.reserve(differences.size());
   for (const Difference& difference : differences) lines.push_back(to_string(difference));
-  log::write(Topic::Recompiles, "recompiling " + site_name(site) + ":" + indented(lines),
-             {{"function", function_name(site)}});
+  log::write(Topic::Recompiles, "recompiling " + site_name(site, function) + ":" + indented(lines),
+             {{"function", function}});
 }
 
-void log_compilation(const Site& site, const Entry& entry, Stub* compiled) {
+void log_compilation(const Site& site, const std::string& function, const Entry& entry, Stub* compiled) {
   const std::string name =
-      compiled != nullptr ? compiled->name + " of " + function_name(site) : site_name(site);
-  std::vector<log::Field> fields = {{"function", function_name(site)}, {"stub", {}}};
+      compiled != nullptr ? compiled->name + " of " + function : site_name(site, function);
+  std::vector<log::Field> fields = {{"function", function}, {"stub", {}}};
   if (compiled != nullptr) fields.back().value = compiled->name;
   if (compiled != nullptr && log::enabled(Topic::GraphCode)) {
     log::write(Topic::GraphCode, name + ":" + str_of(attribute(graph_module_of(*compiled), "code")), fields);
@@ -100,8 +97,8 @@ void log_compilation(const Site& site, const Entry& entry, Stub* compiled) {
   }
 }
 
-void log_timing(const Site& site, const std::string& message) {
-  log::write(Topic::Timing, site_name(site) + ": " + message, {{"function", function_name(site)}});
+void log_timing(const Site& site, const std::string& function, const std::string& message) {
+  log::write(Topic::Timing, site_name(site, function) + ": " + message, {{"function", function}});
 }
 
 }  // namespace torchtrace

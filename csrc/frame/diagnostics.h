@@ -13,10 +13,10 @@ namespace torchtrace {
 void log_break(const Break& at);
 void warn_of_limit(const Break& at);
 // Warns once, or throws under TORCHTRACE_STRICT. Called while the fault is being handled.
-void report_internal_fault(const Site& site, const std::string& what);
+void report_internal_fault(const Site& site, const std::string& function, const std::string& what);
 
-void log_recompile(const Site& site, const std::vector<Difference>& differences);
-void log_compilation(const Site& site, const Entry& entry, Stub* compiled);
-void log_timing(const Site& site, const std::string& message);
+void log_recompile(const Site& site, const std::string& function, const std::vector<Difference>& differences);
+void log_compilation(const Site& site, const std::string& function, const Entry& entry, Stub* compiled);
+void log_timing(const Site& site, const std::string& function, const std::string& message);
 
 }  // namespace torchtrace

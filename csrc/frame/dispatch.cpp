@@ -9,6 +9,7 @@
 #include "frame/constructors.h"
 #include "frame/diagnostics.h"
 #include "frame/interest.h"
+#include "frame/unwind.h"
 #include "python/finalization.h"
 #include "python/frame_hook.h"
 #include "python/native_function.h"
@@ -155,6 +156,7 @@ bool is_watched(const Session& session, Site& site, const Modes& modes) {
 struct Progress {
   Ref result;  // null if the site's frames have to run in CPython
   bool resumes = false;
+  Ref failure{};  // an exception that came before any of the frames' Python had been done
 };
 
 Hit find_entry(Session& session, Site& site, Arguments arguments) {
@@ -164,21 +166,37 @@ Hit find_entry(Session& session, Site& site, Arguments arguments) {
   return look_up_or_compile(session, site, arguments, modes);
 }
 
+// A resume stub that leads to a handler is named when it is first reached.
+void count_arrival(Session& session, PyObject* object) {
+  Stub& stub = stub_of(object);
+  ++stub.calls;
+  if (stub.number != 0 || session.is_retired()) return;
+  enroll(session, object);
+  if (stub.parent) stub_of(stub.parent).children.push_back(Ref::create(object));
+  announce(object);
+}
+
 Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments arguments) {
-  const Hit hit = find_entry(*session, site, arguments);
+  Hit hit;
+  try {
+    hit = find_entry(*session, site, arguments);
+  } catch (const PythonError& error) {
+    return {.failure = Ref::create(error.exception())};
+  }
   (hit.entry ? hit.entry->record->visits : site.history.misses).add();
   if (!hit.entry || !hit.entry->function) return {};
 
   // The instruction at a break may call Python functions, which are captured on their own.
   std::optional<CaptureScope> capture;
   if (hit.entry->resumes) capture.emplace(session);
-  take_undone_failure();
+  take_graph_failure();
   try {
     PyObject* inputs = hit.inputs;
     return {call_unhooked(hit.entry->function, &inputs, 1, nullptr), hit.entry->resumes};
-  } catch (const PythonError&) {
-    if (!take_undone_failure()) throw;
-    return {};
+  } catch (const PythonError& error) {
+    const GraphFailure failure = take_graph_failure();
+    if (failure == GraphFailure::None) throw;
+    return {.failure = Ref::create(failure == GraphFailure::Undone ? nullptr : error.exception())};
   }
 }
 
@@ -193,29 +211,26 @@ Ref finish_in_python(const std::shared_ptr<Session>& session, Site& site, Ref pe
   return call_python(site.continuation, state);
 }
 
-void name_on_first_use(Session& session, PyObject* object) {
-  const Stub& stub = stub_of(object);
-  if (stub.number != 0 || session.is_retired()) return;
-  enroll(session, object);
-  if (stub.parent) stub_of(stub.parent).children.push_back(Ref::create(object));
-  announce(object);
-}
-
 // `arguments` are the function and its bound parameters. Null if the frame is to run in CPython.
 Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Arguments arguments) {
   const HookScope unhooked(nullptr);
   const DynamoPause pause;
   const CallScope call(*session);
   Progress progress = run_site(session, entry_site, arguments);
+  if (progress.failure) throw PythonError(progress.failure);
   while (progress.resumes) {
     Ref pending = std::move(progress.result);
     PyObject* stub = tuple_items(pending)[0];
     PyObject* state = tuple_items(pending)[1];
-    name_on_first_use(*session, stub);
-    ++stub_of(stub).calls;
-    const ProfilerRange range(stub_of(stub).name);
     Site& site = *stub_of(stub).site;
+    try {
+      count_arrival(*session, stub);
+    } catch (const PythonError& error) {
+      return unwind(site.start, state, Ref::create(error.exception()));
+    }
+    const ProfilerRange range(stub_of(stub).name);
     progress = run_site(session, site, tuple_items(state));
+    if (progress.failure) return unwind(site.start, state, progress.failure);
     if (!progress.result) return finish_in_python(session, site, std::move(pending));
   }
   return std::move(progress.result);
@@ -277,10 +292,8 @@ class BoundCall {
       values_.push_back(value);
     }
     if (code.has_flag(CO_VARARGS)) {
-      std::vector<Ref> extras;
-      for (int index = code.object->co_argcount; index < positional_count; ++index)
-        extras.push_back(Ref::create(args[index]));
-      values_.push_back(owned_.emplace_back(torchtrace::make_tuple(extras)));
+      const int named = std::min(code.object->co_argcount, positional_count);
+      values_.push_back(owned_.emplace_back(tuple_of(args.first(positional_count).subspan(named))));
     }
     if (code.has_flag(CO_VARKEYWORDS)) {
       values_.push_back(owned_.emplace_back(steal_or_throw(PyDict_New())));

@@ -11,7 +11,7 @@
 namespace torchtrace {
 namespace {
 
-thread_local bool has_undone_failure = false;
+thread_local GraphFailure last_failure = GraphFailure::None;
 
 // Null for an inference tensor, which has no version.
 Ref version_of(PyObject* tensor) {
@@ -97,19 +97,21 @@ Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* c
     return outputs;
 
   PythonError error;
+  GraphFailure failure = GraphFailure::Final;
   restore_modes(modes_);
   if (error.matches(PyExc_Exception) && checkpoint.can_restore()) {
     checkpoint.restore();
     const bool is_programs_own = fails_as_traced(graph, inputs);
     restore_modes(modes_);
     if (is_programs_own) checkpoint.restore();
-    has_undone_failure = is_programs_own;
+    if (is_programs_own) failure = GraphFailure::Undone;
   } else if (error.matches(PyExc_Exception)) {
     add_failed_operation(error, graph, inputs, written_);
   }
+  last_failure = failure;
   throw std::move(error);
 }
 
-bool take_undone_failure() { return std::exchange(has_undone_failure, false); }
+GraphFailure take_graph_failure() { return std::exchange(last_failure, GraphFailure::None); }
 
 }  // namespace torchtrace

@@ -37,17 +37,16 @@ class Isolation {
   Isolation() = default;
   Isolation(const Isolation&) = delete;
   Isolation& operator=(const Isolation&) = delete;
-  ~Isolation() {
-    random_.restore();
-    restore_modes(modes_);
-  }
+  ~Isolation() { random_.restore(); }
 
  private:
   RandomState random_;
-  Modes modes_ = current_modes();
+  ModesKept modes_;
 };
 
-// Whether the exception that just left rewritten code came from a graph whose run has been undone.
-bool take_undone_failure();
+enum class GraphFailure : std::uint8_t { None, Undone, Final };
+
+// Whether the exception that just left rewritten code came from its graph, and if that run has been undone.
+GraphFailure take_graph_failure();
 
 }  // namespace torchtrace

@@ -51,7 +51,7 @@ bool is_fetched(const Source& source, PyObject* base, const void* expected) {
   }
 }
 
-bool has_instance_dict(PyObject* object, const void* expected) {
+bool is_instance_dict(PyObject* object, const void* expected) {
   PyObject* dict = PyObject_GenericGetDict(object, nullptr);
   dict != nullptr ? Py_DecRef(dict) : PyErr_Clear();
   return dict == expected;
@@ -70,7 +70,7 @@ bool holds(const Comparison& comparison, std::span<PyObject* const> arguments) {
                             comparison.number);
     case Test::Constant: return is_same_constant(object, *static_cast<const Ref*>(comparison.expected));
     case Test::Tensor: return matches(object, *static_cast<const TensorMeta*>(comparison.expected));
-    case Test::InstanceDict: return has_instance_dict(object, comparison.expected);
+    case Test::InstanceDict: return is_instance_dict(object, comparison.expected);
     case Test::Fetch: return is_fetched(*comparison.source, object, comparison.expected);
   }
   return false;

@@ -38,6 +38,13 @@ Ref make_tuple(std::span<const Ref> items) {
   return tuple;
 }
 
+Ref tuple_of(std::span<PyObject* const> items) {
+  Ref tuple = steal_or_throw(PyTuple_New(std::ssize(items)));
+  Py_ssize_t index = 0;
+  for (PyObject* item : items) PyTuple_SET_ITEM(tuple.get(), index++, Py_NewRef(item));
+  return tuple;
+}
+
 Ref make_list(std::span<const Ref> items) { return steal_or_throw(PySequence_List(make_tuple(items))); }
 
 std::string str_of(PyObject* object) { return text_or_placeholder(object, PyObject_Str); }

@@ -23,6 +23,7 @@ inline Ref make_int(long long value) { return steal_or_throw(PyLong_FromLongLong
 Ref make_str(std::string_view text);
 Ref make_tuple(std::span<const Ref> items);
 inline Ref make_tuple(std::initializer_list<Ref> items) { return make_tuple(std::span(items)); }
+Ref tuple_of(std::span<PyObject* const> items);
 Ref make_list(std::span<const Ref> items);
 
 // The items of a tuple.

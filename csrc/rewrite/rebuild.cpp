@@ -7,6 +7,7 @@
 #include "python/frame_hook.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "rewrite/list_edits.h"
 #include "rewrite/runtime.h"
 #include "trace/keys.h"
 #include "trace/rules.h"
@@ -172,7 +173,7 @@ void Rebuilder::create(Value* value) {
     case Kind::Set: create_set(static_cast<Set*>(value)); break;
     default:
       if (is_stand_in(value)) cannot_rebuild(value);
-      if (value->type == &PyList_Type || value->type == &PyDict_Type) {
+      if (value->type == &PyList_Type || (value->type == &PyDict_Type && recipe == nullptr)) {
         writer_.emit(value->kind == Kind::List ? Op::BuildList : Op::BuildDict, 0);
       } else if (recipe != nullptr) {
         call(*recipe);
@@ -235,14 +236,22 @@ void Rebuilder::fill_dict(Value* owner, Dict* dict, PyObject* filler) {
 void Rebuilder::fill(Value* value) {
   if (value->kind == Kind::Dict || value->type == &PySet_Type) unkeyed_.push_back(value);
   if (value->kind == Kind::List && !static_cast<List*>(value)->items.empty()) {
-    call({Ref::create(runtime::assign_items()), Args{static_cast<List*>(value)->items}.with_first(value)});
+    call({Ref::create(runtime::append_items()), Args{static_cast<List*>(value)->items}.with_first(value)});
     writer_.emit(Op::PopTop);
   }
   const Attributes* attributes = value->attributes_or_null.get();
   if (attributes == nullptr) return;
   if (attributes->dict != nullptr) fill_dict(value, attributes->dict, runtime::fill_attributes());
   for (const auto& [descriptor, field] : attributes->fields) {
-    if (field == nullptr || !is_writable(descriptor)) continue;  // the recipe has given the read-only ones
+    if (field == nullptr) continue;
+    if (!is_writable(
+            descriptor)) {  // the recipe has given it, though a dict such as a partial's is still empty
+      if (field->kind == Kind::Dict && recipe_of(field) != nullptr) {
+        load(field);
+        writer_.emit(Op::PopTop);
+      }
+      continue;
+    }
     call({Ref::create(find_in_mro(Py_TYPE(descriptor), "__set__"_py)),
           {{trace_.known(descriptor), value, field}}});
     writer_.emit(Op::PopTop);
@@ -294,10 +303,8 @@ std::vector<Effect> Rebuilder::gather_effects() {
   }
   std::ranges::copy(trace_.effects, std::back_inserter(effects));
   for (const auto& value : trace_.values()) {
-    if (value->kind != Kind::List || !value->is_written) continue;
-    const auto* list = static_cast<List*>(value.get());
-    PyObject* writer = list->is_loaded ? runtime::assign_items() : runtime::append_items();
-    effects.push_back({{Ref::create(writer), Args{list->items}.with_first(value.get())}});
+    if (value->kind == Kind::List && value->is_written)
+      std::ranges::move(edits_of(trace_, static_cast<List*>(value.get())), std::back_inserter(effects));
   }
   if (Value* handled = trace_.handled_exceptions.front(); handled != trace_.initially_handled) {
     effects.push_back({{Ref::create(runtime::set_handled()), {{handled}}}});

@@ -217,16 +217,19 @@ void write_resume(CodeWriter& writer, PyObject* stub) {
   writer.emit(Op::Return);
 }
 
-Ref make_continuation(std::span<const FrameShape> frames) {
+Ref make_continuation(std::span<const FrameShape> frames, bool raises) {
   require_stack_room();
   const FrameShape& shape = frames.front();
   const bool is_calling = frames.size() > 1;
   CodeWriter writer(decode(shape.code));
-  write_restore(writer, shape, is_calling ? make_continuation(frames.subspan(1)) : Ref(), /*empties=*/true);
-  if (is_calling) {
+  const Ref callee = is_calling ? make_continuation(frames.subspan(1), raises)
+                                : Ref::create(raises ? runtime::raise_only_item() : nullptr);
+  write_restore(writer, shape, callee, /*empties=*/true);
+  if (callee) {
     writer.use_handler_of(shape.index);
     writer.emit(Op::Call, 1);
     writer.clear_handler();
+    if (!is_calling) writer.emit(Op::PopTop);
   }
   const Label entry = writer.new_label();
   writer.emit_jump(Op::Jump, entry);

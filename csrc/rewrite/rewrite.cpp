@@ -83,7 +83,7 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
   graph.add({.kind = Node::Kind::Output,
              .target = Ref::create("output"_py),
              .args = {Argument::of_items(Argument::Kind::Tuple, std::move(returned))}});
-  return {make_stand_in_function(writer.finish(), globals), rebuilder.sources()};
+  return {function_for(writer.finish(), globals), rebuilder.sources()};
 }
 
 }  // namespace torchtrace

@@ -1,5 +1,7 @@
 #include "rewrite/runtime.h"
 
+#include <algorithm>
+
 #include "bytecode/writer.h"
 #include "python/c_stack.h"
 #include "python/frame_hook.h"
@@ -8,12 +10,6 @@
 
 namespace torchtrace::runtime {
 namespace {
-
-Ref tuple_of(Positional items) {
-  std::vector<Ref> owned;
-  for (PyObject* item : items) owned.push_back(Ref::create(item));
-  return torchtrace::make_tuple(owned);
-}
 
 Ref store_pairs(PyObject* dict, Positional pairs) {
   const auto store = PyODict_Check(dict) ? PyODict_SetItem : PyDict_SetItem;
@@ -29,17 +25,35 @@ Ref run_fill_attributes(Positional args) {
 }
 
 Ref run_append_items(Positional args) {
+  if (!PyList_Check(args[0])) return call_python(attribute(args[0], "extend"), tuple_of(args.subspan(1)));
   for (PyObject* item : args.subspan(1)) check(PyList_Append(args[0], item));
   return none();
 }
 
-Ref run_assign_items(Positional args) {
-  if (!PyList_Check(args[0])) {
-    call_python(attribute(args[0], "clear"));
-    return call_python(attribute(args[0], "extend"), tuple_of(args.subspan(1)));
+// Assigning to an item, unlike removing or inserting one, is allowed while the deque is iterated.
+void replace_in_deque(PyObject* deque, Py_ssize_t start, Py_ssize_t count, Positional items) {
+  const Py_ssize_t overwritten = std::min(count, std::ssize(items));
+  Py_ssize_t at = start;
+  for (PyObject* item : items.first(overwritten)) check(PySequence_SetItem(deque, at++, item));
+  for (Py_ssize_t left = count - overwritten; left > 0 && at < PyObject_Length(deque); --left)
+    check(PySequence_DelItem(deque, at));
+  for (PyObject* item : items.subspan(overwritten))
+    call_python(attribute(deque, "insert"), make_int(at++), item);
+}
+
+Ref run_replace_items(Positional args) {
+  const Py_ssize_t start = PyLong_AsSsize_t(args[1]);
+  const Py_ssize_t count = PyLong_AsSsize_t(args[2]);
+  if (PyList_Check(args[0])) {
+    check(PyList_SetSlice(args[0], start, start + count, tuple_of(args.subspan(3))));
+  } else {
+    replace_in_deque(args[0], start, count, args.subspan(3));
   }
-  check(PyList_SetSlice(args[0], 0, PY_SSIZE_T_MAX, nullptr));
-  return run_append_items(args);
+  return none();
+}
+
+Ref run_raise_only_item(Positional args) {
+  throw PythonError(steal_or_throw(PySequence_GetItem(args[0], 0)));
 }
 
 Ref run_advanced(Positional args) {
@@ -67,7 +81,7 @@ Ref run_with_extras(Positional args) {
       PyTuple_CheckExact(args[0]) ? Ref::create(args[0]) : tuple_of(args.first(1)), extras));
 }
 
-PyObject* run_stand_in(PyObject* function, PyObject* argument) {
+PyObject* run_written_code(PyObject* function, PyObject* argument) {
   return at_boundary([&] {
     require_stack_room();  // the frames may have been traced on a thread with a larger stack
     return call_unhooked(function, &argument, 1, nullptr);
@@ -78,15 +92,16 @@ PyObject* run_stand_in(PyObject* function, PyObject* argument) {
 
 PyObject* fill_dict() { return native_function<run_fill_dict, 1>("fill_dict"); }
 PyObject* fill_attributes() { return native_function<run_fill_attributes, 1>("fill_attributes"); }
-PyObject* assign_items() { return native_function<run_assign_items, 1>("assign_items"); }
+PyObject* replace_items() { return native_function<run_replace_items, 3>("replace_items"); }
 PyObject* append_items() { return native_function<run_append_items, 1>("append_items"); }
+PyObject* raise_only_item() { return native_function<run_raise_only_item, 1>("raise_only_item"); }
 PyObject* advanced() { return native_function<run_advanced, 2>("advanced"); }
 PyObject* set_handled() { return native_function<run_set_handled, 1>("set_handled"); }
 PyObject* with_extras() { return native_function<run_with_extras, 3>("with_extras"); }
 
 Ref callable_for(PyObject* code, PyObject* globals) {
-  static PyMethodDef definition = {"stand_in_frame", run_stand_in, METH_O, nullptr};
-  return steal_or_throw(PyCFunction_New(&definition, make_stand_in_function(code, globals)));
+  static PyMethodDef definition = {"rebuilt_frame", run_written_code, METH_O, nullptr};
+  return steal_or_throw(PyCFunction_New(&definition, function_for(code, globals)));
 }
 
 }  // namespace torchtrace::runtime

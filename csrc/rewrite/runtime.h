@@ -8,13 +8,14 @@ namespace torchtrace::runtime {
 
 PyObject* fill_dict();        // (dict, key, value, key, value, ...)
 PyObject* fill_attributes();  // (object, name, value, name, value, ...)
-PyObject* assign_items();     // (list or deque, *items) replaces its contents
-PyObject* append_items();     // (list, *items)
+PyObject* replace_items();    // (list or deque, start, count, *items)
+PyObject* append_items();     // (list or deque, *items)
+PyObject* raise_only_item();  // ([exception])
 PyObject* advanced();         // (iterable, count) is an iterator that has yielded that many items
 PyObject* set_handled();      // (exception or None)
 PyObject* with_extras();      // (result, outputs, count) appends the graph's outputs past the first `count`
 
-// A callable of one argument that runs stand-in code without the hook taking it for the user's.
+// A callable of one argument that runs a CodeWriter's code without the hook taking it for the user's.
 Ref callable_for(PyObject* code, PyObject* globals);
 
 }  // namespace torchtrace::runtime

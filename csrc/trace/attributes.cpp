@@ -98,6 +98,9 @@ Value* thread_local_lookup(Trace& trace, Value* owner, PyObject* name) {
 }
 
 Value* constant_lookup(Trace& trace, Value* owner, PyObject* name) {
+  // list[int] passes the question on to its class, which is no constant.
+  if (PyType_IsSubtype(type_of(owner), &Py_GenericAliasType) != 0 && !str_of(name).starts_with("__"))
+    return get_attr(trace, constant_lookup(trace, owner, "__origin__"_py), name);
   return fold(trace, global<"builtins", "getattr">(), {{owner, trace.known(name)}});
 }
 

@@ -1,5 +1,6 @@
 // Calls: what each kind of callable does, and the binding of arguments for inlined functions.
 #include <algorithm>
+#include <ranges>
 #include <stdexcept>
 
 #include "python/introspection.h"
@@ -160,9 +161,28 @@ Value* call_text_method(Trace& trace, PyObject* descriptor, const Args& args) {
               args);
 }
 
+// As in "{0.rate}".format(config). A real call would read them without guards.
+bool reads_attributes(Trace& trace, PyObject* descriptor, const Args& args) {
+  PyObject* name = PyDescr_NAME(descriptor);
+  if ((name != "format"_py && name != "format_map"_py) || args.positional.empty() ||
+      type_of(args.positional[0]) != &PyUnicode_Type || as<Constant>(args.positional[0]) == nullptr)
+    return false;
+  const auto is_constant = [](Value* value) { return as<Constant>(value) != nullptr; };
+  if (std::ranges::all_of(args.positional, is_constant) &&
+      std::ranges::all_of(args.keywords | std::views::values, is_constant))
+    return false;
+  return call_python(global<"torchtrace._standins.text", "names_attributes">(), trace.pin(args.positional[0]))
+             .get() == Py_True;
+}
+
 Value* call_method_of_constant(Trace& trace, PyObject* descriptor, Args args) {
   PyObject* name = PyDescr_NAME(descriptor);
   if (Py_IS_TYPE(descriptor, &PyClassMethodDescr_Type)) return try_fold(trace, descriptor, args);
+  if (name == "__call__"_py) return nullptr;  // a subscripted class, whose constructor is not ours to run
+  if (reads_attributes(trace, descriptor, args))
+    return name == "format"_py
+               ? call(trace, trace.known(global<"torchtrace._standins.text", "format_fields">()), args)
+               : nullptr;
   if (name == "join"_py && args.positional.size() == 2)
     args.positional[1] = trace.tuple(collect(trace, args.positional[1]));
   if (Value* result = try_fold(trace, descriptor, args)) return result;
@@ -171,6 +191,7 @@ Value* call_method_of_constant(Trace& trace, PyObject* descriptor, Args args) {
   }
   const bool is_operator = Py_IS_TYPE(descriptor, &PyWrapperDescr_Type) && args.positional.size() == 2 &&
                            name != "__contains__"_py && name != "__getitem__"_py &&
+                           name != "__getattribute__"_py &&
                            (name != "__mod__"_py || PyDescr_TYPE(descriptor)->tp_as_sequence == nullptr) &&
                            !is_repetition(trace, descriptor, args.positional[1]);
   if (!is_operator || as<Constant>(args.positional[0]) == nullptr) return nullptr;

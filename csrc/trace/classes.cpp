@@ -104,15 +104,17 @@ Value* trace_object_init(const Invocation& call) {
   return !has_arguments || tolerates ? call.trace.none() : nullptr;
 }
 
+// As mocks and proxies do.
+bool may_claim_another_class(Trace& trace, Value* object) {
+  return type_of(type_attribute(trace, type_of(object), "__class__"_py)) != &PyGetSetDescr_Type;
+}
+
 Value* trace_instance_check(const Invocation& call) {
   Trace& trace = call.trace;
   PyTypeObject* base = as_class(call[0]);
   if (base == nullptr) return nullptr;
   if (has_type(trace, call[1], base)) return trace.boolean(true);
-  // An object may claim another class, as mocks and proxies do.
-  if (resolve(type_attribute(trace, type_of(call[1]), "__class__"_py))->type == &PyGetSetDescr_Type) {
-    return trace.boolean(false);
-  }
+  if (!may_claim_another_class(trace, call[1])) return trace.boolean(false);
   Value* claimed = find_attr(trace, call[1], "__class__"_py);
   return trace.boolean(claimed != nullptr && as_class(claimed) != nullptr &&
                        is_subtype(trace, as_class(claimed), base));
@@ -128,6 +130,7 @@ Value* trace_abstract_check(const Invocation& call) {
   Value* derived = call.datum != 0 ? call.trace.class_of(call[1]) : resolve(call[1]);
   if (as_class(call[0]) == nullptr || as_class(derived) == nullptr) return nullptr;
   if (is_subtype(call.trace, as_class(derived), as_class(call[0]))) return call.trace.boolean(true);
+  if (call.datum != 0 && may_claim_another_class(call.trace, call[1])) return nullptr;
   return call.trace.read_call(global<"_abc", "_abc_subclasscheck">(), {resolve(call[0]), derived});
 }
 

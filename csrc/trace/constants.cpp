@@ -55,13 +55,7 @@ Value* fold_on_each_call(Trace& trace, PyObject* function, const Args& args) {
   return result != nullptr && is_constant_type(result->type) ? as_variable(result) : nullptr;
 }
 
-Ref pack_list(Positional items) {
-  std::vector<Ref> owned;
-  for (PyObject* item : items) owned.push_back(Ref::create(item));
-  return make_list(owned);
-}
-
-Ref pack_tuple(Positional items) { return steal_or_throw(PyList_AsTuple(pack_list(items))); }
+Ref list_of(Positional items) { return steal_or_throw(PySequence_List(tuple_of(items))); }
 
 }  // namespace
 
@@ -143,7 +137,7 @@ Value* with_source(Trace& trace, Value* value) {
     if (part == nullptr) return nullptr;
   }
   return trace.read_call(
-      is_list ? native_function<pack_list, 0>("list_of") : native_function<pack_tuple, 0>("tuple_of"), parts);
+      is_list ? native_function<list_of, 0>("list_of") : native_function<tuple_of, 0>("tuple_of"), parts);
 }
 
 Value* try_fold(Trace& trace, PyObject* function, const Args& args) {

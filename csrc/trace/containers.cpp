@@ -104,9 +104,8 @@ const Values& items_of(Trace& trace, Tuple* tuple) {
 
 const Values& items_of(Trace& trace, List* list) {
   if (list->is_loaded) return list->items;
-  const Values original =
-      PyList_Check(list->real.get()) ? read_items(trace, list) : read_elements(trace, list);
-  list->items.insert(list->items.begin(), original.begin(), original.end());
+  list->original = PyList_Check(list->real.get()) ? read_items(trace, list) : read_elements(trace, list);
+  list->items.insert(list->items.begin(), list->original.begin(), list->original.end());
   list->is_loaded = true;
   return list->items;
 }

@@ -31,6 +31,8 @@ Value* trace_init(const Invocation& call) {
   if (is_exception(call.trace, call[0], PyExc_StopIteration)) {
     set_field(call.trace, call[0], "value"_py, call.size() > 1 ? call[1] : call.trace.none());
   }
+  if (is_exception(call.trace, call[0], PyExc_ImportError))
+    set_field(call.trace, call[0], "msg"_py, call.size() == 2 ? call[1] : call.trace.none());
   return call.trace.none();
 }
 

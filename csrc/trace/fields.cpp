@@ -152,6 +152,11 @@ void write_descriptor(Trace& trace, Value* owner, PyObject* descriptor, Value* v
       (value == nullptr && load_field(trace, owner, descriptor) == nullptr)) {
     unsupported("changing " + type_name(owner) + "." + str_of(name));
   }
+  const bool is_of_exception = PyDescr_TYPE(descriptor) == as_type(PyExc_BaseException);
+  if (is_of_exception && name == "args"_py && (value == nullptr || type_of(value) != &PyTuple_Type))
+    unsupported("an exception's args that are not a tuple");
+  if (is_of_exception && name == "__cause__"_py)
+    set_field(trace, owner, "__suppress_context__"_py, trace.boolean(true));
   store_field(trace, owner, descriptor, value);
 }
 

@@ -82,11 +82,6 @@ Resumption delegate_to_object(Trace& trace, Value* iterator) {
   }
 }
 
-Value* yielded_or_stop(Trace& trace, const Resumption& outcome) {
-  if (!outcome.has_returned) return outcome.value;
-  raise(trace, PyExc_StopIteration, is_none(outcome.value) ? Values() : Values{outcome.value});
-}
-
 Value* trace_send(const Invocation& call) {
   return yielded_or_stop(call.trace, send(call.trace, require<Generator>(call[0]), call[1]));
 }
@@ -110,6 +105,11 @@ const BuiltinTable table = {
 };
 
 }  // namespace
+
+Value* yielded_or_stop(Trace& trace, const Resumption& outcome) {
+  if (!outcome.has_returned) return outcome.value;
+  raise(trace, PyExc_StopIteration, is_none(outcome.value) ? Values() : Values{outcome.value});
+}
 
 Resumption send(Trace& trace, Generator* generator, Value* value) {
   return resume(trace, generator, value, nullptr);

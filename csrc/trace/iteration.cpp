@@ -99,9 +99,7 @@ Value* trace_next(const Invocation& call) {
   if (as<Iterator>(call[0]) == nullptr && as<Generator>(call[0]) == nullptr) {
     return PyCFunction_Check(call.callee) ? call_special(trace, call[0], "__next__"_py) : nullptr;
   }
-  const auto [value, has_returned] = delegate(trace, call[0], trace.none(), nullptr);
-  if (has_returned) raise(trace, PyExc_StopIteration, is_none(value) ? Values() : Values{value});
-  return value;
+  return yielded_or_stop(trace, delegate(trace, call[0], trace.none(), nullptr));
 }
 
 Value* trace_sequence_iter(const Invocation& call) {
@@ -132,7 +130,7 @@ const BuiltinTable table = {
 Iterator* make_iterator(Trace& trace, Value* container, Over over) {
   auto* iterator = trace.make<Iterator>(iterator_type(container, over));
   iterator->over = over;
-  iterator->container = container;
+  iterator->container = resolve(container);
   if (Dict* dict = as<Dict>(container)) {
     load(trace, dict);
     iterator->key_changes = dict->key_changes;

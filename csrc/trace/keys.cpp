@@ -105,9 +105,26 @@ bool is_compared_by_identity(Trace& trace, Value* value) {
   return is_address(value) || is_keyed_like(trace, value, &PyBaseObject_Type);
 }
 
+bool could_be_address(PyObject* constant) {
+  constexpr long long kLowestAddress = 1 << 22;
+  if (!PyLong_CheckExact(constant)) return false;
+  int overflow = 0;
+  const long long number = PyLong_AsLongLongAndOverflow(constant, &overflow);
+  return number >= kLowestAddress && number % alignof(PyObject) == 0;
+}
+
+// The key of an id() equals no number, which is wrong if the number is an id() from before the trace.
+void keep_addresses_from_numbers(Trace& trace, Value* key) {
+  trace.has_keyed_address |= is_address(key);
+  trace.has_keyed_large_int |= key->kind == Value::Kind::Constant && could_be_address(key->real);
+  if (trace.has_keyed_address && trace.has_keyed_large_int)
+    unsupported("an id() among keys that may be older ones");
+}
+
 Ref key_object(Trace& trace, Value* value) {
   descend(trace);
   value = resolve(value);
+  keep_addresses_from_numbers(trace, value);
   if (value->kind == Value::Kind::Constant) return Ref::create(trace.pin(value));
   Ref key;
   if (value->type == global_type<"torch", "Size">() ||

@@ -189,6 +189,15 @@ class Operation {
   }
 
   void change(Tensor* changed, const TensorMeta& meta) {
+    if (meta.requires_grad != changed->meta->requires_grad) {
+      const auto is_other_view = [&](const Tensor* other) {
+        return other != changed && other->base == changed->base && other->is_detached == changed->is_detached;
+      };
+      const bool is_shared =
+          changed->base->is_outside() && !changed->is_detached;  // other inputs may be its views
+      trace_.recording.has_stale_views |=
+          is_shared || (meta.is_leaf && std::ranges::any_of(trace_.recording.tensors, is_other_view));
+    }
     // Writing something that requires grad into a view gives its base, and the other views, a history too.
     if (meta.requires_grad && !meta.is_leaf && !changed->meta->requires_grad) {
       for (Tensor* other : trace_.recording.tensors) {

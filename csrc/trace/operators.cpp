@@ -382,6 +382,10 @@ Value* length(Trace& trace, Value* value) {
   if (size == nullptr)
     raise(trace, PyExc_TypeError, "object of type '" + type_name(value) + "' has no len()");
   if (type_of(size) != &PyLong_Type) unsupported("a __len__ that returns no int");
+  const bool is_from_python =
+      type_of(type_attribute(trace, type_of(value), "__len__"_py)) == &PyFunction_Type;
+  if (is_from_python && is_true(trace, compare(trace, Py_LT, size, trace.integer(0))))
+    unsupported("a negative length");
   return size;
 }
 

@@ -104,6 +104,8 @@ struct Resumption {
   Value* value;
   bool has_returned;
 };
+// What it yielded. If it has returned, this raises StopIteration.
+Value* yielded_or_stop(Trace& trace, const Resumption& outcome);
 Resumption send(Trace& trace, Generator* generator, Value* value);
 Resumption throw_into(Trace& trace, Generator* generator, Value* exception);
 // One turn of a `yield from`, with either a value or an exception for the inner iterator.
@@ -133,6 +135,8 @@ Value* handled_exception(Trace& trace);
 
 // constants.cpp
 
+// Opens a level of recursion that the program's data controls: it may be too deep, or branch without end.
+void descend(Trace& trace);
 // A real copy of a value made of constants and built-in containers, guarded; otherwise null.
 Ref to_plain(Trace& trace, Value* value);
 // The inverse, for the result of a real call.
@@ -184,8 +188,5 @@ Set* make_set(Trace& trace, const Values& items, PyTypeObject* type = &PySet_Typ
 // The real set of its keys.
 PyObject* keys_of(Trace& trace, Set* set);
 Values items_of(Trace& trace, Set* set);
-
-// Opens a level of recursion that the program's data controls: it may be too deep, or branch without end.
-void descend(Trace& trace);
 
 }  // namespace torchtrace

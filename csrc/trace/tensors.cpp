@@ -100,6 +100,10 @@ const TensorMeta& meta_of(Trace& trace, Tensor* tensor) {
 
 Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
   check_question(trace, name);
+  const bool asks_autograd = name == "requires_grad"_py || name == "grad_fn"_py || name == "is_leaf"_py;
+  if (asks_autograd && trace.recording.has_stale_views)
+    graph_break(Reason::TensorOperation,
+                "reading ." + str_of(name) + " after it changed for memory that has views");
   if (name == "grad"_py || name == "grad_fn"_py) require_no_handler(trace, tensor, name);
   if (name == "grad"_py) return gradient(trace, tensor);
   if (name == "grad_fn"_py && meta_of(trace, tensor).is_leaf) return trace.none();

@@ -301,19 +301,20 @@ void Trace::mark_written(Value* value) {
 }
 
 void Trace::guard_aliasing() {
-  Values mutables;
+  Values objects;
   std::unordered_set<const PyTypeObject*> written_types;
   for (const auto& value : values_) {
     const bool is_immutable = value->kind == Value::Kind::Constant || value->kind == Value::Kind::Tuple ||
                               value->kind == Value::Kind::Method;
-    if (value->is_outside() && value->kind != Value::Kind::Unread && !is_immutable)
-      mutables.push_back(value.get());
+    if (value->is_outside() && value->kind != Value::Kind::Unread &&
+        (!is_immutable || value->identity_matters))
+      objects.push_back(value.get());
     if (value->is_written) written_types.insert(value->type);
   }
   std::unordered_map<PyObject*, const Value*> chosen;
   const auto is_chosen = [](const Value* value) { return value->is_written || value->identity_matters; };
-  std::ranges::stable_partition(mutables, is_chosen);
-  for (const Value* value : mutables) {
+  std::ranges::stable_partition(objects, is_chosen);
+  for (const Value* value : objects) {
     if (!is_chosen(value) && !written_types.contains(value->type)) continue;
     if (const auto first = chosen.find(value->real); first != chosen.end()) {
       if (first->second->source != value->source) guard_same(value->source, first->second);

@@ -48,6 +48,8 @@ struct Recording {
   std::vector<SourceId> inputs;
   int tensor_operations = 0;
   bool is_random = false;
+  // An operation has changed whether some memory requires grad, and not all its views are known to follow.
+  bool has_stale_views = false;
   std::vector<Tensor*> tensors;  // all that are in the graph
   std::vector<Tensor*> written_inputs;
   // How many of `written_inputs` must be copied beforehand, because a later operation can fail.
@@ -162,6 +164,8 @@ class Trace {
   bool has_written_to_class = false;
   std::unordered_map<PyObject*, Value*> keyed_by_identity;  // by their Key's object
   std::unordered_map<PyObject*, Value*> addresses;          // the results of id()
+  bool has_keyed_address = false;                           // one of those has been a key
+  bool has_keyed_large_int = false;                         // so has an int that could be a saved one
   std::unordered_map<PyObject*, int> roles;                 // what torchtrace._rules says of each callable
 
  private:

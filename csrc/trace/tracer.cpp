@@ -75,17 +75,6 @@ Value* run_continued(Trace& trace, const Start& start) {
   }
 }
 
-class ModesKept {
- public:
-  ModesKept() = default;
-  ModesKept(const ModesKept&) = delete;
-  ModesKept& operator=(const ModesKept&) = delete;
-  ~ModesKept() { restore_modes(modes_); }
-
- private:
-  Modes modes_ = current_modes();
-};
-
 }  // namespace
 
 FrameShape FrameShape::of(const Frame& frame, const Value* lasti) {

@@ -126,6 +126,7 @@ struct Tuple : ValueOfKind<Value::Kind::Tuple> {
 // Also a deque. Until it is loaded, `items` is what has been appended.
 struct List : ValueOfKind<Value::Kind::List> {
   Values items;
+  Values original;  // what an outside one held, once it is loaded
   bool is_loaded = true;
 };
 

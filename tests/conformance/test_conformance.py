@@ -7,26 +7,6 @@ import pytest
 import torch
 from run import fault_in_child, load_cases
 
-# The files of cases/ that must pass. `python run.py` runs the others too.
-CASE_FILES = [
-    "basics",
-    "shapes",
-    "guards",
-    "language",
-    "effects",
-    "breaks",
-    "runtime",
-    "pytorch",
-    "training",
-    "library",
-    "subtleties",
-    "reported_guards",
-    "reported_effects",
-    "reported_control",
-    "reported_runtime",
-    "reported_autograd",
-]
-
 
 @pytest.fixture(scope="module", autouse=True)
 def shared_set_up():
@@ -41,7 +21,7 @@ def shared_set_up():
 # The children use one thread, so they never wait for a pool that the fork left behind.
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
 @pytest.mark.parametrize("backend", ["eager", "native"])
-@pytest.mark.parametrize("case", load_cases(CASE_FILES), ids=lambda case: case.name)
+@pytest.mark.parametrize("case", load_cases(["*"]), ids=lambda case: case.name)
 def test_matches_eager(case, backend):
     if message := fault_in_child(case, "torchtrace", backend, verbose=True):
         pytest.fail(message, pytrace=False)

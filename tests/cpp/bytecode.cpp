@@ -13,7 +13,7 @@ int index_of(const Code& code, Op op) {
 }
 
 std::string run(CodeWriter& writer, const char* argument) {
-  const Ref function = make_stand_in_function(writer.finish(), evaluate("{}"));
+  const Ref function = function_for(writer.finish(), evaluate("{}"));
   return repr_of(call_python(function, evaluate(argument)));
 }
 

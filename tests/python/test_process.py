@@ -1,5 +1,6 @@
 """Threads, fork, signals and interpreter exit. Each test must leave the hook as it found it."""
 
+import collections
 import contextlib
 import ctypes
 import faulthandler
@@ -432,3 +433,62 @@ def test_endless_recursion_raises(function, stack_size):
             in_threads(lambda index: function(X, 0), 1)
 
     assert exit_code_of(child) == 0
+
+
+def stopped_in_blocks(x, events, fails):
+    try:
+        with torch.no_grad():
+            x = x + 1
+            torchtrace.graph_break()
+            if fails:
+                os.stat("")
+            return x * 2
+    except Exception:
+        events.append("except")
+        return x * 3
+    finally:
+        events.append("finally")
+
+
+@pytest.mark.parametrize("fails", [False, True], ids=["after a break", "at a handler"])
+@pytest.mark.parametrize("moment", ["compiling", "running"])
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+def test_a_failure_between_graphs_leaves_the_blocks_around_it(error, moment, fails):
+    def fail(*_):
+        raise error
+
+    def backend(gm, example_inputs):
+        if "mul" not in gm.code:
+            return gm.forward
+        return fail() if moment == "compiling" else fail
+
+    events = []
+    optimized = torchtrace.optimize(backend)(lambda x: stopped_in_blocks(x, events, fails))
+    with pytest.raises(torchtrace.BackendError if (error, moment) == (ValueError, "compiling") else error):
+        optimized(X)
+    assert events == ["finally"]
+    assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("kind", [list, collections.deque])
+def test_what_another_thread_does_to_a_queue_during_a_graph_is_kept(kind):
+    queue = kind("ab")
+
+    def with_other_thread(action):
+        return torchtrace.optimize(lambda gm, _: lambda *inputs: (action(), gm.forward(*inputs))[1])
+
+    @with_other_thread(lambda: queue.__delitem__(0))
+    def produce(x):
+        queue.append("c")
+        return x + 1
+
+    @with_other_thread(lambda: queue.append("d"))
+    def consume(x):
+        item = queue[0]
+        del queue[0]
+        return x + 1, item
+
+    produce(X)
+    assert [*queue] == ["b", "c"]
+    assert consume(X)[1] == "b"
+    assert [*queue] == ["c", "d"]

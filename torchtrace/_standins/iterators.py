@@ -56,7 +56,7 @@ def reduce(function: Function, iterable: Any, initial: Any = MISSING, /) -> Any:
     total = next(items, MISSING) if initial is MISSING else initial
     if total is MISSING:
         unsupported("reduce() of nothing")
-    for item in items:
+    while (item := next(items, MISSING)) is not MISSING:
         total = function(total, item)
     return total
 
@@ -96,7 +96,7 @@ def max_(*args: Any, key: Any = None, default: Any = MISSING) -> Any:
 
 
 def _enumerate(items: Items, index: int) -> Items:
-    for item in items:
+    while (item := next(items, MISSING)) is not MISSING:  # a `for` would call __iter__ again
         yield index, item
         index += 1
 

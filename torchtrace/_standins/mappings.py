@@ -113,6 +113,8 @@ def set_default_ordered(self: Any, /, key: Any, default: Any = None) -> Any:
 def move_to_end(self: Any, /, key: Any, last: bool = True) -> None:
     if not dict.__contains__(self, key):
         raise KeyError(key)
+    if [*dict.keys(self)][-1 if last else 0] in (key,):
+        return
     for moved in [key] if last else [other for other in dict.keys(self) if other is not key and other != key]:
         dict.__setitem__(self, moved, pop(self, moved))
 
@@ -199,11 +201,31 @@ def differs(self: Any, other: Any, /) -> Any:
     return not equals(self, other) if isinstance(other, dict) else NotImplemented
 
 
-@stands_in_for(
-    *methods("__reversed__", dict, OrderedDict, Keys, Values, Items, OrderedKeys, OrderedValues, OrderedItems)
-)
-def backwards(self: Any, /) -> Any:
-    return reversed([*self])
+def _backwards(mapping: Any, keys: list[Any], make: Any) -> Any:
+    for key in reversed(keys):
+        if dict.__len__(mapping) != len(keys) or not dict.__contains__(mapping, key):
+            unsupported("a dict whose keys change during iteration")
+        yield make(key, dict.__getitem__(mapping, key))
+
+
+@stands_in_for(*methods("__reversed__", dict, OrderedDict))
+def keys_backwards(self: Any, /) -> Any:
+    return _backwards(self, [*dict.keys(self)], lambda key, _: key)
+
+
+@stands_in_for(*methods("__reversed__", Keys, OrderedKeys))
+def view_of_keys_backwards(self: Any, /) -> Any:
+    return keys_backwards(underlying(self))
+
+
+@stands_in_for(*methods("__reversed__", Values, OrderedValues))
+def values_backwards(self: Any, /) -> Any:
+    return _backwards(underlying(self), [*dict.keys(underlying(self))], lambda _, value: value)
+
+
+@stands_in_for(*methods("__reversed__", Items, OrderedItems))
+def items_backwards(self: Any, /) -> Any:
+    return _backwards(underlying(self), [*dict.keys(underlying(self))], lambda key, value: (key, value))
 
 
 @stands_in_for(collections._count_elements)  # type: ignore[attr-defined]
@@ -229,6 +251,12 @@ def _stand_in_for_set_operator(name: str) -> None:
     def as_sets(self: Any, other: Any, /) -> Any:
         if is_comparison and not isinstance(other, (set, frozenset, Keys, Items)):
             return NotImplemented
+        if name in ("__eq__", "__ne__"):  # an item's value need not be hashable
+            return (len(self) == len(other) and all(each in other for each in self)) == (name == "__eq__")
+        if name == "__sub__":  # in place, which gives another order
+            left = set(underlying(self) if type(self) is Keys and type(underlying(self)) is dict else self)
+            left.difference_update(other)
+            return left
         return getattr(set(self), name)(set(other))
 
 

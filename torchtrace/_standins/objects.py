@@ -183,3 +183,14 @@ def with_traceback(self: Any, traceback: Any, /) -> Any:
 
 if hasattr(typing, "_generic_class_getitem"):  # from Python 3.12, the method is a C shell around this
     stands_in_for(vars(typing.Generic)["__class_getitem__"])(typing._generic_class_getitem)
+
+
+@stands_in_for(types.GenericAlias.__call__)
+def call_alias(self: Any, /, *args: Any, **keywords: Any) -> Any:
+    made = self.__origin__(*args, **keywords)
+    if hasattr(made, "__dict__") or hasattr(type(made), "__orig_class__"):
+        try:  # noqa: SIM105
+            made.__orig_class__ = self
+        except (AttributeError, TypeError):
+            pass
+    return made

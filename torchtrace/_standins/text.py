@@ -17,6 +17,11 @@ def _parse(template: str) -> list[tuple[str, str | None, str | None, str | None]
     return list(string.Formatter().parse(template))
 
 
+def names_attributes(template: str) -> bool:
+    """Run for real. It errs towards yes."""
+    return re.search(r"\{[^{}:!]*\.", template) is not None
+
+
 def format_fields(template: str, /, *args: Any, **keywords: Any) -> str:
     """str.format, for fields that are a position or name and then attributes."""
     text, position, is_numbered = "", 0, False

@@ -76,14 +76,26 @@ PyObject* canonical(PyObject* callable) {
                                                             : callable;
 }
 
+// There is no frame while the generators that are left are closed.
+bool is_in_stand_in(const Trace& trace) {
+  return trace.frame != nullptr && trace.frame->owner == Owner::StandIn;
+}
+
 // dict's own methods go around the order that an OrderedDict keeps, which a trace doesn't hold apart from the
 // contents. Stand-ins mean both.
 bool goes_around_order(const Trace& trace, PyObject* callable, const Args& args) {
   const bool is_of_dict = (Py_IS_TYPE(callable, &PyMethodDescr_Type) || wrapped_slot(callable) != nullptr) &&
                           PyDescr_TYPE(callable) == &PyDict_Type;
-  return is_of_dict && !args.positional.empty() && trace.frame->owner != Owner::StandIn &&
+  return is_of_dict && !args.positional.empty() && !is_in_stand_in(trace) &&
          find_in_mro(&PyODict_Type, PyDescr_NAME(callable)) != callable &&
          PyType_IsSubtype(type_of(args.positional[0]), &PyODict_Type) != 0;
+}
+
+// CPython raises for it. Stand-ins lend one type's methods to another on purpose.
+bool has_foreign_self(const Trace& trace, PyObject* callable, const Args& args) {
+  return (Py_IS_TYPE(callable, &PyMethodDescr_Type) || Py_IS_TYPE(callable, &PyWrapperDescr_Type)) &&
+         PyDescr_TYPE(callable) != &PyBaseObject_Type && !args.positional.empty() && !is_in_stand_in(trace) &&
+         PyType_IsSubtype(type_of(args.positional[0]), PyDescr_TYPE(callable)) == 0;
 }
 
 bool admits(const Builtin& row, const Args& args) {
@@ -109,6 +121,9 @@ Value* call_builtin(Trace& trace, Value* callee, const Args& args, bool is_direc
 
   PyObject* callable = trace.pin(callee);
   const Builtin* row = found->second.row;
+  if (has_foreign_self(trace, callable, args))
+    unsupported("a method of " + type_name(PyDescr_TYPE(callable)) + " on a " +
+                type_name(args.positional[0]));
   if (goes_around_order(trace, found->first, args))
     unsupported("dict." + str_of(PyDescr_NAME(callable)) + " of an OrderedDict");
   if (row != nullptr && admits(*row, args)) {

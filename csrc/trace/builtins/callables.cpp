@@ -12,8 +12,10 @@ namespace {
 Value* trace_partial(const Invocation& call) {
   Trace& trace = call.trace;
   if (type_of(call[0]) == as_type(call.callee)) return nullptr;  // CPython flattens these; see the stand-in
-  Value* partial = make_object(trace, as_type(call.callee), call.callee, call.args);
+  Value* partial = make_object(trace, as_type(call.callee), call.callee, {call.args.positional});
   Dict* keywords = make_dict(trace);
+  keywords->attributes().recipe = {Ref::create(global<"builtins", "getattr">()),
+                                   {{partial, trace.known("keywords"_py)}}};
   for (const auto& [name, value] : call.args.keywords) dict_set(trace, keywords, trace.known(name), value);
   set_field(trace, partial, "func"_py, call[0]);
   set_field(trace, partial, "args"_py, trace.tuple(call.args.without_first().positional));
@@ -44,7 +46,8 @@ Value* trace_call_optimized(const Invocation& call) {
   Trace& trace = call.trace;
   Value* own_options = get_field(trace, call[0], "_options"_py);
   if (PyObject* options = trace.settings.options;
-      options != nullptr && !is_true(trace, call_stand_in(trace, "serves_for", {trace.known(options), own_options})))
+      options != nullptr &&
+      !is_true(trace, call_stand_in(trace, "serves_for", {trace.known(options), own_options})))
     graph_break(Reason::OwnOptions);
   Args args = call.args.without_first();
   const Values& prefix = items_of(trace, get_field(trace, call[0], "_args"_py));
@@ -100,6 +103,14 @@ Ref memoized(Positional args) {
   return call_memoized(args);
 }
 
+// The real object doesn't have the trace's changes yet.
+bool may_have_new_hash(Trace& trace, Value* key) {
+  key = resolve(key);
+  const Dict* dict = key->attributes_or_null ? key->attributes().dict : nullptr;
+  return (key->is_written || (dict != nullptr && dict->is_written)) &&
+         type_of(type_attribute(trace, key->type, "__hash__"_py)) == &PyFunction_Type;
+}
+
 // A result that lru_cache holds is outside state like any other.
 Value* trace_lru_cache(const Invocation& call) {
   Trace& trace = call.trace;
@@ -117,6 +128,7 @@ Value* trace_lru_cache(const Invocation& call) {
       operand = plain ? trace.known(plain) : with_source(trace, operand);
       if (operand == nullptr) return nullptr;
     }
+    if (may_have_new_hash(trace, operand)) return nullptr;
     real.push_back(operand->real);
   }
   // The function runs once in a process, so when a break is not allowed it is run ahead of the graph.

@@ -9,9 +9,27 @@
 namespace torchtrace {
 namespace {
 
+// Whether the running instruction is in the body of a `try`. The handlers of `with` blocks, and CPython's own
+// for cleaning up, are those that take the instruction's offset.
+bool is_being_tried(const Frame* frame) {
+  for (; frame != nullptr; frame = frame->caller) {
+    if (frame->owner != Owner::User) continue;
+    const auto& instructions = frame->code->instructions;
+    Handler handler = frame->instruction().handler;
+    for (std::size_t steps = 0; handler.exists() && steps < instructions.size(); ++steps) {
+      if (!handler.pushes_lasti) return true;
+      handler = instructions[handler.target].handler;
+    }
+  }
+  return false;
+}
+
 // The first `kept` arguments, and any stream, are passed on as they are.
 Value* defer(const Invocation& call, std::size_t kept) {
   Trace& trace = call.trace;
+  // logging keeps its handlers' errors to itself.
+  if (trace.settings.may_break && PyCFunction_Check(call.callee) && is_being_tried(trace.frame))
+    graph_break(Reason::UnknownCall, "output whose failure a `try` would catch");
   Effect effect = {{Ref::create(call.callee), call.args}};
   for (Value*& value : std::span(effect.call.args.positional).subspan(kept)) {
     value = frozen(trace, value);
@@ -58,10 +76,10 @@ void share_with_listeners(Trace& trace, const Ref& objects) {
 }
 
 Value* trace_warn(const Invocation& call) {
-  Value* can_raise = call.trace.read_call(global<"torchtrace._output", "warning_can_raise">(), {});
+  Value* can_raise = call.trace.read_call(global<"torchtrace._deferred", "warning_can_raise">(), {});
   if (can_raise == nullptr || is_true(call.trace, can_raise))
     graph_break(Reason::UnknownCall, "a warning that may be an error");
-  share_with_listeners(call.trace, call_python(global<"torchtrace._output", "state_of_warning_hooks">()));
+  share_with_listeners(call.trace, call_python(global<"torchtrace._deferred", "state_of_warning_hooks">()));
   return defer(call, 0);
 }
 
@@ -70,7 +88,7 @@ Value* trace_log(const Invocation& call) {
   if (shows_exception || (call.datum != 0 && !resolve(call[0])->is_outside())) return nullptr;
   PyObject* logger = call.datum != 0 ? call[0]->real.get() : global<"logging", "root">();
   share_with_listeners(call.trace,
-                       call_python(global<"torchtrace._output", "state_of_log_handlers">(), logger));
+                       call_python(global<"torchtrace._deferred", "state_of_log_handlers">(), logger));
   return defer(call, call.datum);
 }
 

@@ -138,6 +138,12 @@ Value* trace_append(const Invocation& call) {
   return call.trace.none();
 }
 
+// Without a maxlen, it doesn't matter what the deque holds.
+Value* trace_deque_append(const Invocation& call) {
+  return is_deque(call[0]) && is_none(get_field(call.trace, call[0], "maxlen"_py)) ? trace_append(call)
+                                                                                   : nullptr;
+}
+
 // Returns the list itself if the datum says so, for `+=`.
 Value* trace_extend(const Invocation& call) {
   auto* list = require<List>(call[0]);
@@ -248,6 +254,7 @@ const BuiltinTable table = {
     {"collections", "deque.__delitem__", trace_set_item, 2, 2},
     {"collections", "deque.reverse", trace_reverse, 1, 1},
     {"builtins", "list.append", trace_append, 2, 2},
+    {"collections", "deque.append", trace_deque_append, 2, 2},
     {"builtins", "list.extend", trace_extend, 2, 2, 0},
     {"builtins", "list.__iadd__", trace_extend, 2, 2, 1},
     {"builtins", "list.__init__", trace_init, 1, 2},

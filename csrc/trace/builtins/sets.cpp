@@ -39,10 +39,15 @@ Value* trace_method(const Invocation& call) {
     } else if ((call.datum & kOperator) != 0) {
       return not_implemented(trace);
     } else {
+      // A set makes room for all of a dict's keys at once, which decides its order.
+      const bool is_dict = type_of(operand) == &PyDict_Type && !self->is_outside();
       operand = trace.tuple(collect(trace, operand));
       std::vector<Ref> keys;
       for (Value* item : items_of(trace, operand)) keys.push_back(key_for(trace, item).object);
       real.push_back(torchtrace::make_tuple(keys));
+      if (is_dict)
+        real.back() =
+            comparing_keys([&] { return call_python(global<"builtins", "dict.fromkeys">(), real.back()); });
     }
     replayed.push_back(operand);
   }

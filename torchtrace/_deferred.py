@@ -29,10 +29,10 @@ def state_of_warning_hooks() -> list[object]:
 
 
 def state_of_log_handlers(logger: logging.Logger | None) -> list[object]:
-    listeners: list[object] = [*logger.filters] if logger else []
+    listeners: list[object] = [logger.filters, *logger.filters] if logger else []
     while logger:
         for handler in logger.handlers:
-            listeners += [handler, handler.formatter, *handler.filters]
+            listeners += [handler, handler.formatter, handler.filters, *handler.filters]
         logger = logger.parent
     return [state for listener in listeners for state in _state_of(listener)]
 
