@@ -42,7 +42,9 @@ class Stub:
 @final
 class Optimized:
     __wrapped__: Callable[..., Any]
+    _binds: bool
     _options: Options
+    _owner: object
     def __new__(
         cls,
         func: object,

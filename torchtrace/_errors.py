@@ -39,6 +39,17 @@ class BackendError(TorchTraceError):
     """
 
 
+for _class in (TorchTraceError, GraphBreakError, BackendError):
+    _class.__module__ = "torchtrace"  # as tracebacks and pickles spell it
+
+
+def require_known_format(version: int, newest: int, subject: str) -> None:
+    if version > newest:
+        raise TorchTraceError(
+            f"this {subject} was pickled in format {version}; upgrade torchtrace to load it"
+        )
+
+
 def graph_break_error(reason: str, hint: str, stack: list[tuple[str, int, str]]) -> GraphBreakError:
     lines = traceback.format_list([(*frame, None) for frame in stack])
     return GraphBreakError(f"{reason}\n{''.join(lines)}Hint: {hint}")

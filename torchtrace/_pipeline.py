@@ -23,6 +23,16 @@ def dump_folder() -> str:
     )
 
 
+class _StoredOptions(dict[str, Any]):
+    """A plain dict in a pickle. A deep copy shares its backend and passes, as it does functions."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_StoredOptions":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
 @dataclasses.dataclass(frozen=True)
 class Options:
     """The arguments of one `optimize`. Calls with equal options share a cache."""
@@ -45,7 +55,7 @@ class Options:
     def to_stored(self) -> dict[str, Any]:
         """For pickles: a built-in backend goes by name, so that its function is free to move."""
         names = {id(backend): name for name, backend in _backends.BUILT_IN.items()}
-        return {**vars(self), "backend": names.get(id(self.backend), self.backend)}
+        return _StoredOptions(vars(self), backend=names.get(id(self.backend), self.backend))
 
     @staticmethod
     def from_stored(stored: dict[str, Any]) -> "Options":

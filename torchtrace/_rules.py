@@ -94,7 +94,7 @@ _PYTHON_NAMESPACES = ("torch.nn.functional", "torch.functional", "torch.masked._
 _C_NAMESPACES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 _READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda_getDeviceCount")
 
-_DISABLED_CODE = _control.disable(print).__code__
+_DISABLED_CODE = _control.disabled_function(print).__code__
 
 
 def is_dynamo_wrapper(code: types.CodeType) -> bool:
