@@ -15,6 +15,7 @@ from torch import fx
 
 from torchtrace._errors import TorchTraceError
 from torchtrace._networkx import FORMAT_VERSION, to_networkx
+from torchtrace._origins import printable
 
 if TYPE_CHECKING:
     import networkx
@@ -61,11 +62,6 @@ def _render(source: bytes, image_format: str) -> bytes:
     return done.stdout
 
 
-def _printable(text: str) -> str:
-    """XML has no way to hold most control characters."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
-
-
 def _write_graphml(graph: networkx.MultiDiGraph, file: Path) -> None:
     """GraphML holds only numbers and strings, so `args` and `shape` become JSON, and None is left out."""
     import networkx
@@ -75,14 +71,14 @@ def _write_graphml(graph: networkx.MultiDiGraph, file: Path) -> None:
             if value is None:
                 del data[key]
             elif not isinstance(value, int):
-                data[key] = _printable(value) if isinstance(value, str) else json.dumps(value, default=str)
+                data[key] = printable(value) if isinstance(value, str) else json.dumps(value, default=str)
     networkx.write_graphml(graph, file)
 
 
 def _quoted(*lines: str) -> str:
     """A DOT string that shows these lines as they are. Graphviz would read both escapes and HTML entities."""
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
-    return '"' + "\\n".join(_printable(line).translate(escapes) for line in lines) + '"'
+    return '"' + "\\n".join(printable(line).translate(escapes) for line in lines) + '"'
 
 
 @dataclasses.dataclass

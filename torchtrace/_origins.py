@@ -42,3 +42,8 @@ def line_of(node: fx.Node) -> tuple[str, int] | tuple[None, None]:
     if not frames:
         return None, None
     return next((frame for frame in reversed(frames) if not is_in_torch(frame[0])), frames[-1])[:2]
+
+
+def printable(text: str) -> str:
+    """The program's own text must not start a line, steer a terminal, or be what XML can't hold."""
+    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)

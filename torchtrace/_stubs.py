@@ -3,14 +3,15 @@
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from torchtrace import _C, _dynamo_names
 from torchtrace._C import Stub
 from torchtrace._control import require_callable
-from torchtrace._module import OptimizedModule
+from torchtrace._module import forward_of
+from torchtrace._optimize import unwrap
 
 
 class CallbackHandle:
@@ -52,18 +53,50 @@ def stubs(fn: Callable[..., Any] | None = None) -> list[Stub]:
     if fn is None:
         return _C.stubs()
     require_callable(fn, "stubs")
-    owner, function = owner_and_function(fn)
-    return _C.stubs(owner, getattr(function, "__code__", None))
+    scope = Scope.of(fn)
+    found = {each.name for owner in scope.owners for each in _C.stubs(owner, scope.code)}
+    if scope.is_plain_method:
+        found -= _of_other_methods(scope)
+    return [each for each in _C.stubs() if each.name in found]
 
 
-def owner_and_function(fn: Callable[..., Any]) -> tuple[object, Any]:
-    """The object whose life its cache shares, and the function that it runs."""
-    original: Any = fn.__func__ if inspect.ismethod(fn) and isinstance(fn.__func__, _C.Optimized) else fn
-    if isinstance(original, (_C.Optimized, OptimizedModule)):
-        original = original.__wrapped__
-    function = type(original).forward if isinstance(original, torch.nn.Module) else original
-    owner = original.__self__ if isinstance(original, types.MethodType) else original
-    return owner, function
+class Scope(NamedTuple):
+    """Where the records of one function or module are."""
+
+    owners: list[object]  # the objects whose lives its caches share
+    code: types.CodeType | None  # of the function that it runs, under any decorators
+    # Its object's other methods have the same owner. Those under one decorator can't be told apart.
+    is_plain_method: bool
+
+    @staticmethod
+    def of(fn: Callable[..., Any]) -> "Scope":
+        original, outer = unwrap(fn)
+        owners = [original.__self__ if isinstance(original, types.MethodType) else original]
+        for optimized in (outer, unwrap(original)[1]):  # both a module and its forward may be optimized
+            if optimized is not None and all(optimized._owner is not each for each in owners):
+                owners.append(optimized._owner)
+        function = forward_of(original) if isinstance(original, torch.nn.Module) else inspect.unwrap(original)
+        code = getattr(function, "__code__", None)
+        return Scope(
+            owners, code, isinstance(original, types.MethodType) and function is original and bool(code)
+        )
+
+
+def _of_other_methods(scope: Scope) -> set[str]:
+    """The names of the stubs that follow from the start of another function of the same owner."""
+    pending: list[Stub] = []
+    for session in _C.history(scope.owners[0]):
+        by_name = {each.name: each for each in session["stubs"]}
+        for site in session["sites"]:
+            if not session["is_ambient"] and site["stub"] is None and site["code"] is not scope.code:
+                for trace in site["traces"]:
+                    pending += filter(None, [by_name.get(trace["stub"]), *trace["successors"]])
+    names = set()
+    while pending:
+        if (each := pending.pop()).name not in names:
+            names.add(each.name)
+            pending += each.children
+    return names
 
 
 def stub(key: str | torch.fx.GraphModule | Stub) -> Stub:
@@ -73,8 +106,12 @@ def stub(key: str | torch.fx.GraphModule | Stub) -> Stub:
         print(torchtrace.stub(gm).name)
         return gm.forward
     """
+    is_graph = isinstance(key, torch.fx.GraphModule)
     name = key.meta.get("stub") if isinstance(key, torch.fx.GraphModule) else key
     for candidate in _C.stubs():
         if candidate is key or candidate.name == name:
+            # Names start again after `reset`. Only a graph and its copies have the very same string.
+            if is_graph and not any(graph.meta.get("stub") is name for graph in candidate.graphs):
+                break
             return candidate
     raise KeyError(key if isinstance(key, str) else f"no stub for this {type(key).__name__}")

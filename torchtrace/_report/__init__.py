@@ -4,14 +4,15 @@ import json
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from torchtrace import _C
 from torchtrace._control import disable, require_callable
-from torchtrace._module import OptimizedModule
-from torchtrace._optimize import optimize
+from torchtrace._errors import require_known_format
+from torchtrace._optimize import optimize, unwrap
 from torchtrace._report import page, text
 from torchtrace._report.collect import Snapshot, collect
 
 P = ParamSpec("P")
+
+PICKLE_VERSION = 1  # of all that a Snapshot holds, which is more than the JSON form
 
 
 class Report:
@@ -23,6 +24,9 @@ class Report:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (PICKLE_VERSION, dict(vars(self._snapshot)))
 
     @disable
     def __repr__(self) -> str:
@@ -41,6 +45,12 @@ class Report:
     @disable
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())
+
+
+def restore(version: int, fields: dict[str, Any]) -> Report:
+    """Pickles name this function, so it keeps its name and place."""
+    require_known_format(version, PICKLE_VERSION, "report")
+    return Report(Snapshot(**fields))
 
 
 @disable
@@ -62,8 +72,7 @@ def explain(fn: Callable[P, Any]) -> Callable[P, Report]:
     print(torchtrace.explain(model)(tokens))
     """
     require_callable(fn, "explain")
-    is_optimized = isinstance(getattr(fn, "__func__", fn), (_C.Optimized, OptimizedModule))
-    optimized = fn if is_optimized else optimize()(fn)
+    optimized = optimize()(fn) if unwrap(fn)[1] is None else fn
 
     @disable
     def explained(*args: P.args, **kwargs: P.kwargs) -> Report:

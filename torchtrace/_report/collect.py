@@ -1,14 +1,13 @@
 """Turns the histories that `csrc/bindings/history.cpp` hands over into a report's data."""
 
 import dataclasses
-import inspect
 import linecache
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtrace import _C
 from torchtrace._report import details
-from torchtrace._stubs import owner_and_function
+from torchtrace._stubs import Scope
 
 # Stored reports stay readable: fields may be added, and one that changes its meaning needs a new version.
 VERSION = 1
@@ -31,13 +30,15 @@ def collect(fn: Callable[..., Any] | None) -> Snapshot:
         for session in _C.history():
             collector.add_session(session, None)
     else:
-        owner, function = owner_and_function(fn)
-        code = getattr(inspect.unwrap(function), "__code__", None)
-        for session in _C.history(owner):
-            if not session["is_ambient"]:
-                collector.add_session(session, None)
-            elif code is not None:
-                collector.add_session(session, (code.co_qualname, code.co_filename, code.co_firstlineno))
+        scope = Scope.of(fn)
+        code = scope.code
+        function = None if code is None else (code.co_qualname, code.co_filename, code.co_firstlineno)
+        for owner in scope.owners:
+            for session in _C.history(owner):
+                if not session["is_ambient"]:
+                    collector.add_session(session, function if scope.is_plain_method else None)
+                elif function and owner is scope.owners[0]:  # these come with every owner
+                    collector.add_session(session, function)
     return collector.finish()
 
 

@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
+from torchtrace._origins import printable
 from torchtrace._report.collect import Data
 
 _DEEPEST = 12  # below that, a branch of the tree starts again at the margin
@@ -12,7 +13,10 @@ _MOST_ALIKE = 4  # guards that changed in the same way, before the rest are only
 
 def render(summary: Data) -> str:
     if not summary["frames"]:
-        return "Nothing has been captured. Call a function under torchtrace.optimize() first."
+        return (
+            "Nothing has been captured. Call a function under torchtrace.optimize() first. "
+            "What it calls is part of its graphs, and has no report of its own."
+        )
     lines = [headline(summary) + ". A * marks the path of the last call."]
     tree = _Tree(summary["stubs"])
     for frame in summary["frames"]:
@@ -20,7 +24,7 @@ def render(summary: Data) -> str:
     for title, lines_of in (("Breaks", _break_lines), ("Recompiles", _recompile_lines)):
         if rows := summary[title.lower()]:
             lines += ["", title, *(line for row in rows for line in lines_of(row))]
-    return "\n".join(map(_printable, lines))
+    return "\n".join(map(printable, lines))
 
 
 def headline(summary: Data) -> str:
@@ -30,11 +34,6 @@ def headline(summary: Data) -> str:
         f"{_counted(graphs, 'graph')}, {_counted(len(summary['breaks']), 'breaking line')}, "
         f"{_counted(len(summary['recompiles']), 'recompile')}; compiled in {_duration(seconds)}"
     )
-
-
-def _printable(line: str) -> str:
-    """The program's own text must not start a line or steer the terminal."""
-    return "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in line)
 
 
 def _counted(count: int, noun: str) -> str:
