@@ -63,6 +63,7 @@ def with_keywords_in_dict(target: Function | str) -> Spelling:
             return getattr(args[0], target)(*args[1:-1], **args[-1])
         return target(*args[:-1], **args[-1])
 
+    vars(call)["_takes_keywords_for"] = target
     return _stand_in(call, target)
 
 

@@ -30,6 +30,7 @@ def with_traced_forward(function: Any) -> type:
     """An autograd Function whose forward is a subgraph. Its context and its backward are `function`'s."""
     twin: Any = type(function.__name__, (torch.autograd.Function,), {"forward": staticmethod(_forward)})
     twin._backward_cls = function._backward_cls
+    twin._twin_of = function
     return twin  # type: ignore[no-any-return]
 
 

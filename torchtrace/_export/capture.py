@@ -14,10 +14,11 @@ from torch.utils import _pytree as pytree
 
 from torchtrace import _C, _backends
 from torchtrace._build import Build, harmless_inputs
-from torchtrace._control import require_callable
+from torchtrace._control import require_callable, require_keywords
 from torchtrace._errors import TorchTraceError
 from torchtrace._export.calling import Arguments, is_plain_constant, leaves_with_names, with_extras
-from torchtrace._module import OptimizedModule, call_anything
+from torchtrace._module import call_anything
+from torchtrace._optimize import unwrap
 from torchtrace._origins import plain_path
 from torchtrace._outputs import output_node, outputs_of
 from torchtrace._pipeline import Options, name_of
@@ -55,11 +56,15 @@ class Program:
     stub: _C.Stub
 
 
-def capture(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Program:
-    require_callable(f, "export")
+def capture(
+    f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any] | None, taker: str
+) -> Program:
+    require_callable(f, taker)
+    require_keywords(kwargs, taker)
     if not isinstance(args, (tuple, list)):
         raise TypeError(f"args must be a tuple of the arguments, as in (x,), not a {type(args).__name__}")
-    f, options = _unwrap(f)
+    f, optimized = unwrap(f)
+    options = None if optimized is None else optimized._options
     call = tuple(args), dict(kwargs or {})
     originals, spec = pytree.tree_flatten(call)
     owner = _Owner()
@@ -101,16 +106,6 @@ def capture(f: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any
 
 class _Owner:
     """While it lives, `torchtrace.stub(gm)` works in the backend of the function being exported."""
-
-
-def _unwrap(f: Callable[..., Any]) -> tuple[Callable[..., Any], Options | None]:
-    if isinstance(f, OptimizedModule):
-        return f.__wrapped__, f.__call__._options
-    if isinstance(f, _C.Optimized):
-        return f.__wrapped__, f._options
-    if isinstance(f, types.MethodType) and isinstance(f.__func__, _C.Optimized):
-        return types.MethodType(f.__func__.__wrapped__, f.__self__), f.__func__._options
-    return f, None
 
 
 def _stand_in(leaf: Any) -> Any:

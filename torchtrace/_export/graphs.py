@@ -13,14 +13,14 @@ from torchtrace._control import disable
 from torchtrace._export.calling import FlatCall, Inputs, Leaf, StructuredCall, TensorKind, refuse_overlap
 from torchtrace._export.capture import Program, capture
 from torchtrace._export.lowering import Input, Lowered, lower
-from torchtrace._export.module import ExportedModule
+from torchtrace._export.module import ExportedModule, keep
 
 # What every GraphModule has, and so no parameter or submodule of one can be called.
 _RESERVED = {*dir(ExportedModule), *vars(nn.Module()), "meta", "in_spec", "out_spec", "_graph", "_code"}
 
 
 class Exported(NamedTuple):
-    """What `export` returns."""
+    """What `export` returns. Pickles name this class, so it keeps its name, place and fields."""
 
     graph_module: fx.GraphModule
     guards: list[str]
@@ -36,7 +36,7 @@ def export(f: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | Non
         gm, guards = torchtrace.export(model, tokens, kwargs={"mask": mask})
         logits = gm(tokens, mask=mask)
     """
-    program = capture(f, args, kwargs)
+    program = capture(f, args, kwargs, "export")
     graph = fx.Graph()
     nodes: dict[int, fx.Node] = {}
     for leaf, value in zip(program.arguments.inputs.leaves, program.leaves, strict=True):
@@ -76,7 +76,7 @@ def dispatch_trace(
         gm = torchtrace.dispatch_trace(model, (batch,))
         result = pytree.tree_unflatten(gm(*pytree.tree_leaves((batch,))), gm.out_spec)
     """
-    program = capture(f, args, kwargs)
+    program = capture(f, args, kwargs, "dispatch_trace")
     return _aten_module(program, [], _lower(program, [], joint=False), (args, kwargs))
 
 
@@ -93,7 +93,7 @@ def joint_graph(
         loss, *gradients = joint(*loss_module.parameters(), *loss_module.buffers(), x, torch.ones(()))
     """
     with torch.inference_mode(False), torch.enable_grad():
-        program = capture(f, args, kwargs)
+        program = capture(f, args, kwargs, "joint_graph")
         state = [
             (name, tensor)
             for key, (name, tensor) in program.state.items()
@@ -141,7 +141,7 @@ def _aten_module(program: Program, state: State, lowered: Lowered, call: Any) ->
     identities = {at + shift: [each + shift for each in twins] for at, twins in arguments.identities.items()}
     lowered.graph.set_codegen(FlatCall(Inputs(leaves, identities, updated)))
     gm = ExportedModule(lowered.attributes, lowered.graph)
-    gm.keep(in_spec=program.in_spec, out_spec=program.out_spec)
+    keep(gm, in_spec=program.in_spec, out_spec=program.out_spec)
     return gm
 
 
