@@ -15,12 +15,13 @@ from torch import fx
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
-from torchtrace._control import require_callable
-from torchtrace._optimize import Optimizer
-from torchtrace._pipeline import Options
+from torchtrace._control import require_callable, require_keywords
+from torchtrace._optimize import with_options
+from torchtrace._pipeline import Options, name_of
 from torchtrace._record import Entry, Label
 
 NAN, INFINITY = "nan", "infinity"
+_ALLOCATORS = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
 
 
 class Cause(NamedTuple):
@@ -42,6 +43,13 @@ def _faults_in(value: object) -> list[str]:
     if tensor.isfinite().all():
         return []
     return [fault for fault, found in ((NAN, tensor.isnan()), (INFINITY, tensor.isinf())) if found.any()]
+
+
+def _is_uninitialised(node: fx.Node) -> bool:
+    """Such memory may hold anything."""
+    if node.op == "call_function":
+        return name_of(node.target).partition(".")[0] in _ALLOCATORS  # an overload's name has a suffix
+    return node.op == "call_method" and node.target in _ALLOCATORS
 
 
 def _earliest(many: Iterable[Causes]) -> Causes:
@@ -102,7 +110,7 @@ class Watcher(fx.Interpreter):
         result = super().run_node(n)
         if n.op == "output":
             search.latest_outputs = inherited or search.latest_outputs
-        elif "empty" not in n.name:  # uninitialised memory may hold anything
+        elif not _is_uninitialised(n):
             for value in pytree.tree_leaves(operands[0] if n.target is operator.setitem else result):
                 self._inspect(n, value, inherited)
             if base is not None and in_base:
@@ -147,10 +155,11 @@ def find_nan(fn: Callable[..., Any], /, *args: Any, kwargs: Mapping[str, Any] | 
             print(f"{culprit.name} in {culprit.module}, {culprit.filename}:{culprit.lineno}")
     """
     require_callable(fn, "find_nan")
+    require_keywords(kwargs, "find_nan")
     search = Search((args, kwargs))
     token = _search.set(search)
     try:
-        result = Optimizer(Options(watch, False, None, ()))(fn)(*args, **(kwargs or {}))
+        result = with_options(fn, Options(watch, False, None, ()))(*args, **(kwargs or {}))
     finally:
         _search.reset(token)
     causes: list[Cause] = []

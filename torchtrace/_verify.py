@@ -91,7 +91,11 @@ def _difference(got: Any, want: Any, compares_values: bool) -> str | None:
     if not compares_values or want.is_meta or want.numel() == 0:
         return None
     relative = absolute = 0.0
-    if want.is_floating_point() or want.is_complex():
+    if want.is_floating_point() and want.itemsize == 1:
+        # assert_close takes no tolerance for float8, and its steps are so wide that one is enough.
+        relative = torch.finfo(want.dtype).eps
+        got, want = got.float(), want.float()
+    elif want.is_floating_point() or want.is_complex():
         relative = max(_TOLERANCE, _TOLERANCE_IN_ULPS * torch.finfo(want.dtype).eps)
         absolute = relative * _typical_magnitude(want.detach())
     try:
