@@ -48,7 +48,7 @@ class TracedGraphModule(_LazyGraphModule):
     __jit_unused_properties__ = [*fx.GraphModule.__jit_unused_properties__, "code"]  # noqa: RUF012
 
     @classmethod
-    def create(
+    def _create(
         cls, attributes: dict[str, Any], graph: fx.Graph, make_replay: Callable[[fx.GraphModule], Replay]
     ) -> TracedGraphModule:
         module = cls.__new__(cls)
@@ -90,12 +90,6 @@ class TracedGraphModule(_LazyGraphModule):
     def recompile(self) -> PythonCode | None:  # type: ignore[override]
         return None if self._is_under_construction else self._real_recompile()
 
-    def recompile_later(self) -> None:
-        """Like `recompile`, but generates the code only when it is next needed."""
-        own_class = type(self)
-        own_class._replay = None
-        own_class.forward = own_class._lazy_forward
-
     def _real_recompile(self) -> PythonCode:
         with _first_use:
             python_code = super()._real_recompile()
@@ -105,6 +99,16 @@ class TracedGraphModule(_LazyGraphModule):
         if code.co_filename.startswith("<eval_with_key>"):
             weakref.finalize(code, _forget_source, code.co_filename)
         return python_code
+
+
+def recompile_later(module: fx.GraphModule) -> None:
+    """Like `recompile`, but a traced graph generates its code only when that is next needed."""
+    if isinstance(module, TracedGraphModule):
+        own_class = type(module)
+        own_class._replay = None
+        own_class.forward = own_class._lazy_forward
+    else:
+        module.recompile()
 
 
 def _generate_code(own_class: type[TracedGraphModule]) -> None:
@@ -184,4 +188,4 @@ class Builder:
         index = graph._find_nodes_lookup_table.insert
         for node in names:
             index(node)
-        return TracedGraphModule.create(self.constants, graph, make_replay)
+        return TracedGraphModule._create(self.constants, graph, make_replay)

@@ -14,6 +14,7 @@ from torchtrace._origins import line_of, module_of
 class Entry:
     """A value as it was at one point of the program, and where that point is."""
 
+    # Pickles name this class, so it keeps its name, place and fields.
     name: str
     value: Any
     stub: str | None

@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 from torchtrace import _record
 from torchtrace._build import current_build
 from torchtrace._errors import BackendError
+from torchtrace._fx import recompile_later
 from torchtrace._outputs import append_outputs, outputs_of
 from torchtrace._record import Label
 
@@ -174,4 +175,4 @@ def _refresh(graph: fx.Graph) -> None:
     """Makes `forward` follow the edit, without generating code for each of a thousand taps if it can."""
     module = graph.owning_module
     if module is not None:
-        getattr(module, "recompile_later", module.recompile)()
+        recompile_later(module)

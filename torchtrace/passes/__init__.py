@@ -10,3 +10,6 @@ from torchtrace.passes._order import effect_order, find_cycle, stable_topologica
 from torchtrace.passes._tap_all import tap_all
 
 __all__ = ["deduplicate", "effect_order", "find_cycle", "stable_topological_sort", "tap_all"]
+
+# The pickle of an optimized module names its passes, and must not depend on the files that they are in.
+deduplicate.__module__ = tap_all.__module__ = __name__

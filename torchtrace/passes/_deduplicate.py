@@ -9,6 +9,7 @@ import torch
 from torch import fx
 
 from torchtrace import _C
+from torchtrace._fx import recompile_later
 from torchtrace.passes._evidence import Evidence, stored_value, symbolic_layout, symbols_in
 from torchtrace.passes._order import make_moves
 
@@ -32,7 +33,7 @@ def deduplicate(gm: fx.GraphModule) -> fx.GraphModule:
     rewriter = _Rewriter(gm, evidence)
     for number, (copies, inputs, outputs) in enumerate(regions, first_number):
         rewriter.share(f"subgraph_{number}", copies, inputs, outputs)
-    getattr(gm, "recompile_later", gm.recompile)()
+    recompile_later(gm)
     return gm
 
 

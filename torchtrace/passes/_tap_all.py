@@ -1,7 +1,9 @@
 """A pass that taps many nodes at once."""
 
+import dataclasses
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import fx
@@ -10,17 +12,21 @@ from torchtrace._control import require_callable
 from torchtrace._taps import has_value, is_snapshot, tap
 
 
+@dataclasses.dataclass(frozen=True)
 class _TapAll:
-    """A class rather than a closure, so that a module optimized with it can be pickled."""
+    """Unlike a closure it can be pickled, and equals another like it, so that the two share a cache."""
+
+    where: Callable[[fx.Node], object] | None
 
     __name__ = "tap_all"
 
-    def __init__(self, where: Callable[[fx.Node], object]) -> None:
-        self.where = where
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tap_all, (self.where,)
 
     def __call__(self, gm: fx.GraphModule) -> None:
+        where = _computes_a_tensor if self.where is None else self.where
         for node in list(gm.graph.nodes):
-            if not is_snapshot(node) and has_value(node) and self.where(node):
+            if not is_snapshot(node) and has_value(node) and where(node):
                 tap(node)
 
 
@@ -43,4 +49,4 @@ def tap_all(where: Callable[[fx.Node], object] | None = None) -> Callable[[fx.Gr
         raise TypeError("tap_all returns the pass: write passes=[tap_all()], with parentheses")
     if where is not None:
         require_callable(where, "tap_all")
-    return _TapAll(_computes_a_tensor if where is None else where)
+    return _TapAll(where)
