@@ -132,3 +132,71 @@ def test_reset_during_a_call_is_harmless():
 
     for _ in range(2):
         torch.testing.assert_close(fn(X), (X + 1) * 2)
+
+
+def test_forgotten_parentheses_are_found_before_the_first_call():
+    with pytest.raises(TypeError, match="with parentheses"):
+
+        @torchtrace.optimize
+        def step(model):
+            return model(X)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: torchtrace.mark_dynamic(X, 1.0), "dim must be an int"),
+        (lambda: torchtrace.mark_dynamic(X, [0.0]), "dim must be an int"),
+        (lambda: torchtrace.optimize(passes=None), "passes must be a sequence"),
+        (lambda: torchtrace.export(torch.sin, X, kwargs=[1]), "export: kwargs must be a dict"),
+        (lambda: torchtrace.find_nan(torch.sin, X, kwargs={1: 2}), "find_nan: kwargs must be a dict"),
+        (lambda: torchtrace.dispatch_trace(3, (X,)), "dispatch_trace takes something callable"),
+        (lambda: torchtrace.joint_graph(3, (X,)), "joint_graph takes something callable"),
+    ],
+)
+def test_an_argument_of_the_wrong_type_is_named(call, message):
+    with pytest.raises(TypeError, match=message):
+        call()
+
+
+def test_a_graph_from_before_a_reset_has_no_stub():
+    fn = torchtrace.optimize("eager")(lambda x: x.sin())
+    fn(X)
+    (old,) = torchtrace.stubs()
+    assert torchtrace.stub(copy.deepcopy(old.graph)) is old
+    torchtrace.reset()
+    fn(X)
+    with pytest.raises(KeyError):
+        torchtrace.stub(old.graph)
+
+
+def test_find_nan_goes_by_what_a_node_does_and_not_by_its_name():
+    assert "non_empty" in torchtrace.find_nan(lambda non_empty: non_empty + 1, X * torch.nan).name
+
+
+def test_find_nan_works_while_optimize_is_switched_off(monkeypatch):
+    monkeypatch.setenv("TORCHTRACE_DISABLE", "1")
+    assert torchtrace.find_nan(lambda x: (x - 2).log(), X).name == "log"
+
+
+def test_verify_compares_float8():
+    def narrow(x):
+        return x.to(torch.float8_e4m3fn)
+
+    torchtrace.optimize("eager", verify=True)(narrow)(X)
+    with pytest.raises(torchtrace.BackendError, match="not close"):
+        torchtrace.optimize(lambda gm, _: lambda x: gm(x * 1.5), verify=True)(narrow)(X)
+
+
+def test_nothing_is_public_by_accident():
+    def public(value):
+        return {name for name in dir(value) if not name.startswith("_")}
+
+    assert public(torchtrace) == set(torchtrace.__all__)
+    fn = torchtrace.optimize("eager")(lambda x: x.sin())
+    fn(X)
+    of_fx = public(torch.fx._lazy_graph_module._LazyGraphModule({}, torch.fx.Graph()))
+    assert public(torchtrace.stubs()[0].graph) <= of_fx
+    assert public(torchtrace.export(torch.sin, X).graph_module) <= of_fx
+    for error in (torchtrace.TorchTraceError, torchtrace.GraphBreakError, torchtrace.BackendError):
+        assert repr(error) == f"<class 'torchtrace.{error.__name__}'>"

@@ -295,7 +295,7 @@ def test_json_keeps_the_fields_of_stored_reports_and_documents_all():
     run = torchtrace.explain(scale)
     run(UP, UP)
     now = json.loads(run(UP.double(), UP).to_json())
-    stored = json.loads(Path(__file__).with_name("report_version_1.json").read_text())
+    stored = json.loads((Path(__file__).with_name("stored") / "report_version_1.json").read_text())
     assert now["version"] == stored["version"] == 1
     assert fields_of(stored) <= fields_of(now)
     manual = (ROOT / "docs" / "reports.md").read_text()
