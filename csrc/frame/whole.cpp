@@ -120,8 +120,12 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
   if (current_modes().intercepted)
     throw_graph_break_error(Break::in(site, {Reason::Watched, "a mode or transform is active"}));
 
-  const TraceSettings settings = {
-      .limits = read_limits(), .may_break = false, .numbers_vary = Variation::Never};
+  const Ref options = session != nullptr ? session->options : none();
+  const TraceSettings settings = {.options = options,
+                                  .is_export = true,
+                                  .limits = read_limits(),
+                                  .may_break = false,
+                                  .numbers_vary = Variation::Never};
   Traced traced = trace_frames({}, arguments, settings, /*stop_at=*/-1);
   if (traced.cause) throw_graph_break_error(Break::in(site, *traced.cause, traced.frames));
   Trace& trace = *traced.trace;

@@ -114,23 +114,31 @@ bool could_be_address(PyObject* constant) {
 }
 
 // The key of an id() equals no number, which is wrong if the number is an id() from before the trace.
-void keep_addresses_from_numbers(Trace& trace, Value* key) {
-  trace.has_keyed_address |= is_address(key);
-  trace.has_keyed_large_int |= key->kind == Value::Kind::Constant && could_be_address(key->real);
-  if (trace.has_keyed_address && trace.has_keyed_large_int)
+void keep_addresses_from_numbers(Trace& trace, Value* key, std::size_t place) {
+  if (is_address(key)) {
+    trace.places_of_addresses.insert(place);
+  } else if (key->kind == Value::Kind::Constant && could_be_address(key->real)) {
+    trace.places_of_large_ints.insert(place);
+  } else {
+    return;
+  }
+  if (trace.places_of_addresses.contains(place) && trace.places_of_large_ints.contains(place))
     unsupported("an id() among keys that may be older ones");
 }
 
-Ref key_object(Trace& trace, Value* value) {
+// `place` tells the items of nested tuples apart, since only those in the same place are compared.
+Ref key_object(Trace& trace, Value* value, std::size_t place = 0) {
+  constexpr std::size_t kPlacesPerTuple = 31;
   descend(trace);
   value = resolve(value);
-  keep_addresses_from_numbers(trace, value);
+  keep_addresses_from_numbers(trace, value, place);
   if (value->kind == Value::Kind::Constant) return Ref::create(trace.pin(value));
   Ref key;
   if (value->type == global_type<"torch", "Size">() ||
       (value->kind == Value::Kind::Tuple && is_keyed_like(trace, value, &PyTuple_Type))) {
     std::vector<Ref> items;
-    for (Value* item : Values(items_of(trace, value))) items.push_back(key_object(trace, item));
+    for (Value* item : Values(items_of(trace, value)))
+      items.push_back(key_object(trace, item, place * kPlacesPerTuple + items.size() + 1));
     key = torchtrace::make_tuple(items);
   } else if (value->type == &PyFrozenSet_Type) {
     key = Ref::create(keys_of(trace, require<Set>(value)));

@@ -22,7 +22,8 @@ namespace torchtrace {
 enum class Variation : std::uint8_t { Never, OnceSeen, Always };
 
 struct TraceSettings {
-  PyObject* options = nullptr;  // a torchtrace._pipeline.Options
+  PyObject* options = Py_None;  // a torchtrace._pipeline.Options, which an export need not have
+  bool is_export = false;
   Limits limits;
   bool may_break = true;
   Variation numbers_vary = Variation::OnceSeen;
@@ -164,9 +165,10 @@ class Trace {
   bool has_written_to_class = false;
   std::unordered_map<PyObject*, Value*> keyed_by_identity;  // by their Key's object
   std::unordered_map<PyObject*, Value*> addresses;          // the results of id()
-  bool has_keyed_address = false;                           // one of those has been a key
-  bool has_keyed_large_int = false;                         // so has an int that could be a saved one
-  std::unordered_map<PyObject*, int> roles;                 // what torchtrace._rules says of each callable
+  // Where in a key there has been an id(), and an int that could be a saved one; see keys.cpp.
+  std::set<std::size_t> places_of_addresses;
+  std::set<std::size_t> places_of_large_ints;
+  std::unordered_map<PyObject*, int> roles;  // what torchtrace._rules says of each callable
 
  private:
   // The allocator's overhead, its place in `values_`, and its share of what only some values have.

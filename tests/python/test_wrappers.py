@@ -166,6 +166,12 @@ def test_export_keeps_the_taps_of_an_optimized_forward(how):
     assert [entry.name for entry in log] == ["linear", "sin"]
 
 
+@pytest.mark.parametrize("options", [{"passes": [sin_to_cos]}, {"backend": editing_backend}])
+def test_export_does_not_drop_the_edits_of_an_optimized_child(options):
+    with pytest.raises(torchtrace.GraphBreakError, match="options of its own"):
+        torchtrace.export(nn.Sequential(optimize(**options)(Net())), X)
+
+
 @pytest.mark.parametrize("options", [{}, {"nopython": True}])
 def test_export_goes_through_an_optimized_child(options):
     net = nn.Sequential(optimize(**options)(Net()))

@@ -75,11 +75,10 @@ def match_class(subject: Any, cls: type, names: tuple[str, ...], positional: int
     return tuple(values)
 
 
-def serves_for(outer: Any, inner: Any) -> bool:
+def serves_for(outer: Any, inner: Any, is_export: bool) -> bool:
     """Whether a function optimized with `inner` loses nothing as part of a graph for `outer`."""
-    return bool(
-        (inner.has_built_in_backend or inner.backend == outer.backend)
-        and (not inner.passes or inner.passes == outer.passes)
-        and (not inner.verify or outer.verify)
-        and (not inner.nopython or outer.nopython)
-    )
+    if not inner.has_built_in_backend and (outer is None or inner.backend != outer.backend):
+        return False
+    if inner.passes and (outer is None or inner.passes != outer.passes):
+        return False
+    return is_export or ((not inner.verify or outer.verify) and (not inner.nopython or outer.nopython))

@@ -45,10 +45,9 @@ Value* trace_call_partial(const Invocation& call) {
 Value* trace_call_optimized(const Invocation& call) {
   Trace& trace = call.trace;
   Value* own_options = get_field(trace, call[0], "_options"_py);
-  if (PyObject* options = trace.settings.options;
-      options != nullptr &&
-      !is_true(trace, call_stand_in(trace, "serves_for", {trace.known(options), own_options})))
-    graph_break(Reason::OwnOptions);
+  const Values question = {trace.known(trace.settings.options), own_options,
+                           trace.boolean(trace.settings.is_export)};
+  if (!is_true(trace, call_stand_in(trace, "serves_for", question))) graph_break(Reason::OwnOptions);
   Args args = call.args.without_first();
   const Values& prefix = items_of(trace, get_field(trace, call[0], "_args"_py));
   args.positional.insert(args.positional.begin(), prefix.begin(), prefix.end());
