@@ -7,7 +7,7 @@
 namespace torchtrace {
 
 // Raises `failure` inside the frames, so that their cleanup runs. An `except Exception` there doesn't see it,
-// since eager would not have raised it. Returns only if the program swallows it all the same.
+// since eager would not have raised it. Returns only if the program has caught an interrupt or an exit.
 Ref unwind(const Start& start, PyObject* state, const Ref& failure);
 
 }  // namespace torchtrace

@@ -217,16 +217,16 @@ void write_resume(CodeWriter& writer, PyObject* stub) {
   writer.emit(Op::Return);
 }
 
-Ref make_continuation(std::span<const FrameShape> frames, bool raises) {
+Ref make_continuation(std::span<const FrameShape> frames, std::optional<int> raises_at) {
   require_stack_room();
   const FrameShape& shape = frames.front();
   const bool is_calling = frames.size() > 1;
   CodeWriter writer(decode(shape.code));
-  const Ref callee = is_calling ? make_continuation(frames.subspan(1), raises)
-                                : Ref::create(raises ? runtime::raise_only_item() : nullptr);
+  const Ref callee = is_calling ? make_continuation(frames.subspan(1), raises_at)
+                                : Ref::create(raises_at ? runtime::raise_only_item() : nullptr);
   write_restore(writer, shape, callee, /*empties=*/true);
   if (callee) {
-    writer.use_handler_of(shape.index);
+    writer.use_handler_of(is_calling ? shape.index : *raises_at);
     writer.emit(Op::Call, 1);
     writer.clear_handler();
     if (!is_calling) writer.emit(Op::PopTop);

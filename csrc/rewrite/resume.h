@@ -27,7 +27,8 @@ void write_step(CodeWriter& writer, std::span<const FrameShape> frames, const Re
 void write_resume(CodeWriter& writer, PyObject* stub);
 
 // A callable that takes the state as a list, empties that, and finishes the frames in CPython.
-// If it `raises`, the list ends with an exception, which the innermost frame starts by raising.
-Ref make_continuation(std::span<const FrameShape> frames, bool raises = false);
+// With `raises_at`, the list ends with an exception, which the innermost frame raises as if at that
+// instruction.
+Ref make_continuation(std::span<const FrameShape> frames, std::optional<int> raises_at = std::nullopt);
 
 }  // namespace torchtrace

@@ -143,7 +143,10 @@ Value* dict_get(Trace& trace, Dict* dict, Value* key) {
   }
   if (dict->is_outside() && has_address(trace, key) && trace.guard_length(dict) > 0)
     unsupported("an id() as the key of an existing dict");
+  // Looking one up, as deepcopy does for every number, can only succeed if one has been stored.
+  const bool has_stored_ids_of_constants = trace.has_compared_ids_of_constants;
   const Key hashed = key_for(trace, key);
+  trace.has_compared_ids_of_constants = has_stored_ids_of_constants;
   const auto find = [&] { return searching(dict, [&] { return dict->positions.find(hashed); }); };
   if (!dict->is_loaded && !Trace::has_source(key) && find() == dict->positions.end()) load(trace, dict);
   const auto position = find();

@@ -132,6 +132,7 @@ Ref key_object(Trace& trace, Value* value, std::size_t place = 0) {
   descend(trace);
   value = resolve(value);
   keep_addresses_from_numbers(trace, value, place);
+  trace.has_compared_ids_of_constants |= is_address_of_constant(value);
   if (value->kind == Value::Kind::Constant) return Ref::create(trace.pin(value));
   Ref key;
   if (value->type == global_type<"torch", "Size">() ||

@@ -335,6 +335,7 @@ Value* binary_op(Trace& trace, int op, Value* left, Value* right) {
 Value* compare(Trace& trace, int op, Value* left, Value* right) {
   const Operator& chosen = comparison(op);
   if (Value* result = try_directly(trace, chosen, left, right)) return result;
+  trace.has_compared_ids_of_constants |= is_address_of_constant(left) || is_address_of_constant(right);
   if (is_address(left) != is_address(right) && type_of(left) == type_of(right)) {  // against a saved id()
     Value* twin = with_source(trace, is_address(left) ? left : right);
     if (twin != nullptr)

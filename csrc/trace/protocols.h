@@ -153,6 +153,11 @@ inline bool is_address(Value* value) {
   return as<Object>(value) != nullptr && type_of(value) == &PyLong_Type;
 }
 
+inline bool is_address_of_constant(Value* value) {
+  return is_address(value) &&
+         resolve(value)->attributes().recipe.args.positional[0]->kind == Value::Kind::Constant;
+}
+
 // A value that guards can compute: this one, or the twin of a new tuple, list or id() of such. Otherwise
 // null.
 Value* with_source(Trace& trace, Value* value);

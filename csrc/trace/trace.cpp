@@ -304,11 +304,13 @@ void Trace::guard_aliasing() {
   Values objects;
   std::unordered_set<const PyTypeObject*> written_types;
   for (const auto& value : values_) {
-    const bool is_immutable = value->kind == Value::Kind::Constant || value->kind == Value::Kind::Tuple ||
-                              value->kind == Value::Kind::Method;
-    if (value->is_outside() && value->kind != Value::Kind::Unread &&
-        (!is_immutable || value->identity_matters))
+    const bool is_constant = value->kind == Value::Kind::Constant;
+    const bool is_immutable =
+        is_constant || value->kind == Value::Kind::Tuple || value->kind == Value::Kind::Method;
+    const bool is_told_apart = value->identity_matters && (!is_constant || has_compared_ids_of_constants);
+    if (value->is_outside() && value->kind != Value::Kind::Unread && (!is_immutable || is_told_apart))
       objects.push_back(value.get());
+    if (is_constant && is_told_apart) pin(value.get());  // it may be the very object that a literal is
     if (value->is_written) written_types.insert(value->type);
   }
   std::unordered_map<PyObject*, const Value*> chosen;

@@ -168,7 +168,8 @@ class Trace {
   // Where in a key there has been an id(), and an int that could be a saved one; see keys.cpp.
   std::set<std::size_t> places_of_addresses;
   std::set<std::size_t> places_of_large_ints;
-  std::unordered_map<PyObject*, int> roles;  // what torchtrace._rules says of each callable
+  bool has_compared_ids_of_constants = false;  // or kept one as a key
+  std::unordered_map<PyObject*, int> roles;    // what torchtrace._rules says of each callable
 
  private:
   // The allocator's overhead, its place in `values_`, and its share of what only some values have.

@@ -470,6 +470,82 @@ def test_a_failure_between_graphs_leaves_the_blocks_around_it(error, moment, fai
     assert torch.is_grad_enabled()
 
 
+def branch_ends_a_with(x, events):
+    with contextlib.ExitStack() as stack, torch.no_grad():
+        stack.callback(events.append, "left")
+        if x.sum() > 100:
+            x = x + 1
+    return x * 2
+
+
+def loop_ends_a_try(x, events):
+    try:
+        while x.sum() > 100:
+            x = x + 1
+    finally:
+        events.append("left")
+    return x * 2
+
+
+def branch_ends_a_handler(x, events):
+    try:
+        os.stat("")
+    except OSError:
+        events.append("left")
+        if x.sum() > 100:
+            x = x + 1
+    return x * 2
+
+
+def call_precedes_a_try(x, events):
+    os.sched_yield()
+    try:
+        return x * 2
+    finally:
+        events.append("left")
+
+
+@torchtrace.disable
+def untraced_word():
+    return "left"
+
+
+def assignment_precedes_a_try(x, events):
+    word = untraced_word()
+    try:
+        return x * 2
+    finally:
+        events.append(word)
+
+
+def everything_is_caught(x, events):
+    try:
+        os.sched_yield()
+        return x * 2
+    except BaseException:
+        events.append("left")
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        branch_ends_a_with,
+        loop_ends_a_try,
+        branch_ends_a_handler,
+        call_precedes_a_try,
+        assignment_precedes_a_try,
+        everything_is_caught,
+    ],
+)
+def test_a_failure_at_the_edge_of_a_block_leaves_it(program):
+    events = []
+    with pytest.raises(torchtrace.BackendError):
+        torchtrace.optimize(lambda gm, _: None if "mul" in gm.code else gm.forward)(program)(X, events)
+    assert events == ["left"]
+    assert torch.is_grad_enabled()
+    assert sys.exc_info()[1] is None
+
+
 @pytest.mark.parametrize("kind", [list, collections.deque])
 def test_what_another_thread_does_to_a_queue_during_a_graph_is_kept(kind):
     queue = kind("ab")

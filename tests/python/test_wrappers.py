@@ -355,3 +355,25 @@ def test_equal_taps_share_a_cache():
     for _ in range(2):
         optimize(passes=[passes.tap_all()])(sine)(X)
     assert len(torchtrace.stubs()) == 1
+
+
+def test_logs_name_the_function_under_a_decorator(capfd):
+    @torch.no_grad()
+    def apply(x, name):
+        return getattr(x, name)()
+
+    def decorated(function):
+        @functools.wraps(function)
+        def wrapper(*args):
+            return function(*args)
+
+        return wrapper
+
+    torchtrace.set_logs("recompiles")
+    try:
+        with optimize("eager"):
+            decorated(apply)(X, "sin")
+            decorated(apply)(X, "cos")
+    finally:
+        torchtrace.set_logs("")
+    assert "recompiling apply:" in capfd.readouterr().err

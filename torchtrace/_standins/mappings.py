@@ -113,9 +113,10 @@ def set_default_ordered(self: Any, /, key: Any, default: Any = None) -> Any:
 def move_to_end(self: Any, /, key: Any, last: bool = True) -> None:
     if not dict.__contains__(self, key):
         raise KeyError(key)
-    if [*dict.keys(self)][-1 if last else 0] in (key,):
+    wanted = {key: None}  # which compares keys as a dict does
+    if [*dict.keys(self)][-1 if last else 0] in wanted:
         return
-    for moved in [key] if last else [other for other in dict.keys(self) if other is not key and other != key]:
+    for moved in [key] if last else [other for other in dict.keys(self) if other not in wanted]:
         dict.__setitem__(self, moved, pop(self, moved))
 
 
@@ -201,16 +202,15 @@ def differs(self: Any, other: Any, /) -> Any:
     return not equals(self, other) if isinstance(other, dict) else NotImplemented
 
 
-def _backwards(mapping: Any, keys: list[Any], make: Any) -> Any:
-    for key in reversed(keys):
-        if dict.__len__(mapping) != len(keys) or not dict.__contains__(mapping, key):
-            unsupported("a dict whose keys change during iteration")
-        yield make(key, dict.__getitem__(mapping, key))
+def _backwards(mapping: Any, make: Any) -> Any:
+    keys = [*dict.keys(mapping)]
+    # The forward iterator breaks the graph if the keys change.
+    return (make(keys[-1], dict.__getitem__(mapping, keys.pop())) for _ in dict.keys(mapping))
 
 
 @stands_in_for(*methods("__reversed__", dict, OrderedDict))
 def keys_backwards(self: Any, /) -> Any:
-    return _backwards(self, [*dict.keys(self)], lambda key, _: key)
+    return _backwards(self, lambda key, _: key)
 
 
 @stands_in_for(*methods("__reversed__", Keys, OrderedKeys))
@@ -220,12 +220,12 @@ def view_of_keys_backwards(self: Any, /) -> Any:
 
 @stands_in_for(*methods("__reversed__", Values, OrderedValues))
 def values_backwards(self: Any, /) -> Any:
-    return _backwards(underlying(self), [*dict.keys(underlying(self))], lambda _, value: value)
+    return _backwards(underlying(self), lambda _, value: value)
 
 
 @stands_in_for(*methods("__reversed__", Items, OrderedItems))
 def items_backwards(self: Any, /) -> Any:
-    return _backwards(underlying(self), [*dict.keys(underlying(self))], lambda key, value: (key, value))
+    return _backwards(underlying(self), lambda key, value: (key, value))
 
 
 @stands_in_for(collections._count_elements)  # type: ignore[attr-defined]

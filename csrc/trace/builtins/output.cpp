@@ -17,7 +17,7 @@ bool is_being_tried(const Frame* frame) {
     const auto& instructions = frame->code->instructions;
     Handler handler = frame->instruction().handler;
     for (std::size_t steps = 0; handler.exists() && steps < instructions.size(); ++steps) {
-      if (!handler.pushes_lasti) return true;
+      if (!handler.pushes_lasti && instructions[handler.target].op == Op::PushExcInfo) return true;
       handler = instructions[handler.target].handler;
     }
   }

@@ -73,3 +73,15 @@ def lru_cache_hashes_a_key_as_it_is_after_a_write(opt):
         return square(size)
 
     return square(Size(2)), opt(f)(Size(2))
+
+
+@case("any")
+def the_id_of_a_number_is_compared_with_that_of_a_literal(opt):
+    g = opt(lambda x, number: x + (id(number) == id(5)))
+    return [g(torch.ones(1), number) for number in (5, 6, 5)]
+
+
+@case("whole", max_graphs=2)
+def numbers_are_copied_whichever_of_them_are_equal(opt):
+    g = opt(lambda x, numbers: (x + 1, copy.deepcopy(numbers)))
+    return [g(torch.ones(1), [2 + (pattern >> bit & 1) for bit in range(3)]) for pattern in range(8)]
