@@ -43,10 +43,12 @@ class _Twin(nn.Module):
         return getattr(self.__wrapped__, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "__class__" and issubclass(value, _Twin):  # as fully_shard mixes its methods in
-            object.__setattr__(self, name, value)
-        else:
-            setattr(self.__wrapped__, name, value)
+        setattr(self.__wrapped__, name, value)
+
+    # Parametrizations and fully_shard subclass this and assign the result, which must reach the original.
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.__wrapped__.__class__
 
     # PyTorch keeps some of a module's state, such as whether it is sharded, in tables keyed by the module.
     def __eq__(self, other: object) -> bool:

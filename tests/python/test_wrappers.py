@@ -325,6 +325,30 @@ def test_a_class_is_refused(wrap):
         wrap(Net)
 
 
+@pytest.mark.parametrize("wrap", [optimize(), disable])
+def test_a_wrapped_module_is_an_instance_of_the_originals_class(wrap):
+    def choose(module, x):
+        return module(x) if isinstance(module, Net) and not isinstance(module, nn.Linear) else -x
+
+    net = Net()
+    assert_close(choose(wrap(net), X), net(X))
+    assert_close(optimize()(choose)(wrap(net), X), net(X))
+
+
+@pytest.mark.parametrize("wrap", [optimize(), disable])
+def test_a_parametrization_of_a_wrapped_module_reaches_the_original(wrap):
+    original = nn.Linear(3, 3)
+    plain, wrapped = copy.deepcopy(original), wrap(original)
+    wrapped(X)
+    for each in (plain, wrapped):
+        nn.utils.parametrizations.weight_norm(each).parametrizations.weight.original0.data.mul_(2)
+    assert_close([wrapped(X), original(X), copy.deepcopy(wrapped)(X)], [plain(X)] * 3)
+    for each in (plain, wrapped):
+        nn.utils.parametrize.remove_parametrizations(each, "weight")
+    assert type(original) is nn.Linear
+    assert_close([wrapped(X), original(X)], [plain(X)] * 2)
+
+
 def test_an_optimized_container_can_be_edited():
     original = nn.Sequential(nn.ReLU(), nn.ReLU())
     layers = same = optimize()(original)
