@@ -24,7 +24,7 @@ def an_id_is_found_in_a_copy_of_saved_ones(opt):
     a, b = torch.ones(1), torch.ones(1)
     saved, names = {id(a)}, {id(a): "a"}
     searches = (
-        lambda x: id(x) in set([*saved]),  # noqa: C405
+        lambda x: id(x) in set([*saved]),
         lambda x: dict(names).get(id(x)),
         lambda x: len({id(x)} - saved),
         lambda x: saved.isdisjoint([id(x)]),

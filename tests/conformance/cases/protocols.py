@@ -38,7 +38,7 @@ def a_class_attribute_is_read_through_an_alias_and_a_template(opt):
         rate = 1
 
     alias = Config[int]
-    g = opt(lambda x: (x + alias.rate, "{0.rate}".format(Config)))  # noqa: UP032
+    g = opt(lambda x: (x + alias.rate, "{0.rate}".format(Config)))
     first = g(X)
     Config.rate = 2
     return first, g(X)
