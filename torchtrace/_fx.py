@@ -19,7 +19,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.graph import CodeGen, PythonCode, _custom_builtins
 from torch.fx.immutable_collections import immutable_dict
 
-from torchtrace import _fx_meta, _fx_targets
+from torchtrace import _C, _fx_meta, _fx_targets
 
 Replay = Callable[[torch.nn.Module, tuple[Any, ...]], Any]
 
@@ -66,8 +66,7 @@ class TracedGraphModule(_LazyGraphModule):
             return type(self).forward(self, *args, **kwargs)
         replay = self._replay
         if replay is None:
-            with _first_use:
-                replay = self._replay or self._prepare_replay()
+            replay = _C.call_holding(_first_use, self._prepare_replay)
         if replay is not None and len(args) == replay[1] and not kwargs:
             return replay[0](self, args)
         self.real_recompile()
@@ -77,6 +76,8 @@ class TracedGraphModule(_LazyGraphModule):
 
     def _prepare_replay(self) -> tuple[Replay, int] | None:
         """The replay of the graph as it is at the first call, and how many inputs it takes."""
+        if self._replay is not None:  # another thread has just made it
+            return self._replay
         own_class = type(self)
         make_replay, own_class._make_replay = own_class._make_replay, None
         codegen = self.graph._codegen
@@ -91,8 +92,7 @@ class TracedGraphModule(_LazyGraphModule):
         return None if self._is_under_construction else self._real_recompile()
 
     def _real_recompile(self) -> PythonCode:
-        with _first_use:
-            python_code = super()._real_recompile()
+        python_code: PythonCode = _C.call_holding(_first_use, super()._real_recompile)
         own_class = type(self)
         own_class._make_replay = own_class._replay = None
         code = own_class.forward.__code__

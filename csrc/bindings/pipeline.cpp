@@ -51,12 +51,29 @@ Ref call_isolated(Positional args) {
   return call_python(args[0]);
 }
 
+// call_holding(lock, fn). On Python 3.14, an interrupt can come between a `with` statement taking a lock and
+// its block, and the lock is then never released. Here no bytecode runs in between.
+Ref call_holding(Positional args) {
+  const Ref release = steal_or_throw(PyObject_GetAttr(args[0], "release"_py));
+  steal_or_throw(PyObject_CallMethodNoArgs(args[0], "acquire"_py));
+  Ref result;
+  try {
+    result = call_python(args[1]);
+  } catch (const PythonError&) {
+    call_python(release);
+    throw;
+  }
+  call_python(release);
+  return result;
+}
+
 void bind_pipeline(PyObject* module) {
   add_function<trace_whole_call, 4>(module, "trace_whole");
   add_function<traced_graph, 2>(module, "traced_graph");
   add_function<set_graph, 2>(module, "set_graph");
   add_function<copy_tensor, 1>(module, "copy_of");
   add_function<call_isolated, 1>(module, "call_isolated");
+  add_function<call_holding, 2>(module, "call_holding");
 }
 
 const Binding binding(bind_pipeline);

@@ -1,5 +1,6 @@
 """Threads, fork, signals and interpreter exit. Each test must leave the hook as it found it."""
 
+import _thread
 import collections
 import contextlib
 import ctypes
@@ -327,6 +328,31 @@ def test_an_interrupt_is_not_lost_at_any_moment(backend):
             torch.testing.assert_close(optimized(X), expected)
     finally:
         gc.enable()
+
+
+def test_an_interrupt_while_waiting_to_generate_code_blocks_no_other_thread():
+    optimized = torchtrace.optimize("eager")(lambda x: x + 1)
+    optimized(X)
+    gm = torchtrace.stubs(optimized)[0].graph
+    is_generating = threading.Event()
+
+    def interrupt_once(body):
+        if not is_generating.is_set():
+            is_generating.set()
+            time.sleep(0.2)
+            _thread.interrupt_main()  # it doesn't wake that thread, so it arrives as the wait ends
+        return body
+
+    gm.graph.on_generate_code(lambda _: interrupt_once)
+    first, later = (threading.Thread(target=gm.recompile, daemon=True) for _ in range(2))
+    first.start()
+    with pytest.raises(KeyboardInterrupt):
+        is_generating.wait()
+        gm.recompile()
+    first.join()
+    later.start()
+    later.join(10)
+    assert not later.is_alive()
 
 
 @pytest.mark.parametrize("kind", ["compiled", "resume"])
