@@ -340,13 +340,13 @@ def test_an_interrupt_while_waiting_to_generate_code_blocks_no_other_thread():
         if not is_generating.is_set():
             is_generating.set()
             time.sleep(0.2)
-            _thread.interrupt_main()  # it doesn't wake that thread, so it arrives as the wait ends
+            _thread.interrupt_main(signal.SIGALRM)  # it doesn't wake that thread, so it comes after the wait
         return body
 
     gm.graph.on_generate_code(lambda _: interrupt_once)
     first, later = (threading.Thread(target=gm.recompile, daemon=True) for _ in range(2))
-    first.start()
-    with pytest.raises(KeyboardInterrupt):
+    with pytest.raises(KeyboardInterrupt), interrupted(KeyboardInterrupt, after=10):
+        first.start()
         is_generating.wait()
         gm.recompile()
     first.join()

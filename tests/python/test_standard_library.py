@@ -137,6 +137,10 @@ SUITES = (
 @pytest.mark.parametrize("suite", SUITES.split())
 def test_cpythons_own_tests_pass_in_a_block(suite, tmp_path):
     pytest.importorskip(f"test.test_{suite}")
-    script = f"import unittest, torchtrace\nwith torchtrace.optimize(): unittest.main('test.test_{suite}')"
+    script = (
+        "import signal, unittest, torchtrace\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"  # a background job ignores it
+        f"with torchtrace.optimize(): unittest.main('test.test_{suite}')"
+    )
     done = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
