@@ -302,10 +302,11 @@ std::vector<Effect> Rebuilder::gather_effects() {
     for (const Recipe& change : trace_.recording.mode_changes) effects.push_back({change});
   }
   std::ranges::copy(trace_.effects, std::back_inserter(effects));
+  std::vector<List*> edited;  // gathered first, since working out the edits makes more values
   for (const auto& value : trace_.values()) {
-    if (value->kind == Kind::List && value->is_written)
-      std::ranges::move(edits_of(trace_, static_cast<List*>(value.get())), std::back_inserter(effects));
+    if (value->kind == Kind::List && value->is_written) edited.push_back(static_cast<List*>(value.get()));
   }
+  for (List* list : edited) std::ranges::move(edits_of(trace_, list), std::back_inserter(effects));
   if (Value* handled = trace_.handled_exceptions.front(); handled != trace_.initially_handled) {
     effects.push_back({{Ref::create(runtime::set_handled()), {{handled}}}});
   }
