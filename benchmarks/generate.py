@@ -18,7 +18,9 @@ import torchtrace
 
 PROMPT_LENGTHS = (5, 12, 8, 20)
 NEW_TOKENS = 16
-ROUNDS = 3
+ROUNDS = 5
+# The native backend plans for a size once it has come 8 times, and each round brings every size at least once.
+ROUNDS_TO_SETTLE = 10
 
 
 def compare(name: str, model: Any) -> None:
@@ -31,14 +33,16 @@ def compare(name: str, model: Any) -> None:
         return [model.generate(ids, attention_mask=torch.ones_like(ids), **settings) for ids in prompts]
 
     torch.testing.assert_close(generate("native"), generate("eager"))
-    rounds = [[seconds(lambda kind=kind: generate(kind)) for kind in forwards] for _ in range(ROUNDS)]
-    eager, native = (
-        len(prompts) * NEW_TOKENS / statistics.median(column) for column in zip(*rounds, strict=True)
-    )
-    graphs = len(torchtrace.stubs(forwards["native"]))
-    print(
-        f"{name:12}{graphs} graphs  tokens/s: eager {eager:.0f}, native {native:.0f}  {native / eager:.2f}x"
-    )
+    rounds = [
+        [seconds(lambda kind=kind: generate(kind)) for kind in forwards]
+        for _ in range(ROUNDS_TO_SETTLE + ROUNDS)
+    ]
+    print(f"{name}: {len(torchtrace.stubs(forwards['native']))} graphs")
+    for stage, timed in (("at first", rounds[:ROUNDS]), ("settled", rounds[-ROUNDS:])):
+        eager, native = (
+            len(prompts) * NEW_TOKENS / statistics.median(column) for column in zip(*timed, strict=True)
+        )
+        print(f"  {stage:10}tokens/s: eager {eager:.0f}, native {native:.0f}  {native / eager:.2f}x")
 
 
 if __name__ == "__main__":
