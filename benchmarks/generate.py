@@ -19,7 +19,7 @@ import torchtrace
 PROMPT_LENGTHS = (5, 12, 8, 20)
 NEW_TOKENS = 16
 ROUNDS = 5
-# The native backend plans for a size once it has come 8 times, and each round brings every size at least once.
+# The native backend plans for a size once it has come 8 times, and each round brings every size.
 ROUNDS_TO_SETTLE = 10
 
 
