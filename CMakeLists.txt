@@ -16,13 +16,14 @@ include_directories(csrc)
 
 # Three groups of sources, so that each sees only its own third-party headers: torch and spdlog may
 # come with different versions of fmt.
-file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS csrc/tensor/*.cpp csrc/tensor/*.h csrc/kernels/*.cpp
-  csrc/fusion/*.cpp csrc/executor/*.cpp)
+set(torch_folders torch ops ir infer lower optimize targets fusion runtime)
+list(TRANSFORM torch_folders REPLACE ".+" "csrc/\\0/*.cpp" OUTPUT_VARIABLE torch_patterns)
+file(GLOB_RECURSE torch_sources CONFIGURE_DEPENDS ${torch_patterns})
 file(GLOB_RECURSE log_sources CONFIGURE_DEPENDS csrc/log/*.cpp csrc/log/*.h)
 file(GLOB_RECURSE binding_sources CONFIGURE_DEPENDS csrc/bindings/*.cpp)
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(REMOVE_ITEM core_sources ${torch_sources} ${log_sources} ${binding_sources})
-list(FILTER torch_sources EXCLUDE REGEX "/csrc/kernels/vector/")
+list(FILTER torch_sources EXCLUDE REGEX "/csrc/targets/cpu/vector/")
 include(cmake/loops.cmake)
 
 add_library(with_torch OBJECT ${torch_sources})

@@ -2,7 +2,7 @@
 add_library(vector_loops INTERFACE)
 
 function(add_loops set capability)
-  add_library(${set}_loops OBJECT csrc/kernels/vector/loops.cpp)
+  add_library(${set}_loops OBJECT csrc/targets/cpu/vector/loops.cpp)
   target_link_libraries(${set}_loops PRIVATE torch_headers)
   target_compile_definitions(${set}_loops PRIVATE
     FIND_LOOP=find_${set}_loop CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
@@ -19,5 +19,5 @@ add_loops(portable DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS "${torch_include}/sleef.h")
   add_loops(avx2 AVX2 -mavx2 -mfma -mf16c)
   add_loops(avx512 AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mprefer-vector-width=512)
-  set_property(SOURCE csrc/kernels/loops.cpp APPEND PROPERTY COMPILE_DEFINITIONS TORCHTRACE_X86_LOOPS)
+  set_property(SOURCE csrc/targets/cpu/loops.cpp APPEND PROPERTY COMPILE_DEFINITIONS TORCHTRACE_X86_LOOPS)
 endif()

@@ -1,4 +1,4 @@
-"""The Python half of `csrc/graph/to_fx.cpp`: the graph under construction, and its `GraphModule`."""
+"""The Python half of `csrc/fx/to_fx.cpp`: the graph under construction, and its `GraphModule`."""
 
 from __future__ import annotations
 

@@ -1,6 +1,6 @@
 """How a call's target is put in an FX node, so that FX's generated code calls that very target.
 
-`csrc/graph/to_fx.cpp` asks once per target: for `usual`, and for another way where a call needs them.
+`csrc/fx/to_fx.cpp` asks once per target: for `usual`, and for another way where a call needs them.
 """
 
 from __future__ import annotations

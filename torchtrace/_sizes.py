@@ -32,7 +32,7 @@ SIZE, STRIDE, NUMBER = range(3)
 # What the guards can compute: a number, a Leaf, or a function followed by its operands.
 Formula = Any
 
-ANY = -1  # in a pattern; see matches() in csrc/tensor/tensors.h
+ANY = -1  # in a pattern; see matches() in csrc/torch/tensors.h
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,

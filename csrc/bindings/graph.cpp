@@ -1,6 +1,6 @@
 // Private entry points to the graph IR, in its text form, for tests.
 #include "bindings/bindings.h"
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "graph/parser.h"
 #include "graph/printer.h"
 #include "graph/verifier.h"

@@ -1,7 +1,7 @@
 // The mode setter that PyTorch lacks.
 #include "bindings/bindings.h"
 #include "python/native_function.h"
-#include "tensor/inference_mode.h"
+#include "torch/inference_mode.h"
 
 namespace torchtrace {
 namespace {

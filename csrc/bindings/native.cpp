@@ -3,13 +3,13 @@
 #include <vector>
 
 #include "bindings/bindings.h"
-#include "executor/executor.h"
-#include "graph/fx.h"
+#include "fx/fx.h"
+#include "infer/inference.h"
 #include "log/log.h"
 #include "passes/inline_subgraphs.h"
 #include "python/objects.h"
-#include "tensor/inference.h"
-#include "tensor/tensors.h"
+#include "runtime/executor.h"
+#include "torch/tensors.h"
 
 namespace torchtrace {
 namespace {

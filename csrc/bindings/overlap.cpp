@@ -1,5 +1,5 @@
 // The check that torchtrace/_aot_limits.py makes on each call of a graph that writes to its inputs.
-#include "tensor/overlap.h"
+#include "torch/overlap.h"
 
 #include <vector>
 

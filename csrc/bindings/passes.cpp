@@ -3,14 +3,14 @@
 #include <string>
 
 #include "bindings/bindings.h"
-#include "graph/fx.h"
-#include "graph/fx_notes.h"
+#include "fx/fx.h"
+#include "fx/notes.h"
 #include "graph/verifier.h"
 #include "log/log.h"
 #include "passes/deduplicate.h"
 #include "passes/effect_order.h"
+#include "passes/survey.h"
 #include "python/objects.h"
-#include "tensor/survey.h"
 
 namespace torchtrace {
 namespace {

@@ -3,7 +3,7 @@
 #include "frame/graph_call.h"
 #include "frame/stubs.h"
 #include "frame/whole.h"
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "python/native_function.h"
 
 namespace torchtrace {

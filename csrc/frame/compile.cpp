@@ -4,13 +4,13 @@
 #include <chrono>
 #include <stdexcept>
 
-#include "executor/executor.h"
 #include "log/log.h"
 #include "python/collector.h"
 #include "python/native_function.h"
 #include "rewrite/rebuild.h"
 #include "rewrite/rewrite.h"
-#include "tensor/function_modes.h"
+#include "runtime/executor.h"
+#include "torch/function_modes.h"
 #include "trace/sizes.h"
 
 namespace torchtrace {

@@ -15,8 +15,8 @@
 #include "python/native_function.h"
 #include "python/parameters.h"
 #include "rewrite/resume.h"
-#include "tensor/function_modes.h"
-#include "tensor/profiler.h"
+#include "torch/function_modes.h"
+#include "torch/profiler.h"
 
 namespace torchtrace {
 namespace {

@@ -4,9 +4,9 @@
 #include <optional>
 
 #include "frame/traceback.h"
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "python/native_function.h"
-#include "tensor/function_modes.h"
+#include "torch/function_modes.h"
 
 namespace torchtrace {
 namespace {

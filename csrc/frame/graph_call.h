@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "tensor/tensors.h"
+#include "torch/tensors.h"
 #include "trace/trace.h"
 
 namespace torchtrace {

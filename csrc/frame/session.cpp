@@ -4,8 +4,8 @@
 
 #include "frame/stubs.h"
 #include "frame/sweep.h"
+#include "infer/inference.h"
 #include "python/native_function.h"
-#include "tensor/inference.h"
 
 namespace torchtrace {
 namespace {

@@ -5,7 +5,7 @@
 #include "python/frame_hook.h"
 #include "python/members.h"
 #include "python/native_function.h"
-#include "tensor/profiler.h"
+#include "torch/profiler.h"
 
 namespace torchtrace {
 namespace {

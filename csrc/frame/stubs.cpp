@@ -1,6 +1,6 @@
 #include "frame/stubs.h"
 
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "log/log.h"
 #include "python/native_function.h"
 

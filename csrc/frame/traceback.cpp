@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "frame/graph_call.h"
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "python/native_function.h"
 
 namespace torchtrace {

@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "fusion/grouping.h"
-#include "kernels/kernel.h"
+#include "targets/cpu/kernel.h"
 
 namespace torchtrace::fusion {
 

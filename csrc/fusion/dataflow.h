@@ -11,8 +11,8 @@
 #include <variant>
 #include <vector>
 
-#include "kernels/access.h"
-#include "tensor/lowering.h"
+#include "infer/lowering.h"
+#include "targets/cpu/access.h"
 
 namespace torchtrace::fusion {
 

@@ -8,7 +8,7 @@
 #include <optional>
 #include <set>
 
-#include "kernels/kernel.h"
+#include "targets/cpu/kernel.h"
 
 namespace torchtrace::fusion {
 namespace {

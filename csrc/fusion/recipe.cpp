@@ -9,7 +9,7 @@
 #include <string>
 #include <unordered_map>
 
-#include "kernels/kernel.h"
+#include "targets/cpu/kernel.h"
 
 namespace torchtrace::fusion {
 namespace {

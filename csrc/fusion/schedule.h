@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "fusion/flattener.h"
-#include "kernels/kernel.h"
+#include "targets/cpu/kernel.h"
 
 namespace torchtrace::fusion {
 

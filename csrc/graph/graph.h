@@ -9,8 +9,8 @@
 #include <utility>
 #include <vector>
 
-#include "graph/tensor_meta.h"
 #include "python/ref.h"
+#include "torch/tensor_meta.h"
 
 namespace torchtrace {
 

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "guards/source.h"
-#include "tensor/tensors.h"
+#include "torch/tensors.h"
 
 namespace torchtrace {
 

@@ -4,7 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
-#include "tensor/tensors.h"
+#include "torch/tensors.h"
 
 namespace torchtrace {
 namespace {

@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "python/objects.h"
 
 namespace torchtrace {

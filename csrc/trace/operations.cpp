@@ -4,9 +4,9 @@
 #include <numeric>
 
 #include "graph/first_uses.h"
+#include "infer/inference.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
-#include "tensor/inference.h"
 #include "trace/recording.h"
 #include "trace/sizes.h"
 #include "trace/subgraphs.h"

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "graph/fx_notes.h"
+#include "fx/notes.h"
 #include "guards/explain.h"
 #include "python/native_function.h"
 #include "trace/recording.h"

@@ -3,7 +3,7 @@
 // find out how an operation's sizes follow from its operands'.
 #pragma once
 
-#include "tensor/inference.h"
+#include "infer/inference.h"
 #include "trace/protocols.h"
 
 namespace torchtrace {

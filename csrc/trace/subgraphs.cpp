@@ -5,7 +5,7 @@
 #include <algorithm>
 #include <array>
 
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/recording.h"

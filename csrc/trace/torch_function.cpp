@@ -4,7 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
-#include "tensor/function_modes.h"
+#include "torch/function_modes.h"
 #include "trace/builtins/builtin.h"
 #include "trace/tensors.h"
 

@@ -1,6 +1,6 @@
 // What becomes of origins in FX. tests/python/test_fx.py has all that the text form can express.
 #include "catch.h"
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "graph/parser.h"
 
 namespace torchtrace {

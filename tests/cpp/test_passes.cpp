@@ -2,13 +2,13 @@
 #include <string>
 
 #include "catch.h"
-#include "graph/fx.h"
+#include "fx/fx.h"
 #include "graph/parser.h"
 #include "graph/printer.h"
 #include "passes/deduplicate.h"
 #include "passes/effect_order.h"
 #include "passes/inline_subgraphs.h"
-#include "tensor/survey.h"
+#include "passes/survey.h"
 
 namespace torchtrace {
 namespace {

@@ -1,9 +1,9 @@
 #include <array>
 
 #include "catch.h"
-#include "executor/executor.h"
-#include "tensor/inference.h"
-#include "tensor/tensors.h"
+#include "infer/inference.h"
+#include "runtime/executor.h"
+#include "torch/tensors.h"
 
 namespace torchtrace {
 namespace {

@@ -1,4 +1,4 @@
-"""What an FX graph says of its values beyond what the IR holds. `csrc/tensor/survey.cpp` asks."""
+"""What an FX graph says of its values beyond what the IR holds. `csrc/passes/survey.cpp` asks."""
 
 from __future__ import annotations
 

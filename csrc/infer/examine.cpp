@@ -1,0 +1,299 @@
+#include "infer/examine.h"
+
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <utility>
+#include <vector>
+
+#include "graph/evaluation.h"
+#include "infer/dataless.h"
+#include "infer/probe.h"
+#include "python/objects.h"
+#include "torch/warnings.h"
+// It needs the headers above.
+#include <ATen/ops/ones.h>
+
+namespace torchtrace {
+namespace {
+
+[[noreturn]] void refuse(const std::string& reason) { throw Refused(Refusal::Kind::Unsupported, reason); }
+
+// A tuple, a list, or one of torch.return_types.
+bool is_sequence(PyObject* object) {
+  if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) return true;
+  return PyTuple_Check(object) && optional_attribute(as_object(Py_TYPE(object)), "n_sequence_fields");
+}
+
+Refusal refusal_for(const PythonError& error) {
+  const std::string message = error.what();
+  if (message.find(kDataNeeded) != std::string::npos)
+    return {Refusal::Kind::ReadsData, std::string(kDataNeeded)};
+  return {Refusal::Kind::Raises, message};
+}
+
+// One call on dataless stand-ins for the operands.
+class Experiment {
+ public:
+  Experiment(const Node& call, const Target& target, std::span<const Operand> operands,
+             std::span<const int> first_use)
+      : call_(call), target_(target), operands_(operands) {
+    for (std::size_t i = 0; i < operands.size(); ++i) {
+      if (std::cmp_not_equal(first_use[i], i)) {
+        tensors_.push_back(at::Tensor(tensors_[first_use[i]]));
+      } else {
+        tensors_.push_back(operands[i].tensor != nullptr ? make_dataless(*operands[i].tensor) : at::Tensor());
+      }
+    }
+  }
+
+  // Throws Refused, or the call's own PythonError.
+  Examination run() {
+    Examination found;
+    Inference& inference = found.inference;
+    const WarningTrap warnings;
+    Probe probe(tensors_);
+    const Ref result = make_call(probe);
+    inference.outcome = outcome_of(result);
+    inference.effects = probe.findings().effects;
+    inference.effects.can_fail_on_data |= probe.checks_data();
+    note_changes(probe, inference);
+
+    const bool is_foreign = target_.kind == Target::Kind::Foreign;
+    const bool has_tensors = std::ranges::any_of(tensors_, &at::Tensor::defined);
+    const bool is_understood = is_question(target_) || (target_.is_python_builtin && !has_tensors);
+    if (!is_foreign && results_.empty() && !probe.reached_kernels() && !is_understood) {
+      refuse(target_.name + " reads or changes more than a tensor's metadata");
+    }
+    inference.runs_kernels =
+        is_foreign || probe.reached_kernels() || !inference.changed.empty() || made_tensor_;
+    found.is_repeatable = !is_foreign && probe.is_repeatable();
+    // Called through Python, it warns as in eager.
+    if (!is_foreign && !warnings.caught_any()) lowering_ = probe.lower(tensors_, results_);
+    return found;
+  }
+
+  // The same call on real tensors of ones. Throws Refused if it has any effect.
+  Inference run_on_ones() {
+    for (at::Tensor& tensor : tensors_) {
+      if (tensor.defined()) tensor = ones_like(*describe(tensor));
+    }
+    const WarningTrap warnings;
+    Inference inference{.outcome = outcome_of(call_with_operands()), .runs_kernels = true};
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      const at::Tensor& tensor = tensors_[i];
+      if (tensor.defined() &&
+          (describe(tensor) != *operands_[i].tensor || (!tensor.is_inference() && tensor._version() != 0))) {
+        refuse(target_.name + " writes to its argument");
+      }
+    }
+    return inference;
+  }
+
+  std::optional<Lowering>& lowering() { return lowering_; }
+
+ private:
+  static at::Tensor ones_like(const TensorMeta& meta) {
+    constexpr std::int64_t kMostElements = 1 << 24;
+    if (extent_of(meta) > kMostElements) refuse("its operand is too large to try it on an example");
+    const auto options = at::TensorOptions(dtype_of(meta)).device(device_of(meta));
+    return make_tensor(meta, at::ones({extent_of(meta)}, options).storage());
+  }
+
+  Ref call_with_operands() {
+    std::size_t next = 0;
+    const ValueOf next_operand = [&](NodeId /*node*/) {
+      const std::size_t i = next++;
+      return tensors_[i].defined() ? wrap(tensors_[i]) : Ref::create(operands_[i].number);
+    };
+    return call_with_arguments(call_.kind == Node::Kind::CallFunction ? call_.target.get() : nullptr, call_,
+                               next_operand);
+  }
+
+  Ref make_call(const Probe& probe) {
+    Ref result;
+    try {
+      result = call_with_operands();
+    } catch (const PythonError& error) {
+      if (!probe.refusal() || !error.matches(PyExc_Exception)) throw;
+    }
+    if (const std::optional<Refusal>& refusal = probe.refusal())
+      throw Refused(refusal->kind, refusal->message);
+    if (probe.changed_modes()) refuse(target_.name + " changes PyTorch's modes");
+    return result;
+  }
+
+  Outcome outcome_of(PyObject* result) {
+    if (is_plain_constant(result)) return {.object = Ref::create(result)};
+    if (is_plain_tensor(result)) return outcome_of(unwrap(result));
+    if (!is_sequence(result)) refuse(target_.name + " returns a " + type_name(Py_TYPE(result)));
+    if (Py_EnterRecursiveCall(" in a call's result") != 0) throw PythonError();
+    const auto leave = c10::make_scope_exit(Py_LeaveRecursiveCall);
+    Outcome sequence{.kind = Outcome::Kind::Sequence, .object = Ref::create(Py_TYPE(result))};
+    const Ref items = steal_or_throw(PySequence_Tuple(result));
+    for (PyObject* item : tuple_items(items)) sequence.items.push_back(outcome_of(item));
+    return sequence;
+  }
+
+  Outcome outcome_of(const at::Tensor& result) {
+    std::optional<TensorMeta> meta = describe(result);
+    if (!meta) refuse(target_.name + " returns a tensor that is not an ordinary strided one");
+    Outcome outcome{.kind = Outcome::Kind::Tensor, .meta = *std::move(meta)};
+    for (int i = static_cast<int>(tensors_.size()) - 1; i >= 0; --i) {
+      if (result.is_same(tensors_[i])) outcome.same_as = i;
+      if (uses_storage(tensors_[i], result.storage())) outcome.view_of = i;
+    }
+    made_tensor_ |= outcome.same_as < 0;
+    results_.push_back(result);
+    return outcome;
+  }
+
+  void note_changes(const Probe& probe, Inference& inference) const {
+    for (int i = 0; i < std::ssize(tensors_); ++i) {
+      const at::Tensor& tensor = tensors_[i];
+      if (!tensor.defined()) continue;
+      const auto is_own = [&](const c10::Storage& storage) { return uses_storage(tensor, storage); };
+      if (std::ranges::any_of(probe.findings().written, is_own)) inference.written.push_back(i);
+      std::optional<TensorMeta> now = describe(tensor);
+      if (!now) refuse(target_.name + " turns its argument into an unusual tensor");
+      // Not every storage can grow, and an argument that is also read must keep its shape.
+      inference.effects.can_fail_on_data |=
+          now->sizes != operands_[i].tensor->sizes && !inference.written.empty();
+      if (*now != *operands_[i].tensor) inference.changed.emplace_back(i, *std::move(now));
+    }
+    inference.effects.mutates = !inference.written.empty() || !inference.changed.empty();
+  }
+
+  const Node& call_;
+  const Target& target_;
+  std::span<const Operand> operands_;
+  std::vector<at::Tensor> tensors_;  // undefined for a number
+  std::vector<at::Tensor> results_;
+  std::optional<Lowering> lowering_;
+  bool made_tensor_ = false;
+};
+
+// Of the same type, and as likely as any to be a valid argument.
+Ref another_number(PyObject* number) {
+  if (PyBool_Check(number)) return make_bool(number != Py_True);
+  if (PyLong_Check(number)) return make_int(PyLong_AsLongLong(number) == 3 ? 5 : 3);
+  return steal_or_throw(PyFloat_FromDouble(PyFloat_AsDouble(number) == 0.375 ? 0.625 : 0.375));
+}
+
+// A Scalar must fit the tensor's dtype, and an integer may be a divisor or an exponent.
+bool can_fail_on_numbers(const Program& program, std::span<const Operand> operands) {
+  for (const AtenCall& call : program.calls) {
+    const std::string name = facts_of(call.op)->name;
+    const bool is_total = name == "add" || name == "sub" || name == "rsub" || name == "mul" ||
+                          name == "true_divide" || (name == "div" && call.parameters.size() == 2);
+    if (name == "eq" || name == "ne" || name == "lt" || name == "le" || name == "gt" || name == "ge")
+      continue;
+    for (const Parameter& parameter : call.parameters) {
+      const bool is_number = parameter.slot >= 0 && parameter.slot < std::ssize(operands) &&
+                             operands[parameter.slot].tensor == nullptr;
+      if (is_number && !(is_total && parameter.kind == Parameter::Kind::WrappedNumber)) return true;
+    }
+  }
+  return false;
+}
+
+// Repeats the experiment with each number changed, to find where in the program the numbers go.
+bool generalize_numbers(Lowering& lowering, const Node& call, const Target& target,
+                        std::span<const Operand> operands, std::span<const int> first_use) {
+  // Python code could branch on a value that no experiment happens to try.
+  if (target.kind != Target::Kind::Binding) return false;
+  for (int i = 0; i < std::ssize(operands); ++i) {
+    if (operands[i].tensor != nullptr || first_use[i] != i) continue;
+    const std::optional<c10::Scalar> value = to_scalar(operands[i].number);
+    if (!value) return false;
+    const Ref other = another_number(operands[i].number);
+    std::vector<Operand> changed(operands.begin(), operands.end());
+    for (std::size_t use = 0; use < changed.size(); ++use) {
+      if (first_use[use] == i) changed[use].number = other;
+    }
+    Experiment experiment(call, target, changed, first_use);
+    try {
+      experiment.run();
+    } catch (const Refused&) {
+      return false;
+    } catch (const PythonError& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      return false;
+    }
+    const std::optional<Lowering>& second = experiment.lowering();
+    if (!second || !generalize(lowering.as_called, second->as_called, i, *value, *to_scalar(other)))
+      return false;
+    if (lowering.decomposed && !(second->decomposed && generalize(*lowering.decomposed, *second->decomposed,
+                                                                  i, *value, *to_scalar(other)))) {
+      lowering.decomposed.reset();
+    }
+  }
+  return true;
+}
+
+Examination examine_or_throw(const Node& call, const Target& target, std::span<const Operand> operands,
+                             std::span<const int> first_use) {
+  if (current_modes().intercepted) refuse("a mode or a transform intercepts operations");
+  if (!Probe::is_available()) refuse("another library has taken the dispatch keys for tensors without data");
+  if (needs_real_tensor(call, target)) refuse(target.name + " needs more of a tensor than its metadata");
+
+  Experiment experiment(call, target, operands, first_use);
+  Examination found = experiment.run();
+  Inference& inference = found.inference;
+  std::optional<Lowering>& lowering = experiment.lowering();
+  inference.holds_for_any_number = std::ranges::all_of(operands, &Operand::tensor);
+  if (lowering && !inference.holds_for_any_number) {
+    inference.holds_for_any_number = generalize_numbers(*lowering, call, target, operands, first_use);
+    inference.effects.can_fail_on_data |= can_fail_on_numbers(lowering->as_called, operands);
+  }
+  if (lowering && inference.holds_for_any_number)
+    inference.lowering = std::make_shared<Lowering>(*std::move(lowering));
+  return found;
+}
+
+}  // namespace
+
+Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
+                          std::span<const int> first_use) {
+  Inference refused = {.refusal = Refusal{Refusal::Kind::DataDependentShape, ""}};
+  if (target.kind == Target::Kind::Foreign) return refused;
+  const RandomState random_state;
+  const auto restore = c10::make_scope_exit([&] { random_state.restore(); });
+  try {
+    Inference inference = Experiment(call, target, operands, first_use).run_on_ones();
+    inference.effects.is_random = target.kind != Target::Kind::Binding;  // Python code might be
+    return inference;
+  } catch (const Refused&) {
+    return refused;
+  } catch (const PythonError& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return refused;
+  }
+}
+
+Examination examine(const Node& call, const Target& target, std::span<const Operand> operands,
+                    std::span<const int> first_use) {
+  std::optional<RandomState> random_state;
+  if (target.kind == Target::Kind::Foreign) random_state.emplace();
+  const auto restore = c10::make_scope_exit([&] {
+    if (random_state) random_state->restore();
+  });
+  Refusal refusal;
+  try {
+    return examine_or_throw(call, target, operands, first_use);
+  } catch (const Refused& refused) {
+    refusal = {refused.kind, refused.what()};
+  } catch (const PythonError& error) {
+    // An interrupt is not the call's doing.
+    if (!error.matches(PyExc_Exception)) throw;
+    refusal = refusal_for(error);
+  } catch (const c10::Error& error) {
+    refusal = {Refusal::Kind::Unsupported, error.msg()};
+  }
+  const bool is_about_data =
+      refusal.kind == Refusal::Kind::ReadsData || refusal.kind == Refusal::Kind::DataDependentShape;
+  return {.inference = {.refusal = std::move(refusal)},
+          .is_repeatable = is_about_data && target.kind != Target::Kind::Foreign};
+}
+
+}  // namespace torchtrace

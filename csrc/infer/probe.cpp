@@ -1,0 +1,234 @@
+#include "infer/probe.h"
+
+#include <ATen/SavedTensorHooks.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/ScopeExit.h>
+
+#include <algorithm>
+#include <array>
+#include <utility>
+
+#include "infer/dataless.h"
+#include "infer/probe_keys.h"
+#include "infer/shape_rules.h"
+#include "torch/autocast.h"
+
+namespace torchtrace {
+namespace {
+
+thread_local Probe* active_probe = nullptr;
+
+// Two switches for the whole process, which stay thrown while any thread probes. Guarded by the GIL.
+class ProcessSwitches {
+ public:
+  void enter() {
+    if (probes_++ > 0) return;
+    // Otherwise a probe would use up the warnings that are given only once.
+    warned_always_ = c10::WarningUtils::get_warnAlways();
+    c10::WarningUtils::set_warnAlways(true);
+    // A finalizer that ran in the middle of a probe would have its tensor operations simulated.
+    collected_garbage_ = PyGC_Disable() != 0;
+  }
+
+  void leave() {
+    if (--probes_ > 0) return;
+    c10::WarningUtils::set_warnAlways(warned_always_);
+    if (collected_garbage_) PyGC_Enable();
+  }
+
+ private:
+  int probes_ = 0;
+  bool warned_always_ = false;
+  bool collected_garbage_ = false;
+};
+
+ProcessSwitches process_switches;
+
+// A kernel warns again when it really runs.
+struct IgnoreWarnings : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override {}
+};
+
+Probe& current_probe() {
+  // The autograd engine's threads inherit the dispatch keys of the thread that calls backward().
+  if (active_probe == nullptr) throw Refused(Refusal::Kind::Unsupported, "it computes on another thread");
+  return *active_probe;
+}
+
+OperatorCall pop_call(const c10::OperatorHandle& op, Stack& stack) {
+  const auto first = stack.end() - std::ssize(op.schema().arguments());
+  Stack args(std::make_move_iterator(first), std::make_move_iterator(stack.end()));
+  stack.erase(first, stack.end());
+  return {op, facts_of(op), std::move(args)};
+}
+
+void push_results(Stack results, Stack& stack) {
+  stack.insert(stack.end(), std::make_move_iterator(results.begin()), std::make_move_iterator(results.end()));
+}
+
+bool names_current_device(const OperatorCall& call) {
+  return std::ranges::any_of(call.args, [](const c10::IValue& value) {
+    if (!value.isDevice()) return false;
+    const c10::Device device = value.toDevice();
+    return !device.has_index() && !device.is_cpu() && !device.is_meta();
+  });
+}
+
+// torch.tensor() announces the real tensor that it has filled, which may be written next. And a parameter
+// that a function closes over must not become part of the probe's autograd graph.
+Stack with_stand_ins(const OperatorCall& call) {
+  return map_tensors(call.args, [&](const at::Tensor& tensor) {
+    if (is_dataless(tensor)) return tensor;
+    const std::optional<TensorMeta> meta = describe(tensor);
+    if (!meta) throw Refused(Refusal::Kind::Unsupported, "it uses an unusual tensor that was not passed in");
+    return meta->requires_grad || call.facts->name == "lift_fresh" ? make_dataless(*meta) : tensor;
+  });
+}
+
+}  // namespace
+
+bool Probe::is_available() {
+  static const bool registered = [] {
+    c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
+    if (dispatcher.hasBackendFallbackForDispatchKey(kAboveAutograd) ||
+        dispatcher.hasBackendFallbackForDispatchKey(kBelowAutograd)) {
+      return false;
+    }
+    // Never removed: the dispatcher may be destroyed first.
+    static const auto* const registrations = new std::array{
+        dispatcher.registerFallback(kAboveAutograd, c10::KernelFunction::makeFromBoxedFunction<&on_call>(),
+                                    "torchtrace"),
+        dispatcher.registerFallback(kBelowAutograd, c10::KernelFunction::makeFromBoxedFunction<&on_kernel>(),
+                                    "torchtrace")};
+    return registrations != nullptr;
+  }();
+  return registered;
+}
+
+Probe::Probe(std::span<const at::Tensor> operands)
+    : as_called_(operands, /*is_above_autograd=*/true),
+      decomposed_(operands, /*is_above_autograd=*/false),
+      outer_(std::exchange(active_probe, this)),
+      outer_modes_(current_modes()),
+      // Activation checkpointing, for one, would count the tensors that the probe saves for backward.
+      were_hooks_off_(at::SavedTensorDefaultHooks::set_tracing(true)) {
+  process_switches.enter();
+  at::autocast::set_autocast_cache_enabled(false);
+  c10::impl::tls_set_dispatch_key_included(kAboveAutograd, true);
+  c10::impl::tls_set_dispatch_key_included(kBelowAutograd, true);
+  modes_ = current_modes();
+  excluded_keys_ = c10::impl::tls_local_dispatch_key_set().excluded_;
+
+  // Autograd, autocast and lazy conjugation call kernels of their own, which would then run twice.
+  if (is_autocasting(modes_)) decomposed_.give_up();
+  for (const at::Tensor& operand : operands) {
+    if (!operand.defined()) continue;
+    if ((modes_.grad_enabled && operand.requires_grad()) || operand.is_conj() || operand.is_neg()) {
+      decomposed_.give_up();
+    }
+  }
+}
+
+Probe::~Probe() {
+  restore_modes(outer_modes_);
+  at::SavedTensorDefaultHooks::set_tracing(were_hooks_off_);
+  process_switches.leave();
+  active_probe = outer_;
+}
+
+void Probe::on_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
+  push_results(current_probe().handle_call(pop_call(op, *stack), keys), *stack);
+}
+
+void Probe::on_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+  push_results(current_probe().handle_kernel(pop_call(op, *stack)), *stack);
+}
+
+template <typename Run>
+Stack Probe::watching_for_failure(Run run) {
+  try {
+    return run();
+  } catch (const Refused& refused) {
+    if (!refusal_) refusal_ = Refusal{refused.kind, refused.what()};
+    throw;
+  } catch (...) {
+    as_called_.give_up();
+    throw;
+  }
+}
+
+Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
+  const OperatorFacts& facts = *call.facts;
+  is_repeatable_ &= facts.is_aten && !names_current_device(call);
+  if (!is_repeatable_) decomposed_.give_up();
+  checks_data_ |= facts.checks_data;
+  const c10::DispatchKeySet skipped_keys = c10::impl::tls_local_dispatch_key_set().excluded_ - excluded_keys_;
+  if (!facts.is_aten || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
+  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kAboveAutograd);
+
+  return watching_for_failure([&] {
+    // Refuse before autograd counts a write to somebody's real tensor, or gives it a new history.
+    const auto refuse_if_real = [](const at::Tensor& tensor) {
+      if (is_dataless(tensor)) return;
+      throw Refused(Refusal::Kind::Unsupported, "it changes a tensor that was not passed in");
+    };
+    for (const int index : facts.written) for_each_tensor(call.args[index], refuse_if_real);
+    if (call.op.hasTag(at::Tag::inplace_view)) for_each_tensor(call.args[0], refuse_if_real);
+
+    as_called_.begin(call, skipped_keys);
+    call.args = with_stand_ins(call);
+    std::optional<Stack> results = apply_composite_rule(call);
+    if (results) {
+      reached_kernels_ = true;
+      decomposed_.give_up();
+    } else {
+      results = call.args;
+      call.op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd),
+                              &*results);
+    }
+    as_called_.end(call, *results);
+    return *std::move(results);
+  });
+}
+
+Stack Probe::handle_kernel(const OperatorCall& call) {
+  // Where autograd is off, as in inference mode, composite operators get this far in one piece.
+  if (is_composite(call)) return run_own_kernel(call);
+  if (kernel_depth_ > 0) return simulator_.run(call);
+
+  reached_kernels_ = true;
+  // A composite's next steps may have the strides or storage offset that it saw built into them.
+  const bool follows_estimate = findings().has_estimates;
+  const bool names_offset = call.facts->name == "as_strided" && !call.args.back().isNone();
+  if (follows_estimate || names_offset || c10::GradMode::is_enabled() != modes_.grad_enabled)
+    decomposed_.give_up();
+
+  decomposed_.begin(call);
+  Stack results = watching_for_failure([&] {
+    IgnoreWarnings ignore;
+    const c10::WarningUtils::WarningHandlerGuard silence(&ignore);
+    const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
+    ++kernel_depth_;
+    const auto leave = c10::make_scope_exit([&] { --kernel_depth_; });
+    return simulator_.run(call);
+  });
+  decomposed_.end(call, results);
+  return results;
+}
+
+std::optional<Lowering> Probe::lower(std::span<const at::Tensor> operands,
+                                     std::span<const at::Tensor> results) {
+  std::optional<Program> as_called = as_called_.finish(operands, results);
+  if (!as_called) return std::nullopt;
+  std::optional<Program> decomposed = decomposed_.finish(operands, results);
+  // With autograd's keys off, views and writes are not tracked, as they would be in a replay of the kernels.
+  const bool is_one_factory = decomposed && decomposed->calls.size() == 1 &&
+                              facts_of(decomposed->calls[0].op)->form == OperatorFacts::Form::Functional;
+  for (const AtenCall& call : as_called->calls) {
+    if ((!call.skipped_keys.empty() && !is_one_factory) || call.op.schema().name() == "aten::requires_grad_")
+      decomposed.reset();
+  }
+  return Lowering{*std::move(as_called), std::move(decomposed)};
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,64 @@
+// While a Probe lives, this thread's torch calls are simulated on dataless tensors and recorded.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <optional>
+#include <span>
+
+#include "infer/inference.h"
+#include "infer/recorder.h"
+#include "infer/simulator.h"
+#include "torch/tensors.h"
+
+namespace torchtrace {
+
+class Probe {
+ public:
+  explicit Probe(std::span<const at::Tensor> operands);
+  ~Probe();
+  Probe(const Probe&) = delete;
+  Probe& operator=(const Probe&) = delete;
+
+  // False if another library handles the dispatch keys that a probe needs.
+  static bool is_available();
+
+  // Kept here since Python code between the operator and us may have swallowed the exception.
+  const std::optional<Refusal>& refusal() const { return refusal_; }
+  const Simulator::Findings& findings() const { return simulator_.findings(); }
+  bool reached_kernels() const { return reached_kernels_; }
+  // Whether an operator that was called directly can fail for some values or storage offsets.
+  bool checks_data() const { return checks_data_; }
+  // False if the answer may change: a custom operator can be redefined, and "cuda" can come to mean another.
+  bool is_repeatable() const { return is_repeatable_; }
+  bool changed_modes() const { return current_modes() != modes_; }
+
+  std::optional<Lowering> lower(std::span<const at::Tensor> operands, std::span<const at::Tensor> results);
+
+ private:
+  static void on_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
+  static void on_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
+  Stack handle_call(OperatorCall call, c10::DispatchKeySet keys);
+  Stack handle_kernel(const OperatorCall& call);
+  template <typename Run>
+  Stack watching_for_failure(Run run);
+
+  Simulator simulator_;
+  Recorder as_called_;
+  Recorder decomposed_;
+  std::optional<Refusal> refusal_;
+  int kernel_depth_ = 0;
+  bool reached_kernels_ = false;
+  bool checks_data_ = false;
+  bool is_repeatable_ = true;
+
+  Probe* outer_;
+  Modes outer_modes_;
+  Modes modes_;
+  c10::DispatchKeySet excluded_keys_;
+  bool were_hooks_off_;
+  c10::impl::ForceDispatchKeyGuard outer_keys_;
+  at::DisableRecordFunctionGuard no_profiling_;
+};
+
+}  // namespace torchtrace

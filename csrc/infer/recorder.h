@@ -1,0 +1,52 @@
+// Writes down the operators that pass one dispatch key during a probe, as a Program.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <unordered_map>
+#include <vector>
+
+#include "infer/lowering.h"
+
+namespace torchtrace {
+
+class Recorder {
+ public:
+  // An operand that is a number is an undefined tensor here.
+  Recorder(std::span<const at::Tensor> operands, bool is_above_autograd);
+
+  void begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys = {});
+  void end(const OperatorCall& call, const Stack& results);
+  // Something happened that replaying the operators would not do.
+  void give_up() { is_faithful_ = false; }
+
+  // Nothing unless the operators account for the results and for the state that the operands are left in.
+  std::optional<Program> finish(std::span<const at::Tensor> operands, std::span<const at::Tensor> results);
+
+ private:
+  // A binding or a kernel can change a tensor without the dispatcher. Comparing with this shows it.
+  struct Known {
+    // Weak, since autograd copies a new tensor that has a second owner. It still keeps the address taken.
+    c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
+    int slot;
+    TensorMeta meta;
+    std::int64_t offset;
+  };
+
+  Parameter parameter_for(const c10::IValue& value, const OperatorCall& call);
+  std::optional<int> slot_of(const at::Tensor& tensor);
+  int define(const at::Tensor& tensor, const OperatorCall& call);
+  void remember(const at::Tensor& tensor, int slot);
+
+  std::unordered_map<const c10::TensorImpl*, Known> known_;
+  Program program_;
+  bool is_above_autograd_;
+  bool is_faithful_ = true;
+};
+
+// Given the programs for two values of the operand that is a number, makes the first read the number from
+// the operand's slot. False if the value decides more than arguments of elementwise arithmetic.
+bool generalize(Program& program, const Program& other, int operand, const c10::Scalar& value,
+                const c10::Scalar& other_value);
+
+}  // namespace torchtrace

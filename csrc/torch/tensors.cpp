@@ -1,0 +1,234 @@
+#include "torch/tensors.h"
+
+#include <ATen/ops/_unsafe_view.h>
+#include <c10/core/InferenceMode.h>
+#include <torch/csrc/autograd/python_variable.h>
+
+#include <algorithm>
+
+#include "python/objects.h"
+#include "torch/aten.h"
+
+namespace torchtrace {
+namespace {
+
+using c10::DispatchKey;
+using c10::DispatchKeySet;
+
+// Any other key marks a tensor with behaviour of its own.
+const std::uint64_t kOrdinaryKeys =
+    (DispatchKeySet({DispatchKey::Dense, DispatchKey::Conjugate, DispatchKey::Negative}) |
+     c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset)
+        .raw_repr() |
+    c10::full_backend_mask;
+
+const torch::autograd::AutogradMeta* autograd_meta(const at::Tensor& tensor) {
+  return static_cast<const torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
+}
+
+bool is_ordinary(const at::Tensor& tensor) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  if (!tensor.defined() || (impl.key_set().raw_repr() & ~kOrdinaryKeys) != 0) return false;
+  if (impl.has_symbolic_sizes_strides()) return false;
+  // Asking for the tangent takes a lock, so first rule out the tensors that can't have one.
+  const auto* autograd = autograd_meta(tensor);
+  return autograd == nullptr || (!autograd->fw_grad_ && !autograd->is_view_) || !tensor._fw_grad(0).defined();
+}
+
+// Nothing for a view whose base was since modified in a way that autograd forbids.
+std::optional<bool> is_leaf(const at::Tensor& tensor) {
+  const auto* autograd = autograd_meta(tensor);
+  if (autograd == nullptr) return true;
+  if (!autograd->is_view_) return !autograd->grad_fn_;
+  try {
+    return tensor.is_leaf();
+  } catch (const c10::Error&) {
+    return std::nullopt;
+  }
+}
+
+bool fits_pattern(c10::IntArrayRef sizes, c10::IntArrayRef strides, const TensorMeta& pattern) {
+  if (sizes.size() != pattern.sizes.size()) return false;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (pattern.sizes[dim] < 0 ? sizes[dim] < 2 : sizes[dim] != pattern.sizes[dim]) return false;
+    const std::int64_t stride = pattern.strides[dim];
+    if (stride != -1 && strides[dim] != (stride < 0 ? sizes[-2 - stride] * strides[-2 - stride] : stride))
+      return false;
+  }
+  return true;
+}
+
+// For so few items a loop is faster than the memcmp that std::equal calls.
+bool same_items(c10::IntArrayRef actual, const std::vector<std::int64_t>& expected) {
+  if (actual.size() != expected.size()) return false;
+  std::int64_t difference = 0;
+  for (std::size_t i = 0; i < actual.size(); ++i) difference |= actual[i] ^ expected[i];
+  return difference == 0;
+}
+
+// While it lives, operations on this thread go straight to their kernels.
+class OutsideAllModes {
+  c10::impl::ForceDispatchKeyGuard keys_{
+      DispatchKeySet(DispatchKey::BackendSelect),
+      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+};
+
+// The same memory, with no link to the tensor's version counter or history.
+at::Tensor raw_alias(const at::Tensor& tensor, const TensorMeta& layout) {
+  return make_tensor(layout, tensor.storage(), tensor.storage_offset());
+}
+
+// An expanded dimension repeats one element, and copy_ refuses to write it twice.
+at::Tensor distinct_elements(const at::Tensor& tensor) {
+  TensorMeta layout = plain_meta(tensor);
+  for (std::size_t dim = 0; dim < layout.sizes.size(); ++dim) {
+    if (layout.strides[dim] == 0) layout.sizes[dim] = std::min<std::int64_t>(layout.sizes[dim], 1);
+  }
+  return raw_alias(tensor, layout);
+}
+
+}  // namespace
+
+bool is_tensor_type(PyTypeObject* type) {
+  static PyTypeObject* const base = as_type(imported("torch._C", "TensorBase").release());
+  return THPVariable_CheckTypeExact(type) || PyType_IsSubtype(type, base) != 0;
+}
+
+bool is_plain_tensor(PyObject* object) { return THPVariable_CheckExact(object); }
+
+const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); }
+
+Ref wrap(const at::Tensor& tensor) { return steal_or_throw(THPVariable_Wrap(tensor)); }
+
+std::optional<c10::Scalar> to_scalar(PyObject* number) {
+  if (PyBool_Check(number)) return number == Py_True;
+  if (PyFloat_CheckExact(number)) return PyFloat_AS_DOUBLE(number);
+  if (!PyLong_CheckExact(number)) return std::nullopt;
+  int overflow = 0;
+  const std::int64_t value = PyLong_AsLongLongAndOverflow(number, &overflow);
+  return overflow == 0 ? std::optional<c10::Scalar>(value) : std::nullopt;
+}
+
+TensorMeta plain_meta(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype,
+                      c10::Device device) {
+  return {.sizes = sizes.vec(),
+          .strides = strides.vec(),
+          .dtype = static_cast<std::int8_t>(dtype),
+          .device_type = static_cast<std::int8_t>(device.type()),
+          .device_index = static_cast<std::int8_t>(device.index()),
+          .is_inference = c10::InferenceMode::is_enabled()};
+}
+
+std::int64_t extent_of(const TensorMeta& meta) {
+  std::int64_t extent = 1;
+  for (std::size_t dim = 0; dim < meta.sizes.size(); ++dim) {
+    if (meta.sizes[dim] == 0) return 0;
+    extent += (meta.sizes[dim] - 1) * meta.strides[dim];
+  }
+  return extent;
+}
+
+std::optional<TensorMeta> describe(const at::Tensor& tensor) {
+  if (!is_ordinary(tensor) || !tensor.has_storage()) return std::nullopt;
+  const std::optional<bool> leaf = is_leaf(tensor);
+  if (!leaf) return std::nullopt;
+  TensorMeta meta = plain_meta(tensor);
+  meta.requires_grad = tensor.requires_grad();
+  meta.is_leaf = *leaf;
+  meta.is_inference = tensor.is_inference();
+  meta.is_conj = tensor.is_conj();
+  meta.is_neg = tensor.is_neg();
+  return meta;
+}
+
+bool matches(const at::Tensor& tensor, const TensorMeta& meta) {
+  if (!is_ordinary(tensor)) return false;
+  const c10::Device device = tensor.device();
+  return tensor.scalar_type() == dtype_of(meta) &&
+         static_cast<std::int8_t>(device.type()) == meta.device_type && device.index() == meta.device_index &&
+         ((same_items(tensor.sizes(), meta.sizes) && same_items(tensor.strides(), meta.strides)) ||
+          fits_pattern(tensor.sizes(), tensor.strides(), meta)) &&
+         tensor.requires_grad() == meta.requires_grad && tensor.is_inference() == meta.is_inference &&
+         tensor.is_conj() == meta.is_conj && tensor.is_neg() == meta.is_neg &&
+         is_leaf(tensor) == meta.is_leaf;
+}
+
+bool has_layout(const at::Tensor& tensor, const TensorMeta& meta) {
+  return is_ordinary(tensor) && tensor.scalar_type() == dtype_of(meta) &&
+         tensor.device() == device_of(meta) && same_items(tensor.sizes(), meta.sizes) &&
+         same_items(tensor.strides(), meta.strides) && tensor.is_conj() == meta.is_conj &&
+         tensor.is_neg() == meta.is_neg;
+}
+
+std::optional<TensorMeta> describe(PyObject* tensor) {
+  return is_tensor_type(Py_TYPE(tensor)) ? describe(unwrap(tensor)) : std::nullopt;
+}
+
+bool matches(PyObject* tensor, const TensorMeta& meta) {
+  return is_tensor_type(Py_TYPE(tensor)) && matches(unwrap(tensor), meta);
+}
+
+std::int64_t size_of(PyObject* tensor, int dim) { return unwrap(tensor).sizes()[dim]; }
+std::int64_t stride_of(PyObject* tensor, int dim) { return unwrap(tensor).strides()[dim]; }
+
+at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, std::int64_t offset) {
+  // A tensor is an inference tensor if it is made in that mode. Leaving the mode also enables gradients.
+  const c10::InferenceMode mode(meta.is_inference);
+  const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype_of(meta), c10::kStrided, device_of(meta)));
+  at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
+                                                               c10::scalarTypeToTypeMeta(dtype_of(meta)));
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, offset);
+  if (meta.requires_grad) tensor.set_requires_grad(true);
+  if (meta.requires_grad && !meta.is_leaf) {
+    // This operation gives a history without reading data, and autograd doesn't count it as a view.
+    const c10::impl::ForceDispatchKeyGuard only_autograd(c10::default_included_set,
+                                                         c10::default_excluded_set);
+    tensor = at::_unsafe_view(tensor, meta.sizes);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, offset);
+  }
+  if (meta.is_conj) tensor._set_conj(true);
+  if (meta.is_neg) tensor._set_neg(true);
+  return tensor;
+}
+
+Ref copy_of(PyObject* tensor) {
+  const std::optional<TensorMeta> meta = describe(tensor);
+  if (!meta) return call_python(attribute(call_python(attribute(tensor, "detach")), "clone"));
+  at::Tensor copy;
+  run_as_binding([&] {
+    const OutsideAllModes outside;
+    const TensorMeta span = plain_meta({extent_of(*meta)}, {1}, dtype_of(*meta), device_of(*meta));
+    copy = make_tensor(*meta, raw_alias(unwrap(tensor), span).clone().storage());
+  });
+  return wrap(copy);
+}
+
+void restore_data(PyObject* tensor, PyObject* copy) {
+  if (!describe(tensor)) {
+    call_python(attribute(attribute(tensor, "data"), "copy_"), copy);
+    return;
+  }
+  run_as_binding([&] {
+    const OutsideAllModes outside;
+    distinct_elements(unwrap(tensor)).copy_(distinct_elements(unwrap(copy)));
+  });
+}
+
+void run_as_binding(void (*body)(void*), void* context) {
+  try {
+    torch::PyWarningHandler warnings;
+    try {
+      body(context);
+    } catch (...) {
+      warnings.set_in_exception();
+      throw;
+    }
+  } catch (const PythonError&) {
+    throw;
+  } catch (const std::exception&) {
+    torch::translate_exception_to_python(std::current_exception());
+    throw PythonError();
+  }
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,80 @@
+// Real tensors and PyTorch's per-thread state, behind an interface that needs none of LibTorch's headers.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "python/ref.h"
+#include "torch/tensor_meta.h"
+
+namespace torchtrace {
+
+bool is_tensor_type(PyTypeObject* type);
+// A torch.Tensor or nn.Parameter, and no subclass that could override operations.
+bool is_plain_tensor(PyObject* object);
+
+// Nothing for what TensorMeta can't describe: a tensor that is sparse, nested, quantized, named, wrapped by
+// torch.func, dual, or of a class with __torch_dispatch__. Runs no Python code.
+std::optional<TensorMeta> describe(PyObject* tensor);
+// describe(tensor) == meta, in a few nanoseconds: guards call it for each tensor on each call.
+// `meta` may be a pattern: a size of -1 is any from 2 up, a stride of -1 is any, and a stride of -2 - d is
+// size(d) * stride(d).
+bool matches(PyObject* tensor, const TensorMeta& meta);
+// Of a tensor that is known to have that dimension.
+std::int64_t size_of(PyObject* tensor, int dim);
+std::int64_t stride_of(PyObject* tensor, int dim);
+
+// Everything besides the arguments that decides what a torch call returns or which kernels it runs.
+struct Modes {
+  bool grad_enabled = true;
+  bool inference = false;
+  // A torch function or dispatch mode, a torch.func transform or the JIT tracer sees every operation.
+  bool intercepted = false;
+  // Autocast, default dtype, determinism, attention and convolution back ends, packed by modes.cpp.
+  std::array<std::uint64_t, 3> settings{};
+
+  bool operator==(const Modes&) const = default;
+};
+
+// Takes a few tens of nanoseconds.
+Modes current_modes();
+// Puts back the modes that a graph can change: grad, inference and autocast.
+void restore_modes(const Modes& modes);
+// As in "grad on, autocast cpu bfloat16, default dtype float32".
+std::string to_string(const Modes& modes);
+bool is_autocasting(const Modes& modes);
+// Whether it is one of the C functions that torch.no_grad and torch.autocast are made of.
+bool is_mode_setter(PyObject* callable);
+
+// Puts them back when it goes.
+class ModesKept {
+ public:
+  ModesKept() = default;
+  ModesKept(const ModesKept&) = delete;
+  ModesKept& operator=(const ModesKept&) = delete;
+  ~ModesKept() { restore_modes(modes_); }
+
+ private:
+  Modes modes_ = current_modes();
+};
+
+// The default generators of the CPU and of initialized accelerators, as they were when this was made.
+class RandomState {
+ public:
+  RandomState();
+  void restore() const;
+
+ private:
+  struct Saved;
+  std::shared_ptr<Saved> saved_;
+};
+
+// A copy with its own memory and the same metadata, made outside autograd and all modes.
+Ref copy_of(PyObject* tensor);
+// Writes such a copy's data back, unseen by autograd.
+void restore_data(PyObject* tensor, PyObject* copy);
+
+}  // namespace torchtrace
