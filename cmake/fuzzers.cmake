@@ -6,7 +6,7 @@ endif()
 
 file(GLOB fuzzed_sources CONFIGURE_DEPENDS csrc/bytecode/*.cpp)
 foreach(name python/ref python/objects python/introspection log/settings graph/graph graph/parser graph/printer
-    graph/tensor_meta graph/verifier)
+    torch/tensor_meta graph/verifier)
   list(APPEND fuzzed_sources csrc/${name}.cpp)
 endforeach()
 add_library(fuzzed STATIC EXCLUDE_FROM_ALL ${fuzzed_sources})
