@@ -108,7 +108,7 @@ system-packages:
 
 # The .pth file lets .venv's Python import the checkout from any folder.
 $(VENV): requirements-dev.txt
-	@$(PYTHON) -c 'import runpy, sys; sys.exit(runpy.run_path("torchtrace/_compatibility.py")["python_problem"]())'
+	@$(PYTHON) -c 'import runpy, sys; sys.exit(runpy.run_path("torchtrace/_base/compatibility.py")["python_problem"]())'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/checkout.pth"

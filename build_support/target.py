@@ -46,7 +46,7 @@ class Torch:
 
 
 def check_platform() -> None:
-    compatibility = runpy.run_path(str(ROOT / "torchtrace" / "_compatibility.py"))
+    compatibility = runpy.run_path(str(ROOT / "torchtrace" / "_base" / "compatibility.py"))
     problem = compatibility["python_problem"]()
     if problem:
         sys.exit(problem)

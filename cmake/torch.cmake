@@ -39,7 +39,7 @@ if(EXISTS "${torch_lib}/libsleef${CMAKE_SHARED_LIBRARY_SUFFIX}")
   target_link_libraries(torch_libraries INTERFACE "${torch_lib}/libsleef${CMAKE_SHARED_LIBRARY_SUFFIX}")
 endif()
 
-# Writes the torch version beside a module each time it is linked, for torchtrace/_extension.py to check.
+# Writes the torch version beside a module each time it is linked, for torchtrace/_base/extension.py to check.
 function(stamp_with_torch_version module)
   set(stamp "${PROJECT_BINARY_DIR}/torch_version.txt")
   file(CONFIGURE OUTPUT "${stamp}" CONTENT "${torch_version} ${torch_commit}\n")

@@ -7,8 +7,8 @@ from typing import Any, Literal, TypeVar, final
 
 import torch
 
+from torchtrace._capture.pipeline import Options
 from torchtrace._export.capture import Trace
-from torchtrace._pipeline import Options
 from torchtrace.passes._evidence import Evidence
 
 _R = TypeVar("_R")

@@ -8,42 +8,45 @@ def scale(x, gain):
 import importlib
 from typing import TYPE_CHECKING
 
-from torchtrace import _extension  # noqa: F401  (first, since it explains an extension that can't be loaded)
+# The extension first, since this explains one that can't be loaded. Then the rules and the stand-ins' list,
+# before the program can patch what they refer to.
+from torchtrace._base import extension as _extension  # noqa: F401
+from torchtrace._tracing import rules as _rules  # noqa: F401
+from torchtrace._tracing import standins as _standins  # noqa: F401
 
 # isort: split
-from torchtrace import _rules, _standins  # noqa: F401  (now, before the program can patch what they refer to)
-from torchtrace._backends import list_backends, lookup_backend, register_backend
+from torchtrace._backends.registry import list_backends, lookup_backend, register_backend
+from torchtrace._base.config import config
+from torchtrace._base.control import allow_in_graph, disable, graph_break, mark_dynamic, reset, set_logs
+from torchtrace._base.errors import BackendError, GraphBreakError, TorchTraceError
 from torchtrace._C import Stub
-from torchtrace._config import config
-from torchtrace._control import allow_in_graph, disable, graph_break, mark_dynamic, reset, set_logs
-from torchtrace._errors import BackendError, GraphBreakError, TorchTraceError
-from torchtrace._optimize import optimize
-from torchtrace._stubs import on_stub, stub, stubs
+from torchtrace._capture.optimize import optimize
+from torchtrace._capture.stubs import on_stub, stub, stubs
 
 # What capture itself does not need is loaded on first use, from these modules.
 _HOMES = {
     "dispatch_trace": "_export.graphs",
-    "draw": "_draw",
+    "draw": "_inspect.draw",
     "explain": "_report",
     "export": "_export.graphs",
-    "find_nan": "_find_nan",
+    "find_nan": "_inspect.find_nan",
     "joint_graph": "_export.graphs",
     "passes": "passes",
-    "record": "_record",
+    "record": "_capture.record",
     "report": "_report",
-    "tap": "_taps",
-    "to_networkx": "_networkx",
+    "tap": "_capture.taps",
+    "to_networkx": "_inspect.networkx",
 }
 
 if TYPE_CHECKING:
     from torchtrace import passes
-    from torchtrace._draw import draw
+    from torchtrace._capture.record import record
+    from torchtrace._capture.taps import tap
     from torchtrace._export.graphs import dispatch_trace, export, joint_graph
-    from torchtrace._find_nan import find_nan
-    from torchtrace._networkx import to_networkx
-    from torchtrace._record import record
+    from torchtrace._inspect.draw import draw
+    from torchtrace._inspect.find_nan import find_nan
+    from torchtrace._inspect.networkx import to_networkx
     from torchtrace._report import explain, report
-    from torchtrace._taps import tap
 else:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> object:

@@ -2,7 +2,7 @@
 
 import sys
 
-from torchtrace._command import main
+from torchtrace._report.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -103,7 +103,7 @@ PyObject* represent(PyObject* object) {
 
 PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
   return at_boundary(
-      [&] { return call_python(global<"torchtrace._optimize", "reduce_optimized">(), object); });
+      [&] { return call_python(global<"torchtrace._capture.optimize", "reduce_optimized">(), object); });
 }
 
 PyMemberDef members[] = {

@@ -1,4 +1,4 @@
-// The check that torchtrace/_aot_limits.py makes on each call of a graph that writes to its inputs.
+// The check that torchtrace/_backends/aot_limits.py makes on each call of a graph that writes to its inputs.
 #include "torch/overlap.h"
 
 #include <vector>

@@ -53,8 +53,8 @@ Ref called_code(const Site& site, std::span<PyObject* const> arguments) {
 }
 
 bool is_interruption(const PythonError& error) {
-  return call_python(global<"torchtrace._errors", "is_from_signal_handler">(), error.exception()).get() ==
-         Py_True;
+  return call_python(global<"torchtrace._base.errors", "is_from_signal_handler">(), error.exception())
+             .get() == Py_True;
 }
 
 bool may_pass(Reason reason) { return reason == Reason::OperationRaises || reason == Reason::FirstUse; }
@@ -415,7 +415,7 @@ class Compilation {
 
 Limits read_limits() {
   const auto read = [](const char* name) {
-    return PyLong_AsLongLong(attribute(global<"torchtrace._config", "config">(), name));
+    return PyLong_AsLongLong(attribute(global<"torchtrace._base.config", "config">(), name));
   };
   return {read("recompile_limit"), read("instruction_limit"), read("node_limit"), read("inline_depth_limit")};
 }
@@ -432,7 +432,7 @@ void compile(Session& session, Site& site, std::span<PyObject* const> arguments)
   try {
     compilation.run();
   } catch (const PythonError& error) {
-    if (!error.matches(global<"torchtrace._errors", "BackendError">()) || !compilation.has_generalised())
+    if (!error.matches(global<"torchtrace._base.errors", "BackendError">()) || !compilation.has_generalised())
       throw;
     const Difference cause = {"the backend", "given a generalised graph",
                               std::string("given static ones, after ") + error.what()};

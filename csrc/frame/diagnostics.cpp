@@ -23,7 +23,8 @@ std::string indented(const std::vector<std::string>& lines) {
 }
 
 std::vector<std::string> sizes_in(Stub& stub) {
-  const Ref lines = call_python(global<"torchtrace._describe", "tensor_sizes">(), graph_module_of(stub));
+  const Ref lines =
+      call_python(global<"torchtrace._capture.describe", "tensor_sizes">(), graph_module_of(stub));
   std::vector<std::string> sizes;
   for (PyObject* line : tuple_items(lines)) sizes.push_back(str_of(line));
   return sizes;
@@ -36,7 +37,7 @@ void throw_graph_break_error(const Break& at) {
   stack.reserve(at.stack.size());
   for (const SourceLine& line : at.stack)
     stack.push_back(make_tuple({line.filename, make_int(line.line), line.function}));
-  throw PythonError(call_python(global<"torchtrace._errors", "graph_break_error">(),
+  throw PythonError(call_python(global<"torchtrace._base.errors", "graph_break_error">(),
                                 make_str(at.cause.text()), make_str(hint_for(at.cause.reason)),
                                 make_list(stack)));
 }
@@ -62,8 +63,8 @@ void warn_of_limit(const Break& at) {
 }
 
 void report_internal_fault(const Site& site, const std::string& function, const std::string& what) {
-  call_python(global<"torchtrace._errors", "report_internal_fault">(), make_str(site_name(site, function)),
-              make_str(what));
+  call_python(global<"torchtrace._base.errors", "report_internal_fault">(),
+              make_str(site_name(site, function)), make_str(what));
 }
 
 void log_recompile(const Site& site, const std::string& function,
@@ -89,11 +90,11 @@ void log_compilation(const Site& site, const std::string& function, const Entry&
   if (log::enabled(Topic::Guards))
     log::write(Topic::Guards, name + ":" + indented(conditions(*entry.guards)), fields);
   if (entry.function && log::enabled(Topic::Bytecode)) {
-    log::write(
-        Topic::Bytecode,
-        name + ":\n" +
-            str_of(call_python(global<"torchtrace._describe", "bytecode">(), site.code, entry.function)),
-        fields);
+    log::write(Topic::Bytecode,
+               name + ":\n" +
+                   str_of(call_python(global<"torchtrace._capture.describe", "bytecode">(), site.code,
+                                      entry.function)),
+               fields);
   }
 }
 

@@ -65,7 +65,8 @@ struct Site {
 
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  // `options` is a torchtrace._pipeline.Options. The session ends with `owner`, which is None for `with`.
+  // `options` is a torchtrace._capture.pipeline.Options. The session ends with `owner`, which is None for
+  // `with`.
   static std::shared_ptr<Session> find(PyObject* owner, PyObject* options);
   static void reset_all();
   static std::vector<std::shared_ptr<Session>> all();

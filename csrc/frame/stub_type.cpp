@@ -22,7 +22,7 @@ void check_outputs(const Stub& stub, PyObject* outputs) {
   const Py_ssize_t expected = std::ssize(stub.graph.nodes().back().args[0].items);
   const Py_ssize_t count = PyTuple_Check(outputs) || PyList_Check(outputs) ? Py_SIZE(outputs) : -1;
   if (count == expected || (count > expected && stub.returns_extras)) return;
-  throw PythonError(call_python(global<"torchtrace._outputs", "wrong_outputs">(), make_str(stub.name),
+  throw PythonError(call_python(global<"torchtrace._fx.outputs", "wrong_outputs">(), make_str(stub.name),
                                 outputs, make_int(expected)));
 }
 

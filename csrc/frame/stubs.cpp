@@ -78,7 +78,7 @@ void announce(PyObject* object) {
   if (stub.subject.globals && PyDict_SetDefault(stub.subject.globals, make_str(stub.name), object) == nullptr)
     throw PythonError();
   log_stub(stub);
-  call_python(global<"torchtrace._stubs", "notify">(), object);
+  call_python(global<"torchtrace._capture.stubs", "notify">(), object);
 }
 
 void withdraw(PyObject* object) {

@@ -19,7 +19,7 @@ const Node* find_failed_operation(const PythonError& error, const Graph& graph,
   std::ranges::transform(inputs, own.begin(), Ref::create<PyObject>);
   for (const int position : written) own[position] = copy_of(inputs[position]);
   const Ref failure =
-      call_python(global<"torchtrace._failure", "first_failure">(), to_fx(graph), make_list(own));
+      call_python(global<"torchtrace._fx.failure", "first_failure">(), to_fx(graph), make_list(own));
   if (failure.get() == Py_None) return nullptr;
 
   const Node& node = graph.nodes().at(PyLong_AsSize_t(tuple_items(failure)[0]));

@@ -35,8 +35,8 @@ class Reader {
   }
 
   void read_notes(Graph& graph) const {
-    const Ref meta_type = imported("torchtrace._fx_meta", "LazyMeta");
-    const Ref edited_facts = imported("torchtrace._fx_meta", "edited_facts");
+    const Ref meta_type = imported("torchtrace._fx.meta", "LazyMeta");
+    const Ref edited_facts = imported("torchtrace._fx.meta", "edited_facts");
     for (NodeId id = 0; id < graph.size(); ++id) {
       const Ref meta = get(fx_nodes()[id], "meta"_py);
       if (as_object(Py_TYPE(meta.get())) == meta_type) {
@@ -127,8 +127,8 @@ class Reader {
   PyObject* graph_module_;
   Ref nodes_ = steal_or_throw(PySequence_Tuple(attribute(attribute(graph_module_, "graph"), "nodes")));
   Ref node_type_ = imported("torch.fx", "Node");
-  Ref unalias_ = imported("torchtrace._fx_targets", "unalias");
-  Ref is_held_constant_ = imported("torchtrace._fx", "is_held_constant");
+  Ref unalias_ = imported("torchtrace._fx.targets", "unalias");
+  Ref is_held_constant_ = imported("torchtrace._fx.builder", "is_held_constant");
   std::unordered_map<PyObject*, Argument> values_;  // what a use of each FX node reads
 };
 

@@ -1,4 +1,4 @@
-// What the IR knows of its nodes, kept for torchtrace/_fx_meta.py to make `node.meta` of on demand.
+// What the IR knows of its nodes, kept for torchtrace/_fx/meta.py to make `node.meta` of on demand.
 #pragma once
 
 #include <memory>

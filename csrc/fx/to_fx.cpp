@@ -1,4 +1,4 @@
-// Builds FX nodes in bulk. Whatever is decided once per graph or per target is in torchtrace/_fx.py.
+// Builds FX nodes in bulk. Whatever is decided once per graph or per target is in torchtrace/_fx/builder.py.
 #include <algorithm>
 #include <unordered_map>
 
@@ -12,7 +12,7 @@
 namespace torchtrace {
 namespace {
 
-// Mirrors Syntax in _fx_targets.py.
+// Mirrors Syntax in _fx/targets.py.
 enum class Syntax : std::uint8_t { Call, Power, Attribute, InPlace, InPlaceMatmul, SetItem };
 
 // How FX writes the calls of one target.
@@ -150,7 +150,7 @@ class Converter {
            std::ranges::any_of(node.kwargs, [&](const Keyword& each) { return !is_plain_name(each.name); });
   }
 
-  // `way` names a function of _fx_targets.py.
+  // `way` names a function of _fx/targets.py.
   const Spelling& spell(PyObject* target, PyObject* way) {
     auto& known = spellings_[way];
     if (const auto found = known.find(target); found != known.end()) return found->second;
@@ -237,7 +237,7 @@ class Converter {
 Ref to_fx(const Graph& graph, std::span<PyObject* const> examples) {
   const CollectorPause pause;
   const NoteReaders readers = make_note_readers(graph);
-  Ref builder = call_python(imported("torchtrace._fx", "Builder"), readers.tensor, readers.frames);
+  Ref builder = call_python(imported("torchtrace._fx.builder", "Builder"), readers.tensor, readers.frames);
   return Converter(graph, std::move(builder)).convert(examples);
 }
 

@@ -156,8 +156,8 @@ Value* call_text_method(Trace& trace, PyObject* descriptor, const Args& args) {
     graph_break(Reason::TensorData, "text that shows a tensor is looked into");
   if (!is_template) return nullptr;
   return call(trace,
-              trace.known(name == "format"_py ? global<"torchtrace._standins.text", "format_fields">()
-                                              : global<"torchtrace._standins.text", "interpolate">()),
+              trace.known(name == "format"_py ? global<"torchtrace._tracing.standins.text", "format_fields">()
+                                              : global<"torchtrace._tracing.standins.text", "interpolate">()),
               args);
 }
 
@@ -171,7 +171,8 @@ bool reads_attributes(Trace& trace, PyObject* descriptor, const Args& args) {
   if (std::ranges::all_of(args.positional, is_constant) &&
       std::ranges::all_of(args.keywords | std::views::values, is_constant))
     return false;
-  return call_python(global<"torchtrace._standins.text", "names_attributes">(), trace.pin(args.positional[0]))
+  return call_python(global<"torchtrace._tracing.standins.text", "names_attributes">(),
+                     trace.pin(args.positional[0]))
              .get() == Py_True;
 }
 
@@ -181,7 +182,8 @@ Value* call_method_of_constant(Trace& trace, PyObject* descriptor, Args args) {
   if (name == "__call__"_py) return nullptr;  // a subscripted class, whose constructor is not ours to run
   if (reads_attributes(trace, descriptor, args))
     return name == "format"_py
-               ? call(trace, trace.known(global<"torchtrace._standins.text", "format_fields">()), args)
+               ? call(trace, trace.known(global<"torchtrace._tracing.standins.text", "format_fields">()),
+                      args)
                : nullptr;
   if (name == "join"_py && args.positional.size() == 2)
     args.positional[1] = trace.tuple(collect(trace, args.positional[1]));
@@ -279,7 +281,7 @@ std::vector<std::pair<PyObject*, Value*>> keywords_from(Trace& trace, Dict* dict
 }
 
 Value* call_stand_in(Trace& trace, const char* name, Values args) {
-  return call(trace, trace.known(attribute(global<"torchtrace._standins.protocols">(), name)),
+  return call(trace, trace.known(attribute(global<"torchtrace._tracing.standins.protocols">(), name)),
               {std::move(args)});
 }
 

@@ -20,7 +20,7 @@ Ref samples_of(Trace& trace, const Values& values) {
 Ref sample_of(Trace& trace, Value* value) {
   if (Tensor* tensor = as<Tensor>(value)) {
     const auto answer = [&](PyObject* name) { return trace.pin(tensor_attribute(trace, tensor, name)); };
-    return call_python(global<"torchtrace._deferred", "sample_tensor">(), answer("ndim"_py),
+    return call_python(global<"torchtrace._tracing.deferred", "sample_tensor">(), answer("ndim"_py),
                        answer("dtype"_py));
   }
   if (is_pending_text(value)) return make_str("");

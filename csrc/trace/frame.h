@@ -8,7 +8,7 @@
 
 namespace torchtrace {
 
-// Whose code a frame runs. In the order of torchtrace._rules.Owner.
+// Whose code a frame runs. In the order of torchtrace._tracing.rules.Owner.
 enum class Owner : std::uint8_t {
   User,
   Plumbing,  // what lies between the call of a module and its forward: left out of stack traces

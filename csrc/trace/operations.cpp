@@ -282,11 +282,12 @@ std::string name_of(PyObject* callee) {
   return own ? str_of(own) : repr_of(callee);
 }
 
-// Whether a set of names in torchtrace._rules has the subject, if that is a name, or else the callee's name.
+// Whether a set of names in torchtrace._tracing.rules has the subject, if that is a name, or else the
+// callee's name.
 template <Literal Names>
 bool is_listed(PyObject* subject, PyObject* callee) {
   const Ref name = PyUnicode_Check(subject) ? Ref::create(subject) : make_str(name_of(callee));
-  return check(PySet_Contains(global<"torchtrace._rules", Names>(), name)) != 0;
+  return check(PySet_Contains(global<"torchtrace._tracing.rules", Names>(), name)) != 0;
 }
 
 [[noreturn]] void refuse(const Refusal& refusal, const std::string& operation) {

@@ -135,7 +135,7 @@ Value* try_type_hint(Trace& trace, Value* generic, Value* key) {
   if (as<Object>(generic) == nullptr || !generic->is_outside()) return nullptr;
   if (as_class(generic) == nullptr && !std::string_view(type_of(generic)->tp_name).starts_with('_'))
     return nullptr;
-  if (call_python(global<"torchtrace._rules", "makes_type_hints">(), generic->real).get() != Py_True)
+  if (call_python(global<"torchtrace._tracing.rules", "makes_type_hints">(), generic->real).get() != Py_True)
     return nullptr;
   if (as_class(generic) != nullptr && PyType_HasFeature(as_class(generic), Py_TPFLAGS_IMMUTABLETYPE) != 0) {
     if (Value* alias = try_fold(trace, global<"operator", "getitem">(), {{generic, key}})) return alias;

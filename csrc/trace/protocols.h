@@ -64,7 +64,7 @@ Value* call_special(Trace& trace, Value* self, PyObject* name, const Values& arg
 // A frame for a Python function, with its free variables in place and nothing else bound.
 Frame* frame_for(Trace& trace, Value* function);
 std::vector<std::pair<PyObject*, Value*>> keywords_from(Trace& trace, Dict* dict);
-// Calls one of torchtrace._standins.protocols.
+// Calls one of torchtrace._tracing.standins.protocols.
 Value* call_stand_in(Trace& trace, const char* name, Values args);
 
 // operators.cpp

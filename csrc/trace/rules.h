@@ -1,11 +1,12 @@
-// What torchtrace._rules says of code and callables. All knowledge of which module is which lives there.
+// What torchtrace._tracing.rules says of code and callables. All knowledge of which module is which lives
+// there.
 #pragma once
 
 #include "trace/trace.h"
 
 namespace torchtrace {
 
-// In the order of torchtrace._rules.Role.
+// In the order of torchtrace._tracing.rules.Role.
 enum class Role : std::uint8_t {
   Ordinary,
   Operation,  // becomes a node

@@ -14,13 +14,13 @@ namespace {
 
 using Kind = Source::Kind;
 
-// The first item of a Leaf in torchtrace._sizes.
+// The first item of a Leaf in torchtrace._fx.sizes.
 enum Leaf : std::uint8_t { kSize, kStride, kNumber };
 
 template <typename... Args>
 Ref ask_sizes(Trace& trace, const char* method, const Args&... args) {
   Ref& sizes = trace.recording.sizes;
-  if (!sizes) sizes = call_python(global<"torchtrace._sizes", "Sizes">());
+  if (!sizes) sizes = call_python(global<"torchtrace._fx.sizes", "Sizes">());
   return call_python(attribute(sizes, method), args...);
 }
 
@@ -44,7 +44,7 @@ Ref symbolic_form(Trace& trace, const Source& source) {
       })) {
     return {};
   }
-  Ref form = call_python(global<"torchtrace._sizes", "symbolic_form">(), trace.examples[source.base]);
+  Ref form = call_python(global<"torchtrace._fx.sizes", "symbolic_form">(), trace.examples[source.base]);
   return form.get() != Py_None ? form : Ref();
 }
 
@@ -85,7 +85,7 @@ Value* value_of_leaf(Trace& trace, const std::vector<std::int64_t>& leaf) {
   return as_variable(value);
 }
 
-// See Formula in torchtrace._sizes.
+// See Formula in torchtrace._fx.sizes.
 Value* value_of(Trace& trace, PyObject* formula) {
   if (!PyTuple_Check(formula)) return from_plain(trace, formula);
   const auto parts = tuple_items(formula);

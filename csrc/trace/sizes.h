@@ -1,6 +1,6 @@
 // Sizes that change from call to call. To the rest of the tracer such a size is a number that varies, with a
-// source that the guards compute from the inputs' sizes. Symbols exist only here and in torchtrace._sizes, to
-// find out how an operation's sizes follow from its operands'.
+// source that the guards compute from the inputs' sizes. Symbols exist only here and in torchtrace._fx.sizes,
+// to find out how an operation's sizes follow from its operands'.
 #pragma once
 
 #include "infer/inference.h"

@@ -276,10 +276,10 @@ Value* trace_are_transforms_active(const Invocation& call) {
 }
 
 const BuiltinTable table = {
-    {"torchtrace._standins.intrinsics", "subgraph", trace_subgraph, 4, 4},
-    {"torchtrace._standins.intrinsics", "rehearse", trace_rehearse, 1, 1},
-    {"torchtrace._standins.intrinsics", "parameter", trace_parameter, 2, 2},
-    {"torchtrace._standins.intrinsics", "is_made_inside", trace_is_made_inside, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "subgraph", trace_subgraph, 4, 4},
+    {"torchtrace._tracing.standins.intrinsics", "rehearse", trace_rehearse, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "parameter", trace_parameter, 2, 2},
+    {"torchtrace._tracing.standins.intrinsics", "is_made_inside", trace_is_made_inside, 1, 1},
     {"torch._C", "_are_functorch_transforms_active", trace_are_transforms_active, 0, 0},
 };
 
@@ -294,7 +294,7 @@ void check_question(const Trace& trace, PyObject* name) {
 }
 
 bool runs_subgraph(PyObject* callee) {
-  const auto targets = tuple_items(global<"torchtrace._transforms", "TARGETS">());
+  const auto targets = tuple_items(global<"torchtrace._fx.transforms", "TARGETS">());
   return std::ranges::find(targets, callee) != targets.end();
 }
 

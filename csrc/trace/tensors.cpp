@@ -107,7 +107,7 @@ Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
   if (name == "grad"_py || name == "grad_fn"_py) require_no_handler(trace, tensor, name);
   if (name == "grad"_py) return gradient(trace, tensor);
   if (name == "grad_fn"_py && meta_of(trace, tensor).is_leaf) return trace.none();
-  if (!is_in(global<"torchtrace._rules", "TENSOR_ATTRIBUTES">(), name))
+  if (!is_in(global<"torchtrace._tracing.rules", "TENSOR_ATTRIBUTES">(), name))
     graph_break(Reason::TensorOperation, "reading ." + str_of(name));
   return call_torch(trace, global<"builtins", "getattr">(), {{tensor, trace.known(name)}},
                     /*is_question=*/true);

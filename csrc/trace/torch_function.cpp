@@ -68,7 +68,7 @@ class Rehearsal {
         PyCFunction_Check(callee) && PyCFunction_GET_SELF(callee) == global<"_operator">();
     if (is_operator && overriding_.size() > 1) unsupported("an operator on tensors of two subclasses");
     const Modes modes = current_modes();
-    seen_ = call_python(global<"torchtrace._dummies", "handler_arguments">(), callee,
+    seen_ = call_python(global<"torchtrace._tracing.dummies", "handler_arguments">(), callee,
                         torchtrace::make_tuple(positional_), keywords, make_bool(has_active_mode(trace)),
                         make_bool(disabled(trace) == Disabled::Nothing));
     restore_modes(modes);
@@ -97,14 +97,14 @@ class Rehearsal {
     Ref type = Ref::create(global<"torch", "Tensor">());
     if (overrides_torch_functions(trace_, tensor)) {
       const auto index = overriding_.try_emplace(tensor->type, overriding_.size()).first->second;
-      type = call_python(global<"torchtrace._dummies", "overriding_class">(), make_int(index));
+      type = call_python(global<"torchtrace._tracing.dummies", "overriding_class">(), make_int(index));
     } else if (as_object(tensor->type) != type) {
       type = Ref::create(global<"torch.nn", "Parameter">());
     }
     first_of_type_.try_emplace(as_type(type), tensor);
     std::vector<Ref> sizes;
     std::ranges::transform(meta.sizes, std::back_inserter(sizes), make_int);
-    return call_python(global<"torchtrace._dummies", "tensor">(), type, make_list(sizes),
+    return call_python(global<"torchtrace._tracing.dummies", "tensor">(), type, make_list(sizes),
                        make_str(dtype_name(meta)), make_bool(meta.requires_grad));
   }
 
@@ -232,7 +232,8 @@ Value* trace_as_subclass(const Invocation& call) {
   PyTypeObject* type = as_class(call[1]);
   if (as<Tensor>(call[0]) == nullptr || type == nullptr || trace.subgraph != nullptr ||
       type_attribute(trace, type, "__del__"_py) != nullptr ||
-      call_python(global<"torchtrace._dummies", "is_only_a_class">(), as_object(type)).get() != Py_True) {
+      call_python(global<"torchtrace._tracing.dummies", "is_only_a_class">(), as_object(type)).get() !=
+          Py_True) {
     return nullptr;
   }
   trace.overrides.disablers.push_back(trace.make<Object>(disabler_of_everything()));

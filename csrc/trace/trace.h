@@ -22,7 +22,7 @@ namespace torchtrace {
 enum class Variation : std::uint8_t { Never, OnceSeen, Always };
 
 struct TraceSettings {
-  PyObject* options = Py_None;  // a torchtrace._pipeline.Options, which an export need not have
+  PyObject* options = Py_None;  // a torchtrace._capture.pipeline.Options, which an export need not have
   bool is_export = false;
   Limits limits;
   bool may_break = true;
@@ -63,7 +63,7 @@ struct Recording {
   bool is_generalised = false;
 
   // Symbolic sizes; see sizes.h.
-  Ref sizes;  // a torchtrace._sizes.Sizes, once there is a symbol
+  Ref sizes;  // a torchtrace._fx.sizes.Sizes, once there is a symbol
   std::unordered_map<SourceId, Tensor*> symbolic_inputs;
   std::unordered_map<SourceId, Ref> symbols;
   std::map<std::vector<std::int64_t>, Value*> leaves;
@@ -169,7 +169,7 @@ class Trace {
   std::set<std::size_t> places_of_addresses;
   std::set<std::size_t> places_of_large_ints;
   bool has_compared_ids_of_constants = false;  // or kept one as a key
-  std::unordered_map<PyObject*, int> roles;    // what torchtrace._rules says of each callable
+  std::unordered_map<PyObject*, int> roles;    // what torchtrace._tracing.rules says of each callable
 
  private:
   // The allocator's overhead, its place in `values_`, and its share of what only some values have.

@@ -11,7 +11,7 @@ from run import fault_in_child, load_cases
 @pytest.fixture(scope="module", autouse=True)
 def shared_set_up():
     """What each child would otherwise spend a second on."""
-    importlib.import_module("torchtrace._sizes")
+    importlib.import_module("torchtrace._fx.sizes")
     torch.testing.assert_close(torch.ones(1), torch.ones(1))
     gc.freeze()
     yield

@@ -55,7 +55,7 @@ def test_the_script_keeps_its_arguments_and_status_and_is_reported_on(tmp_path, 
     assert done.returncode == status, done.stderr
     assert done.stdout.startswith(f"__main__ {[script, *own]} True\n2 graphs, 1 breaking line")
     assert done.stderr.count(complaint) == 1 if complaint else done.stderr == ""
-    assert "_command.py" not in done.stderr
+    assert "command.py" not in done.stderr
     assert json.loads((tmp_path / "r.json").read_text())["breaks"][0]["lineno"] == 5
     assert "__compiled_fn_1" in (tmp_path / "r.html").read_text()
 
@@ -92,7 +92,7 @@ def test_a_syntax_error_is_python_s_own(tmp_path):
     ],
 )
 def test_mistakes_are_named_before_the_script_runs(tmp_path, monkeypatch, capsys, arguments, message):
-    from torchtrace._command import main
+    from torchtrace._report.command import main
 
     (tmp_path / "s.py").write_text("print('ran')")
     monkeypatch.chdir(tmp_path)

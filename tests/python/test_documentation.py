@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils import _pytree
 
 import torchtrace
-from torchtrace import _backends
+from torchtrace._backends import registry
 
 ROOT = Path(__file__).parents[2]
 # test_models.py and test_distributed.py run these, with a download and with torchrun.
@@ -75,7 +75,7 @@ def readers_names():
 @pytest.fixture(autouse=True)
 def undo_settings(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(_backends, "_registered", dict(_backends._registered))
+    monkeypatch.setattr(registry, "_registered", dict(registry._registered))
     for name, value in dict(vars(torchtrace.config)).items():
         monkeypatch.setattr(torchtrace.config, name, value)
     yield

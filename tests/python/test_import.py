@@ -9,7 +9,7 @@ import textwrap
 import pytest
 
 import torchtrace
-from torchtrace import _standins
+from torchtrace._tracing import standins
 
 
 def test_a_simple_capture_loads_no_optional_module():
@@ -23,17 +23,18 @@ def test_a_simple_capture_loads_no_optional_module():
             return x.sin() if x.sum() > 0 else x.cos()
 
         torchtrace.optimize()(branch)(torch.ones(2))
-        assert not loaded("_build _fx")
+        assert not loaded("_capture.build _fx.builder")
         torchtrace.optimize(lambda gm, _: gm.forward)(branch)(torch.ones(2))
-        assert not loaded("_export _draw _networkx _find_nan passes _taps _record _dump _verify _report")
-        assert not loaded("_standins.iterators")
+        assert not loaded("_export _inspect passes _capture.taps _capture.record _capture.verify _report")
+        assert not loaded("_tracing.standins.iterators")
 
         @torchtrace.optimize(nopython=True)
         def total(x):
             return sum([x, x])
 
         assert total(torch.ones(2)).tolist() == [2, 2]
-        assert loaded("_standins.iterators _standins.transforms") == ["_standins.iterators"]
+        assert loaded("_tracing.standins.iterators")
+        assert not loaded("_tracing.standins.transforms")
 
         @torchtrace.optimize(passes=[lambda gm: torchtrace.tap(gm.graph.output_node().prev)])
         def tapped(x):
@@ -61,8 +62,8 @@ def test_every_public_name_is_listed_and_found():
 
 
 def test_every_stand_in_is_listed_under_its_file():
-    for file in pkgutil.iter_modules(_standins.__path__):
-        importlib.import_module(f"{_standins.__name__}.{file.name}")
-    for original, stand_in in _standins.intrinsics.STAND_INS.items():
+    for file in pkgutil.iter_modules(standins.__path__):
+        importlib.import_module(f"{standins.__name__}.{file.name}")
+    for original, stand_in in standins.intrinsics.STAND_INS.items():
         home = "objects" if stand_in.__module__ == "typing" else stand_in.__module__.rpartition(".")[2]
-        assert _standins.FILES.get(original) == home, original
+        assert standins.FILES.get(original) == home, original

@@ -15,7 +15,7 @@ import torch
 
 import torchtrace
 from torchtrace import _C
-from torchtrace._compatibility import python_problem
+from torchtrace._base.compatibility import python_problem
 
 ROOT = Path(__file__).parents[2]
 LIBRARY = Path(_C.__file__)

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import _disable_current_modes
 
-from torchtrace._fx_meta import LazyMeta, memory_format_of
+from torchtrace._fx.meta import LazyMeta, memory_format_of
 
 if TYPE_CHECKING:
     from torch._subclasses.fake_tensor import FakeTensorMode

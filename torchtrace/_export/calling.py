@@ -12,7 +12,7 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from torchtrace._errors import TorchTraceError
+from torchtrace._base.errors import TorchTraceError
 
 _PLAIN_TYPES = (
     *(type(None), bool, int, float, complex, str, bytes),

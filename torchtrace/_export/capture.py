@@ -12,16 +12,17 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from torchtrace import _C, _backends
-from torchtrace._build import Build, harmless_inputs
-from torchtrace._control import require_callable, require_keywords
-from torchtrace._errors import TorchTraceError
+from torchtrace import _C
+from torchtrace._backends import registry
+from torchtrace._base.control import require_callable, require_keywords
+from torchtrace._base.errors import TorchTraceError
+from torchtrace._capture.build import Build, harmless_inputs
+from torchtrace._capture.module import call_anything
+from torchtrace._capture.optimize import unwrap
+from torchtrace._capture.pipeline import Options, name_of
 from torchtrace._export.calling import Arguments, is_plain_constant, leaves_with_names, with_extras
-from torchtrace._module import call_anything
-from torchtrace._optimize import unwrap
-from torchtrace._origins import plain_path
-from torchtrace._outputs import output_node, outputs_of
-from torchtrace._pipeline import Options, name_of
+from torchtrace._fx.origins import plain_path
+from torchtrace._fx.outputs import output_node, outputs_of
 
 Named = list[tuple[str, Any]]  # objects from outside the function, each with the path that led to it
 
@@ -183,7 +184,7 @@ def _refuse_tensor_attributes(trace: Trace, leaves: list[Any]) -> None:
 def _edited(gm: fx.GraphModule, inputs: list[Any], options: Options) -> fx.GraphModule:
     build = Build(dataclasses.replace(options, nopython=True), gm, has_stub=False)
     build.apply_passes()
-    if options.backend not in _backends.BUILT_IN.values():  # which edit nothing, and may take long
+    if options.backend not in registry.BUILT_IN.values():  # which edit nothing, and may take long
         _C.call_isolated(lambda: build.apply_backend(harmless_inputs(gm, inputs)))
     return build.gm
 

@@ -9,7 +9,7 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from torchtrace._control import disable
+from torchtrace._base.control import disable
 from torchtrace._export.calling import FlatCall, Inputs, Leaf, StructuredCall, TensorKind, refuse_overlap
 from torchtrace._export.capture import Program, capture
 from torchtrace._export.lowering import Input, Lowered, lower

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtrace import _C, _record
+from torchtrace import _C
+from torchtrace._capture import record
 from torchtrace._export.recorder import AtenRecorder
-from torchtrace._subgraphs import with_direct_calls
+from torchtrace._fx.subgraphs import with_direct_calls
 
 aten = torch.ops.aten
 
@@ -37,11 +38,11 @@ class Lowered:
 
 def lower(gm: fx.GraphModule, operands: Sequence[Any], inputs: Sequence[Input], *, joint: bool) -> Lowered:
     """`operands` go with `gm`'s placeholders. Those that are tensors must be among the values of `inputs`."""
-    token = _record.open_logs.set(())  # this run is not the program's
+    token = record.open_logs.set(())  # this run is not the program's
     try:
         return _C.call_isolated(lambda: _Lowering(with_direct_calls(gm), inputs, joint).run(operands))
     finally:
-        _record.open_logs.reset(token)
+        record.open_logs.reset(token)
 
 
 class _Lowering(fx.Interpreter):

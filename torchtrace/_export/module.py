@@ -5,7 +5,7 @@ from typing import Any
 from torch import fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
-from torchtrace._errors import require_known_format
+from torchtrace._base.errors import require_known_format
 
 PICKLE_VERSION = 1
 

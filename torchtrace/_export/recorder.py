@@ -7,7 +7,7 @@ import torch
 from torch import fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from torchtrace._errors import TorchTraceError
+from torchtrace._base.errors import TorchTraceError
 from torchtrace._export.aten_meta import AtenNotes
 
 aten = torch.ops.aten

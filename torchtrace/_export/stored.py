@@ -19,10 +19,12 @@ from torch import fx
 from torch.fx.passes.shape_prop import TensorMetadata
 from torch.utils import _pytree as pytree
 
-from torchtrace import _C, _fx_targets, _taps, _transforms
-from torchtrace._errors import TorchTraceError
+from torchtrace import _C
+from torchtrace._base.errors import TorchTraceError
+from torchtrace._capture import taps
 from torchtrace._export.calling import Arguments, FlatCall, Inputs, Leaf, StructuredCall, TensorKind
 from torchtrace._export.module import ExportedModule, keep
+from torchtrace._fx import targets, transforms
 
 _STORED_META = ("stack_trace", "tensor_meta", "phase", "parameter")
 _KEPT = fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY
@@ -32,12 +34,12 @@ _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qschem
 _NAMESPACES = ("torch", "torch.nn.functional", "operator", "torch._C._nn", "torch._C", "torch._VF")
 # The keys are in pickles, and so are the arguments that these functions take.
 _OWN_TARGETS: dict[str, Any] = {
-    "autograd_function": _transforms.autograd_function,
-    "checkpoint": _transforms.checkpoint,
-    "grad_and_value": _transforms.grad_and_value,
-    "log_snapshot": _taps.log_snapshot,
+    "autograd_function": transforms.autograd_function,
+    "checkpoint": transforms.checkpoint,
+    "grad_and_value": transforms.grad_and_value,
+    "log_snapshot": taps.log_snapshot,
     "set_inference_mode": _C.set_inference_mode,
-    "vmap": _transforms.vmap,
+    "vmap": transforms.vmap,
 }
 
 
@@ -200,11 +202,11 @@ def _load(stored: Any, nodes: dict[str, fx.Node] | None = None) -> Any:
         case "operator":
             return operator.attrgetter(items[0])(torch.ops)
         case "alias_of":
-            return _fx_targets.aliased(items[0])[0]
+            return targets.aliased(items[0])[0]
         case "takes_keywords_for":
-            return _fx_targets.with_keywords_in_dict(items[0])[0]
+            return targets.with_keywords_in_dict(items[0])[0]
         case "twin_of":
-            return _transforms.with_traced_forward(items[0])
+            return transforms.with_traced_forward(items[0])
         case "torchtrace" if items[0] in _OWN_TARGETS:
             return _OWN_TARGETS[items[0]]
     raise TorchTraceError(f"this graph's pickle holds {stored!r:.80}; upgrade torchtrace to load it")

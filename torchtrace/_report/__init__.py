@@ -4,9 +4,9 @@ import json
 from collections.abc import Callable
 from typing import Any, ParamSpec
 
-from torchtrace._control import disable, require_callable
-from torchtrace._errors import require_known_format
-from torchtrace._optimize import optimize, unwrap
+from torchtrace._base.control import disable, require_callable
+from torchtrace._base.errors import require_known_format
+from torchtrace._capture.optimize import optimize, unwrap
 from torchtrace._report import page, text
 from torchtrace._report.collect import Snapshot, collect
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtrace import _C
+from torchtrace._capture.stubs import Scope
 from torchtrace._report import details
-from torchtrace._stubs import Scope
 
 # Stored reports stay readable: fields may be added, and one that changes its meaning needs a new version.
 VERSION = 1

@@ -8,7 +8,7 @@ from typing import Any
 from torch import fx
 
 from torchtrace import _C
-from torchtrace._origins import is_in_torch, plain_path, stack_of
+from torchtrace._fx.origins import is_in_torch, plain_path, stack_of
 
 _WIDEST_INSTRUCTION = 160  # a constant can be of any size
 

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Iterator
 
-from torchtrace._origins import printable
+from torchtrace._fx.origins import printable
 from torchtrace._report.collect import Data
 
 _DEEPEST = 12  # below that, a branch of the tree starts again at the margin

@@ -9,7 +9,7 @@ import torch
 from torch import fx
 
 from torchtrace import _C
-from torchtrace._fx import recompile_later
+from torchtrace._fx.builder import recompile_later
 from torchtrace.passes._evidence import Evidence, stored_value, symbolic_layout, symbols_in
 from torchtrace.passes._order import make_moves
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtrace._control import require_callable
-from torchtrace._taps import has_value, is_snapshot, tap
+from torchtrace._base.control import require_callable
+from torchtrace._capture.taps import has_value, is_snapshot, tap
 
 
 @dataclasses.dataclass(frozen=True)

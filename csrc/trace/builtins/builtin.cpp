@@ -18,7 +18,7 @@ std::vector<Builtin>& all_rows() {
 struct Treatment {
   const Builtin* row = nullptr;
   PyObject* stand_in = nullptr;
-  bool is_listed = false;  // in torchtrace._standins, which has not been asked for it yet
+  bool is_listed = false;  // in torchtrace._tracing.standins, which has not been asked for it yet
 };
 using Treatments = std::unordered_map<PyObject*, Treatment>;
 
@@ -44,7 +44,7 @@ Treatments* gather_treatments() {
         (*treatments)[callable.release()].row = &row;
     }
   }
-  PyObject* listed = global<"torchtrace._standins", "FILES">();
+  PyObject* listed = global<"torchtrace._tracing.standins", "FILES">();
   PyObject* original = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(listed, &at, &original, nullptr) != 0;)
     (*treatments)[original].is_listed = true;
@@ -53,7 +53,7 @@ Treatments* gather_treatments() {
 
 PyObject* stand_in_for(PyObject* original, Treatment& treatment) {
   if (treatment.is_listed) {
-    Ref found = call_python(global<"torchtrace._standins", "stand_in_for">(), original);
+    Ref found = call_python(global<"torchtrace._tracing.standins", "stand_in_for">(), original);
     if (found.get() != Py_None) treatment.stand_in = found.release();
     treatment.is_listed = false;
   }

@@ -157,7 +157,7 @@ const BuiltinTable table = {
     {"types", "FunctionType.__call__ MethodType.__call__ BuiltinFunctionType.__call__", trace_call_self, 1},
     {"builtins", "staticmethod.__call__", trace_call_wrapped, 1},
     {"functools", "_lru_cache_wrapper.__call__", trace_lru_cache, 1},
-    {"torchtrace._standins.intrinsics", "InstanceMethod.__get__", trace_instance_method_get, 2, 3},
+    {"torchtrace._tracing.standins.intrinsics", "InstanceMethod.__get__", trace_instance_method_get, 2, 3},
     {"builtins", "callable",
      [](const Invocation& call) {
        return call.trace.boolean(type_attribute(call.trace, type_of(call[0]), "__call__"_py) != nullptr);

@@ -49,11 +49,11 @@ const BuiltinTable table = {
     {"builtins", "globals", [](const Invocation& call) -> Value* { return globals_of(call.trace); }, 0, 0},
     {"builtins", "breakpoint", trace_inspection},
     {"sys", "_getframe settrace setprofile", trace_inspection},
-    {"torchtrace._standins.intrinsics", "unsupported", trace_unsupported, 1, 1},
-    {"torchtrace._standins.intrinsics", "evaluate", trace_evaluate, 1},
-    {"torchtrace._standins.intrinsics", "is_constant", trace_is_constant, 1, 1},
-    {"torchtrace._standins.intrinsics", "is_plain", trace_is_plain, 1, 1},
-    {"torchtrace._standins.intrinsics", "read", trace_read, 2},
+    {"torchtrace._tracing.standins.intrinsics", "unsupported", trace_unsupported, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "evaluate", trace_evaluate, 1},
+    {"torchtrace._tracing.standins.intrinsics", "is_constant", trace_is_constant, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "is_plain", trace_is_plain, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "read", trace_read, 2},
 };
 
 }  // namespace

@@ -76,10 +76,11 @@ void share_with_listeners(Trace& trace, const Ref& objects) {
 }
 
 Value* trace_warn(const Invocation& call) {
-  Value* can_raise = call.trace.read_call(global<"torchtrace._deferred", "warning_can_raise">(), {});
+  Value* can_raise = call.trace.read_call(global<"torchtrace._tracing.deferred", "warning_can_raise">(), {});
   if (can_raise == nullptr || is_true(call.trace, can_raise))
     graph_break(Reason::UnknownCall, "a warning that may be an error");
-  share_with_listeners(call.trace, call_python(global<"torchtrace._deferred", "state_of_warning_hooks">()));
+  share_with_listeners(call.trace,
+                       call_python(global<"torchtrace._tracing.deferred", "state_of_warning_hooks">()));
   return defer(call, 0);
 }
 
@@ -87,8 +88,8 @@ Value* trace_log(const Invocation& call) {
   const bool shows_exception = call.keyword("exc_info"_py) != nullptr;
   if (shows_exception || (call.datum != 0 && !resolve(call[0])->is_outside())) return nullptr;
   PyObject* logger = call.datum != 0 ? call[0]->real.get() : global<"logging", "root">();
-  share_with_listeners(call.trace,
-                       call_python(global<"torchtrace._deferred", "state_of_log_handlers">(), logger));
+  share_with_listeners(
+      call.trace, call_python(global<"torchtrace._tracing.deferred", "state_of_log_handlers">(), logger));
   return defer(call, call.datum);
 }
 

@@ -269,7 +269,7 @@ const BuiltinTable table = {
     {"builtins", "list.__mul__ list.__rmul__ tuple.__mul__ tuple.__rmul__", trace_repeat, 2, 2},
     {"builtins", "tuple", trace_tuple, 1, 1},
     {"builtins", "slice", trace_slice, 1, 3},
-    {"torchtrace._standins.intrinsics", "empty_deque", trace_empty_deque, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "empty_deque", trace_empty_deque, 1, 1},
     {"builtins",
      "tuple.__eq__ tuple.__ne__ tuple.__lt__ tuple.__le__ tuple.__gt__ tuple.__ge__ tuple.__contains__ "
      "tuple.index "

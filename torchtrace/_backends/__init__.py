@@ -1,0 +1,1 @@
+"""The backends by name, and the adapters to AOTAutograd."""

@@ -1,0 +1,109 @@
+"""Backends by name."""
+
+import functools
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch
+
+from torchtrace import _C
+from torchtrace._base.control import require_callable
+from torchtrace._fx.subgraphs import inductor_settings, with_direct_calls
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
+B = TypeVar("B", bound=Backend)
+
+
+def eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Runs the graph's generated Python."""
+    return with_direct_calls(gm).forward
+
+
+def native(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Runs the graph from C++, as fused kernels and ATen operations."""
+    return _C.native_backend(gm, example_inputs)
+
+
+def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Has AOTAutograd trace the forward and backward ATen graphs, and runs them in Python."""
+    from torchtrace._backends import aot_cache
+
+    aot_cache.redirect()
+    from torch._dynamo.backends import debugging
+    from torch._inductor import config
+
+    from torchtrace._backends import aot
+
+    with config.patch(fallback_random=True):  # or FX takes an unused draw for dead code
+        return aot.compile_graph(debugging.aot_eager, gm, example_inputs)
+
+
+def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    """Has Inductor generate and compile kernels for the forward and backward graphs."""
+    from torchtrace._backends import aot_cache
+
+    aot_cache.redirect()
+    from torch._inductor.compile_fx import compile_fx
+
+    from torchtrace._backends import aot
+
+    compiler = functools.partial(compile_fx, config_patches=inductor_settings(gm))
+    return aot.compile_graph(cast(Backend, compiler), gm, example_inputs)
+
+
+BUILT_IN: dict[str, Backend] = {
+    "eager": eager,
+    "native": native,
+    "aot_eager": aot_eager,
+    "inductor": inductor,
+}
+_registered = dict(BUILT_IN)
+
+
+def _entry_points() -> dict[str, "EntryPoint"]:
+    from importlib.metadata import entry_points  # slow to import, and seldom needed
+
+    groups = ("torch_dynamo_backends", "torchtrace_backends")  # the later one wins
+    return {point.name: point for group in groups for point in entry_points(group=group)}
+
+
+def register_backend(backend: B, name: str | None = None) -> B:
+    """Make `backend` available by name; by default its `__name__`. Returns it, so it can be a decorator.
+
+    @torchtrace.register_backend
+    def show(gm, example_inputs):
+        print(gm.code)
+        return gm.forward
+    """
+    require_callable(backend, "register_backend")
+    name = name if name is not None else getattr(backend, "__name__", None)
+    if not isinstance(name, str):
+        raise TypeError(f"register_backend needs a name for {backend!r}")
+    if name in BUILT_IN:
+        raise ValueError(f"{name!r} is a built-in backend; choose another name")
+    _registered[name] = backend
+    return backend
+
+
+def lookup_backend(name: str) -> Backend:
+    """The backend of that name: built in, registered, or from a package's entry point.
+
+    compiled = torchtrace.lookup_backend("native")(gm, example_inputs)
+    """
+    if name not in _registered:
+        point = _entry_points().get(name)
+        if point is None:
+            raise ValueError(f"unknown backend {name!r}; the known ones are {', '.join(list_backends())}")
+        _registered[name] = point.load()
+    return _registered[name]
+
+
+def list_backends() -> list[str]:
+    """The names that `optimize` and `lookup_backend` accept, sorted.
+
+    assert "native" in torchtrace.list_backends()
+    """
+    return sorted({*_registered, *_entry_points()})

@@ -1,0 +1,191 @@
+"""Modules that stand for another: an optimized one, and a disabled one."""
+
+import functools
+import inspect
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from torchtrace import _C
+from torchtrace._base.control import disable, disabled_function
+from torchtrace._base.errors import require_known_format
+from torchtrace._capture.pipeline import Options
+
+PICKLE_VERSION = 1
+
+
+def call_anything(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Gives the tracer a frame to start in, for a callable that is not a Python function."""
+    return target(*args, **kwargs)
+
+
+def forward_of(module: nn.Module) -> Any:
+    """The `forward` of its class, under any decorators. The class of a TorchScript module has none."""
+    return inspect.unwrap(getattr(type(module), "forward", call_anything))
+
+
+class _Twin(nn.Module):
+    """Has its own way of being called, and is the original in all else: they have one `__dict__`."""
+
+    __slots__ = ("__call__", "__wrapped__")
+    __wrapped__: Any
+
+    def __init__(self, original: nn.Module, call: Callable[..., Any]) -> None:
+        object.__setattr__(self, "__dict__", original.__dict__)
+        object.__setattr__(self, "__wrapped__", original)
+        object.__setattr__(self, "__call__", call)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") and name.endswith("__"):
+            raise AttributeError(name)
+        return getattr(self.__wrapped__, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.__wrapped__, name, value)
+
+    # Parametrizations and fully_shard subclass this and assign the result, which must reach the original.
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        return self.__wrapped__.__class__
+
+    # PyTorch keeps some of a module's state, such as whether it is sharded, in tables keyed by the module.
+    def __eq__(self, other: object) -> bool:
+        return bool(self.__wrapped__ == _original(other))
+
+    def __hash__(self) -> int:
+        return hash(self.__wrapped__)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.__wrapped__, name)
+
+    def __dir__(self) -> list[str]:
+        return dir(self.__wrapped__)
+
+    def __bool__(self) -> bool:
+        return bool(self.__wrapped__)
+
+    def __len__(self) -> int:
+        return len(self.__wrapped__)
+
+    def __iter__(self) -> Any:
+        return iter(self.__wrapped__)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.__wrapped__[key]
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.__wrapped__[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.__wrapped__[key]
+
+    def __contains__(self, item: Any) -> bool:
+        return item in self.__wrapped__
+
+    def __reversed__(self) -> Any:
+        return reversed(self.__wrapped__)
+
+    def __add__(self, other: Any) -> Any:
+        return self.__wrapped__ + _original(other)
+
+    def __radd__(self, other: Any) -> Any:
+        return other + self.__wrapped__
+
+    def __iadd__(self, other: Any) -> Any:
+        return _as_twin(self, operator.iadd(self.__wrapped__, _original(other)))
+
+    def __mul__(self, other: Any) -> Any:
+        return self.__wrapped__ * other
+
+    def __rmul__(self, other: Any) -> Any:
+        return other * self.__wrapped__
+
+    def __imul__(self, other: Any) -> Any:
+        return _as_twin(self, operator.imul(self.__wrapped__, other))
+
+    def __enter__(self) -> Any:
+        return _as_twin(self, self.__wrapped__.__enter__())
+
+    def __exit__(self, *exception: object) -> Any:
+        return self.__wrapped__.__exit__(*exception)
+
+
+def _original(value: Any) -> Any:
+    return value.__wrapped__ if isinstance(value, _Twin) else value
+
+
+def _as_twin(twin: _Twin, result: Any) -> Any:
+    return twin if result is twin.__wrapped__ else result
+
+
+class OptimizedModule(_Twin):
+    """Calls the original under capture."""
+
+    __slots__ = ()
+    __call__: _C.Optimized
+
+    def __init__(self, module: nn.Module, options: Options) -> None:
+        original = module.__wrapped__ if isinstance(module, OptimizedModule) else module
+        call = type(original).__call__
+        function = call if inspect.isfunction(call) else call_anything
+        forward = forward_of(original)
+        shown = forward if inspect.isfunction(forward) else function
+        super().__init__(original, _C.Optimized(function, (original,), shown, original, options, False))
+
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        from torchtrace._capture.optimize import Optimizer  # it imports this module
+
+        return Optimizer(self.__call__._options)(self.__wrapped__.forward)  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        return f"Optimized({self.__wrapped__!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return restore, (PICKLE_VERSION, self.__wrapped__, self.__call__._options.to_stored())
+
+
+class DisabledModule(_Twin):
+    """Calls the original outside capture."""
+
+    __slots__ = ()
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__(module, disabled_function(module))
+
+    @property
+    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
+        return disable(self.__wrapped__.forward)  # type: ignore[no-any-return]
+
+    def __repr__(self) -> str:
+        return f"Disabled({self.__wrapped__!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return disable, (self.__wrapped__,)
+
+
+def restore(version: int, target: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """What the pickle of an optimized module or callable calls."""
+    from torchtrace._capture.optimize import Optimizer  # it imports this module
+
+    require_known_format(version, PICKLE_VERSION, "module" if isinstance(target, nn.Module) else "function")
+    return Optimizer(Options.from_stored(options))(target)
+
+
+restore.__module__ = "torchtrace._module"  # pickles name it
+
+
+def _delegate(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def delegated(self: _Twin, /, *args: Any, **kwargs: Any) -> Any:
+        return _as_twin(self, getattr(self.__wrapped__, method.__name__)(*args, **kwargs))
+
+    return delegated
+
+
+# The original's class may override any of these, as an RNN does _apply.
+for _name, _method in vars(nn.Module).items():
+    if inspect.isfunction(_method) and not _name.startswith("__") and _name != "forward":
+        setattr(_Twin, _name, _delegate(_method))

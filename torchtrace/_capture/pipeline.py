@@ -1,0 +1,71 @@
+"""The options that say what happens to a graph once it is traced: the passes, then the backend."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any
+
+from torch import fx
+
+from torchtrace._backends import registry
+
+Pass = Callable[[fx.GraphModule], fx.GraphModule | None]
+
+
+def name_of(step: object) -> str:
+    return getattr(step, "__name__", type(step).__name__)
+
+
+def dump_folder() -> str:
+    setting = os.environ.get("TORCHTRACE_DUMP", "")
+    return setting and setting.replace("{rank}", os.environ.get("RANK", "0")).replace(
+        "{pid}", str(os.getpid())
+    )
+
+
+class _StoredOptions(dict[str, Any]):
+    """A plain dict in a pickle. A deep copy shares its backend and passes, as it does functions."""
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "_StoredOptions":
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, (dict(self),)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """The arguments of one `optimize`. Calls with equal options share a cache."""
+
+    backend: registry.Backend
+    nopython: bool
+    dynamic: bool | None
+    passes: tuple[Pass, ...]
+    verify: bool = False
+
+    @property
+    def is_plain_native(self) -> bool:
+        """Whether nobody needs a GraphModule, so that the executor can take the traced graph as it is."""
+        return self.backend is registry.native and not (self.passes or self.verify or dump_folder())
+
+    @property
+    def has_built_in_backend(self) -> bool:
+        return self.backend in registry.BUILT_IN.values()
+
+    def to_stored(self) -> dict[str, Any]:
+        """For pickles: a built-in backend goes by name, so that its function is free to move."""
+        names = {id(backend): name for name, backend in registry.BUILT_IN.items()}
+        return _StoredOptions(vars(self), backend=names.get(id(self.backend), self.backend))
+
+    @staticmethod
+    def from_stored(stored: dict[str, Any]) -> "Options":
+        backend = stored["backend"]
+        return Options(
+            **{**stored, "backend": registry.BUILT_IN[backend] if isinstance(backend, str) else backend}
+        )
+
+    def compile(self, gm: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+        """The callable for a new stub."""
+        from torchtrace._capture import build  # which the plain native backend never needs
+
+        return build.compile_graph(self, gm, example_inputs)

@@ -1,0 +1,1 @@
+"""Tools that look into a graph or a run: pictures, dumps, and the search for NaNs."""

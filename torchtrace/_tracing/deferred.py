@@ -1,0 +1,77 @@
+"""What the tracer asks before it puts off a print, a log record or a warning until after the graph."""
+
+import collections
+import logging
+import opcode
+import types
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from torchtrace._tracing.rules import Owner, owner_of
+
+_SEARCH_DEPTH = 4
+
+
+def sample_tensor(ndim: int, dtype: torch.dtype) -> torch.Tensor:
+    """A tensor that takes no format which a real one of that rank and dtype would refuse."""
+    return torch.zeros((0,) if ndim else (), dtype=dtype, device="cpu")
+
+
+def warning_can_raise() -> bool:
+    return any(action == "error" for action, *_ in warnings.filters)
+
+
+def state_of_warning_hooks() -> list[object]:
+    return [*_state_of(warnings.showwarning), *_state_of(getattr(warnings, "_showwarnmsg_impl", None))]
+
+
+def state_of_log_handlers(logger: logging.Logger | None) -> list[object]:
+    listeners: list[object] = [logger.filters, *logger.filters] if logger else []
+    while logger:
+        for handler in logger.handlers:
+            listeners += [handler, handler.formatter, handler.filters, *handler.filters]
+        logger = logger.parent
+    return [state for listener in listeners for state in _state_of(listener)]
+
+
+def _is_users(function: object) -> bool:
+    return isinstance(function, types.FunctionType) and owner_of(function.__code__.co_filename) == Owner.USER
+
+
+def _state_of(target: Any, depth: int = _SEARCH_DEPTH) -> Iterator[object]:
+    """The containers that calling `target`, or one of its methods, may change."""
+    kind = type(target)
+    if issubclass(kind, (list, dict, set, collections.deque)):
+        yield target
+    elif depth == 0 or issubclass(kind, (type, types.ModuleType, torch.Tensor, torch.nn.Module)):
+        return
+    elif kind in (types.MethodType, types.BuiltinMethodType):
+        yield from _state_of(target.__self__, depth)
+    elif kind is types.FunctionType:
+        if _is_users(target):
+            yield from _state_of_function(target, depth - 1)
+    elif kind.__dictoffset__:
+        methods = [part for base in kind.__mro__ for part in vars(base).values() if _is_users(part)]
+        attributes = object.__getattribute__(target, "__dict__")
+        if methods:
+            yield attributes
+        # Of a library's object, only the callables that have been plugged into it count.
+        for part in (*methods, *(part for part in attributes.values() if methods or callable(part))):
+            yield from _state_of(part, depth - 1)
+
+
+def _state_of_function(function: types.FunctionType, depth: int) -> Iterator[object]:
+    code = function.__code__
+    opcodes = code.co_code[::2]
+    if opcode.opmap["STORE_GLOBAL"] in opcodes:
+        yield function.__globals__
+    for name in code.co_names:
+        yield from _state_of(function.__globals__.get(name), depth)
+    for cell in function.__closure__ or ():
+        if opcode.opmap["STORE_DEREF"] in opcodes:
+            yield cell
+        if cell != types.CellType():
+            yield from _state_of(cell.cell_contents, depth)

@@ -1,0 +1,183 @@
+"""What the tracer needs to know about PyTorch's and Python's namespaces. It asks once for each callable."""
+
+import enum
+import functools
+import os
+import sys
+import types
+from typing import Any
+
+import torch
+
+from torchtrace._base import control
+from torchtrace._fx import transforms
+
+
+class Owner(enum.IntEnum):
+    """Whose code a file is; see csrc/trace/frame.h."""
+
+    USER = 0
+    PLUMBING = 1
+    LIBRARY = 2
+    STAND_IN = 3
+
+
+class Role(enum.IntEnum):
+    """What a call means to the tracer; see csrc/trace/rules.h."""
+
+    ORDINARY = 0
+    OPERATION = 1
+    QUESTION = 2
+    READING = 3
+    READS_DATA = 4
+    DISABLED = 5
+    BREAK = 6
+    IGNORED = 7
+
+
+def _folder(file: str | None, *parts: str) -> str:
+    return os.path.join(os.path.dirname(file or ""), *parts)
+
+
+_PACKAGE = os.path.dirname(_folder(__file__))
+
+# The first prefix that matches decides.
+_OWNERS = (
+    (_folder(__file__, "standins", ""), Owner.STAND_IN),
+    (os.path.join(_PACKAGE, "_capture", "module.py"), Owner.PLUMBING),
+    (os.path.join(_PACKAGE, ""), Owner.LIBRARY),
+    (_folder(torch.__file__, "nn", "modules", "module.py"), Owner.PLUMBING),
+    (_folder(torch.__file__, "nn", "modules", ""), Owner.USER),
+    (_folder(torch.__file__, ""), Owner.LIBRARY),
+    (_folder(os.__file__, "site-packages", ""), Owner.USER),
+    (_folder(os.__file__, ""), Owner.LIBRARY),
+    ("<frozen ", Owner.LIBRARY),
+    ("<eval_with_key>", Owner.USER),
+)
+
+
+@functools.lru_cache(maxsize=4096)
+def owner_of(filename: str) -> int:
+    return next((owner for prefix, owner in _OWNERS if filename.startswith(prefix)), Owner.USER)
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+# Those that depend on nothing but the metadata that is guarded.
+TENSOR_ATTRIBUTES = _names("""
+    H T data device dtype imag is_cpu is_cuda is_ipu is_leaf is_maia is_meta is_mkldnn is_mps is_mtia
+    is_nested is_quantized is_sparse is_sparse_csr is_vulkan is_xla is_xpu itemsize layout mH mT names nbytes
+    ndim real requires_grad shape
+""")
+_QUESTIONS = _names("""
+    dim element_size get_device has_names is_complex is_conj is_contiguous is_floating_point is_inference
+    is_neg is_same_size is_signed ndimension nelement numel result_type size stride
+""")
+# The questions and attributes whose answers change with a tensor's sizes.
+SIZE_QUESTIONS = _names("is_contiguous is_same_size nbytes nelement numel shape size stride")
+# Operations whose operands' sizes decide how many results they have, their rank, or whether they are new.
+SIZE_SENSITIVE = _names("""
+    chunk contiguous dsplit hsplit split split_copy squeeze squeeze_ squeeze_copy sum_to_size tensor_split
+    unbind unbind_copy unsafe_chunk unsafe_split vsplit
+""")
+_READS_DATA = _names("""
+    __bool__ __complex__ __float__ __index__ __int__ allclose equal is_nonzero item numpy tolist
+""")
+# They reach past a tensor's values, to its memory, its class or the autograd engine.
+_NOT_OPERATIONS = _names("""
+    _is_view _make_subclass _make_wrapper_subclass apply_ as_subclass data_ptr detach_ from_file from_numpy
+    frombuffer is_pinned is_set_to map2_ map_ pin_memory record_stream retain_grad set_ storage_offset
+    untyped_storage
+""")
+# Tensor's other methods in Python are inlined.
+_PYTHON_METHODS = _names("norm split stft istft unflatten unique unique_consecutive")
+_PYTHON_NAMESPACES = ("torch.nn.functional", "torch.functional", "torch.masked._ops")
+_C_NAMESPACES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+_READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda_getDeviceCount")
+
+_DISABLED_CODE = control.disabled_function(print).__code__
+
+
+def is_dynamo_wrapper(code: types.CodeType) -> bool:
+    """What runs under one is not ours to capture: Dynamo's compiler, compiled code, or disabled code."""
+    return (
+        code.co_name in ("compile_wrapper", "_fn")
+        and code.co_filename == _folder(torch.__file__, "_dynamo", "eval_frame.py")
+        and code.co_varnames[:2] == ("args", "kwargs")
+    )
+
+
+def _role_of_operation(name: str) -> Role:
+    if name in _QUESTIONS:
+        return Role.QUESTION
+    if name in _READS_DATA:
+        return Role.READS_DATA
+    return Role.ORDINARY if name in _NOT_OPERATIONS else Role.OPERATION
+
+
+def _role_of_function(function: types.FunctionType) -> Role:
+    module, name = function.__globals__.get("__name__"), function.__name__
+    if function.__code__ is _DISABLED_CODE or function.__dict__.get("_torchdynamo_disable"):
+        return Role.DISABLED
+    if is_dynamo_wrapper(function.__code__):
+        return Role.DISABLED
+    if function is control.graph_break or (module, name) == ("torch._dynamo.decorators", "graph_break"):
+        return Role.BREAK
+    # Once torch.compile has run, every Module.__init__ reports to it through this.
+    if (module, name) == ("torch._dynamo.mutation_guard", "tag"):
+        return Role.IGNORED
+    is_public_operation = (
+        function.__module__ in _PYTHON_NAMESPACES
+        and owner_of(function.__code__.co_filename) == Owner.LIBRARY
+        and vars(sys.modules[function.__module__]).get(name) is function
+        and not name.startswith("_")
+    )
+    if (
+        is_public_operation
+        or function in transforms.TARGETS
+        or (module == "torch._tensor" and name in _PYTHON_METHODS)
+    ):
+        return Role.OPERATION
+    return Role.ORDINARY
+
+
+def _role_of_builtin(function: types.BuiltinFunctionType) -> Role:
+    name = function.__name__
+    if name == "__new__":
+        return Role.ORDINARY
+    if function.__module__ in _C_NAMESPACES or getattr(torch._C._VariableFunctions, name, None) is function:
+        return _role_of_operation(name)
+    if name.startswith(_READING_PREFIXES) and getattr(torch._C, name, None) is function:
+        return Role.READING
+    return Role.ORDINARY
+
+
+def _is_allowed_in_graph(callee: object) -> bool:
+    dynamo = sys.modules.get("torch._dynamo.trace_rules")
+    allowed = getattr(getattr(dynamo, "_allowed_callable_ids", None), "function_ids", None) or ()
+    return id(callee) in control.allowed_in_graph or id(callee) in allowed
+
+
+def role_of(callee: Any) -> int:
+    kind = type(callee)
+    if _is_allowed_in_graph(callee) or issubclass(kind, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
+        return Role.OPERATION
+    if kind is types.FunctionType:
+        return _role_of_function(callee)
+    if kind is types.BuiltinFunctionType:
+        return _role_of_builtin(callee)
+    if (
+        kind in (types.MethodDescriptorType, types.WrapperDescriptorType)
+        and callee.__objclass__ is torch._C.TensorBase
+    ):
+        return _role_of_operation(callee.__name__)
+    return Role.ORDINARY
+
+
+def makes_type_hints(generic: Any) -> bool:
+    """Whether subscripting it only describes a type."""
+    home = generic if isinstance(generic, type) else type(generic)
+    is_class_or_special = home is generic or home.__module__ == "typing"
+    return is_class_or_special and home.__module__ in ("builtins", "collections", "collections.abc", "typing")

@@ -1,0 +1,45 @@
+"""PyTorch's context managers that are written in C."""
+
+import types
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils._device import DeviceContext
+
+from torchtrace import _C
+from torchtrace._tracing.standins.intrinsics import stands_in_for, unsupported
+
+
+@stands_in_for(torch.device.__enter__)
+def enter_device(device: torch.device, /) -> torch.device:
+    torch._C._push_on_torch_function_stack(DeviceContext(device))
+    return device
+
+
+@stands_in_for(torch.device.__exit__)
+def exit_device(device: torch.device, /, *exception: Any) -> None:
+    torch._C._pop_torch_function_stack()
+
+
+def _inference_region(is_on: bool) -> Iterator[None]:
+    """A generator can't outlive the trace, so a break in the block lands before the real mode is entered."""
+    before = torch.is_inference_mode_enabled(), torch.is_grad_enabled(), torch._C._is_fwd_grad_enabled()
+    _C.set_inference_mode(is_on, not is_on, not is_on)
+    yield
+    _C.set_inference_mode(*before)
+
+
+@stands_in_for(torch.inference_mode.__enter__)
+def enter_inference_mode(self: Any, /) -> None:
+    if type(self.mode) is not bool:
+        unsupported("inference_mode() of something that is not a bool")
+    self._inference_mode_context = _inference_region(self.mode)
+    next(self._inference_mode_context)
+
+
+@stands_in_for(torch.inference_mode.__exit__)
+def exit_inference_mode(self: Any, /, *exception: Any) -> None:
+    if not isinstance(self._inference_mode_context, types.GeneratorType):
+        unsupported("leaving an inference_mode() that was entered before a break")
+    next(self._inference_mode_context, None)
