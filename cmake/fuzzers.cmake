@@ -4,7 +4,7 @@ if(NOT Python_Development.Embed_FOUND)
   return()
 endif()
 
-file(GLOB fuzzed_sources CONFIGURE_DEPENDS csrc/bytecode/*.cpp)
+file(GLOB fuzzed_sources CONFIGURE_DEPENDS csrc/bytecode/*.cpp csrc/sizes/*.cpp)
 foreach(name python/ref python/objects python/introspection log/settings graph/graph graph/parser graph/printer
     torch/tensor_meta graph/verifier)
   list(APPEND fuzzed_sources csrc/${name}.cpp)

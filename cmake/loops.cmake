@@ -1,4 +1,4 @@
-# Defines vector_loops: the fused kernels' loops, compiled once for each instruction set.
+# Defines vector_loops: the fused kernels' loops and the matrix product, compiled once for each instruction set.
 add_library(vector_loops INTERFACE)
 
 function(add_loops set capability)
@@ -19,5 +19,13 @@ add_loops(portable DEFAULT)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS "${torch_include}/sleef.h")
   add_loops(avx2 AVX2 -mavx2 -mfma -mf16c)
   add_loops(avx512 AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mprefer-vector-width=512)
-  set_property(SOURCE csrc/targets/cpu/loops.cpp APPEND PROPERTY COMPILE_DEFINITIONS TORCHTRACE_X86_LOOPS)
+  foreach(set avx2 avx512)
+    target_sources(${set}_loops PRIVATE csrc/targets/cpu/vector/product.cpp)
+    target_compile_definitions(${set}_loops PRIVATE MULTIPLY=multiply_with_${set})
+  endforeach()
+  set_property(SOURCE csrc/targets/cpu/loops.cpp csrc/targets/cpu/product.cpp
+    APPEND PROPERTY COMPILE_DEFINITIONS TORCHTRACE_X86_LOOPS)
 endif()
+
+# The only test that needs torch's headers, for the dtypes.
+set_property(SOURCE tests/cpp/test_product.cpp APPEND PROPERTY COMPILE_OPTIONS "-isystem${torch_include}")

@@ -8,7 +8,7 @@
 #include "log/log.h"
 #include "passes/inline_subgraphs.h"
 #include "python/objects.h"
-#include "runtime/executor.h"
+#include "runtime/callable.h"
 #include "torch/tensors.h"
 
 namespace torchtrace {
@@ -20,14 +20,17 @@ PyObject* native_backend(PyObject* /*module*/, PyObject* args) {
   if (PyArg_ParseTuple(args, "OO:native_backend", &graph_module, &example_inputs) == 0) return nullptr;
   return at_boundary([&] {
     const Ref examples = steal_or_throw(PySequence_Tuple(example_inputs));
-    const NativeGraph native = compile_native(inline_subgraphs(from_fx(graph_module), graph_module),
-                                              graph_module, tuple_items(examples), /*guarded=*/false);
+    const Ref meta = optional_attribute(graph_module, "meta");
+    PyObject* stub = meta && PyDict_Check(meta.get()) ? PyDict_GetItem(meta, "stub"_py) : nullptr;
+    Executor executor(Script(inline_subgraphs(from_fx(graph_module), graph_module), graph_module),
+                      tuple_items(examples), stub != nullptr ? str_of(stub) : "a graph");
+    const std::int64_t operations = executor.script().graph.operation_count();
+    const std::int64_t in_python = executor.account().python_operations;
     log::write(log::Topic::Timing,
-               "native: " + std::to_string(native.python_operations) + " of " +
-                   std::to_string(native.operations) + " operations call back into Python",
-               {{"operations", std::int64_t{native.operations}},
-                {"python_operations", std::int64_t{native.python_operations}}});
-    return native.callable;
+               "native: " + std::to_string(in_python) + " of " + std::to_string(operations) +
+                   " operations call back into Python",
+               {{"operations", operations}, {"python_operations", in_python}});
+    return make_callable(std::move(executor));
   });
 }
 

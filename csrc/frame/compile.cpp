@@ -9,7 +9,7 @@
 #include "python/native_function.h"
 #include "rewrite/rebuild.h"
 #include "rewrite/rewrite.h"
-#include "runtime/executor.h"
+#include "runtime/callable.h"
 #include "torch/function_modes.h"
 #include "trace/sizes.h"
 
@@ -302,7 +302,7 @@ class Compilation {
     Stub& stub = stub_of(compiled_);
     stub.call.emplace(trace.recording, trace.guards.modes);
     stub.graph = std::move(trace.recording.graph);
-    if (!trace.recording.sizes) stub.guards = finished_guards();  // a backend can add to those on symbols
+    if (!has_symbols(trace)) stub.guards = finished_guards();  // a backend can add to those on symbols
     locate(stub);
     enroll(session_, compiled_);
 
@@ -322,11 +322,9 @@ class Compilation {
   }
 
   std::string compile_natively(Stub& stub, PyObject* examples) {
-    const NativeGraph native = compile_native(stub.graph, nullptr, tuple_items(examples),
-                                              /*guarded=*/!traced_.trace->recording.sizes);
-    stub.compiled = native.callable;
-    return backend_lap() + " (" + std::to_string(native.python_operations) + " of " +
-           std::to_string(native.operations) + " operations call back into Python)";
+    stub.compiled = make_callable(Executor(Script(stub.graph, nullptr), tuple_items(examples), stub.name));
+    return backend_lap() + " (" + std::to_string(executor_of(stub.compiled)->account().python_operations) +
+           " of " + std::to_string(stub.graph.operation_count()) + " operations call back into Python)";
   }
 
   // A backend may run the graph, which must not harm the caller.
@@ -343,13 +341,13 @@ class Compilation {
     std::vector<Ref> written;
     for (const int position : stub.call->written()) written.push_back(make_int(position));
     check(PyObject_SetItem(attribute(module, "meta"), "written_inputs"_py, torchtrace::make_tuple(written)));
-    annotate_symbols(*traced_.trace, module);
+    annotate_symbols(*traced_.trace, stub.graph, module);
     return call_python(attribute(options_, "compile"), module, make_list(examples));
   }
 
   std::shared_ptr<const GuardSet> finished_guards() {
     if (!entry_.guards) {
-      guard_symbols(*traced_.trace);
+      guard_backends_assumptions(*traced_.trace);
       traced_.trace->guard_aliasing();
       entry_.guards = std::make_shared<GuardSet>(std::move(traced_.trace->guards));
     }

@@ -5,6 +5,7 @@
 #include "python/frame_hook.h"
 #include "python/members.h"
 #include "python/native_function.h"
+#include "runtime/callable.h"
 #include "torch/profiler.h"
 
 namespace torchtrace {
@@ -73,6 +74,10 @@ Ref guards_of(Stub& stub) {
   return make_list(lines);
 }
 
+Ref account_of(const Stub& stub, const char* name) {
+  return executor_of(stub.compiled) != nullptr ? attribute(stub.compiled, name) : none();
+}
+
 template <auto Read>
 constexpr PyGetSetDef field(const char* name, const char* doc) {
   return {name, [](PyObject* self, void*) { return at_boundary([&] { return Read(stub_of(self)); }); },
@@ -98,6 +103,11 @@ PyGetSetDef fields[] = {
         "reason", "Why the graph broke; None for a compiled stub."),
     field<guards_of>("guards", "The conditions under which a compiled stub is used."),
     field<[](Stub& stub) { return make_int(stub.calls); }>("calls", "How many times it has run."),
+    field<[](Stub& stub) { return account_of(stub, "kernels_run"); }>(
+        "kernels_run", "How many fused kernels its calls have run; None unless it is on the native backend."),
+    field<[](Stub& stub) { return account_of(stub, "fallbacks"); }>(
+        "fallbacks",
+        "How many of its calls finished through Python, by reason; None unless it is on the native backend."),
     {},
 };
 

@@ -10,10 +10,6 @@ namespace {
 using kernels::Instruction;
 using Kind = Instruction::Kind;
 
-// A few tiles fit in the first-level cache together, and each is long enough to hide the cost of an
-// instruction.
-constexpr std::int64_t kTileSize = 1024;
-static_assert(kTileSize % kernels::kCarryStep == 0);
 // Less than this is likely to be in a near cache already.
 constexpr std::int64_t kPrefetchedBytes = 1 << 18;
 
@@ -23,19 +19,18 @@ class Generator {
   Generator(const Group& group, const std::vector<Buffer>& buffers, const std::vector<bool>& is_stored)
       : buffers_(buffers),
         is_stored_(is_stored),
-        kernel_{.count = group.count,
-                .row_length = group.row_length,
-                .columns = group.columns,
-                .name = group.name} {
+        kernel_{.geometry = {group.count, group.row_length, group.columns}, .name = group.name} {
+    for (const Group::Member& member : group.members)
+      last_writers_[member.primitive.result] = &member.primitive;
     for (const Group::Member& member : group.members) add(member.primitive, member.is_per_row);
   }
 
   GeneratedKernel finish() {
     const std::vector<int> last_use = last_uses();
     GeneratedKernel generated{.may_overwrite = overwritable(last_use)};
-    kernel_.tile_size = choose_tile_size();
     assign_prefetches();
     assign_slots(last_use);
+    settle_tiling(kernel_);
     generated.kernel = std::move(kernel_);
     return generated;
   }
@@ -55,13 +50,13 @@ class Generator {
   Type type_in(BufferId buffer) const { return *type_of(buffers_[buffer].dtype); }
 
   Instruction movement(Kind kind, Type type, const Access& access, bool is_per_row) {
-    kernel_.accesses.push_back(access);
+    accesses_.push_back(access);
     return {.kind = kind,
             .is_per_row = is_per_row,
             .may_be_uniform = true,
             .width = static_cast<std::int8_t>(size_of(type)),
             .loop = find_loop(kind == Kind::Scatter ? Op::Scatter : Op::Gather, type),
-            .access = static_cast<int>(kernel_.accesses.size()) - 1};
+            .access = static_cast<int>(accesses_.size()) - 1};
   }
 
   int constant(std::uint64_t bits) {
@@ -74,7 +69,7 @@ class Generator {
     std::vector<int>& earlier = loads_[source.buffer];
     for (const int value : earlier) {
       const Instruction& other = kernel_.instructions[value];
-      if (other.is_per_row == is_per_row && kernel_.accesses[other.access] == source.access) return value;
+      if (other.is_per_row == is_per_row && accesses_[other.access] == source.access) return value;
     }
     Instruction instruction = movement(Kind::Load, type_in(source.buffer), source.access, is_per_row);
     instruction.source_buffer = source.buffer;
@@ -109,23 +104,50 @@ class Generator {
                  .loop = find_loop(Op::Copy, type)});
   }
 
+  // Unlike a load, it stays as it is when the buffer is written.
+  Instruction gathered(const Source& source, bool is_per_row) {
+    Instruction instruction = movement(Kind::Gather, type_in(source.buffer), source.access, is_per_row);
+    instruction.source_buffer = source.buffer;
+    return instruction;
+  }
+
+  // Only a copy writes to a part of a buffer.
+  void add_scatter(const Primitive& primitive, bool is_per_row, bool reaches_memory) {
+    const Source& source = primitive.sources[0];
+    const bool may_change =
+        source.buffer >= 0 && buffers_[source.buffer].is_stored_to && !made_.contains(source.buffer);
+    const int value = may_change ? emit(gathered(source, is_per_row))
+                                 : dense_value_of(source, primitive.operand_type, is_per_row);
+    made_[primitive.result] = {value, is_per_row};
+    if (!reaches_memory) return;
+    Instruction instruction =
+        movement(Kind::Scatter, primitive.operand_type, primitive.result_access, is_per_row);
+    instruction.operands[instruction.operand_count++] = value;
+    instruction.result_buffer = primitive.result;
+    emit(instruction);
+  }
+
   void add(const Primitive& primitive, bool is_per_row) {
+    const bool reaches_memory = is_stored_[primitive.result] && last_writers_[primitive.result] == &primitive;
+    if (!primitive.fills_result) return add_scatter(primitive, is_per_row, reaches_memory);
     const Type type = primitive.operand_type;
     const Source& first = primitive.sources[0];
     Instruction instruction;
-    if (!primitive.fills_result) {
-      const int value = dense_value_of(first, type, is_per_row);
-      instruction = movement(Kind::Scatter, type, primitive.result_access, is_per_row);
-      instruction.operands[instruction.operand_count++] = value;
-    } else if (primitive.op == Op::Copy && first.buffer >= 0 && !made_.contains(first.buffer)) {
-      instruction = movement(Kind::Gather, type, first.access, is_per_row);
+    if (primitive.op == Op::Iota || primitive.op == Op::Take) {
+      instruction =
+          movement(primitive.op == Op::Iota ? Kind::Iota : Kind::Take, type, first.access, is_per_row);
+      instruction.loop = find_loop(primitive.op, type);
       instruction.source_buffer = first.buffer;
+      instruction.offsets_buffer = primitive.sources.back().buffer;
+      if (primitive.op == Op::Take) accesses_.push_back(primitive.sources.back().access);
+    } else if (primitive.op == Op::Copy && first.buffer >= 0 && !made_.contains(first.buffer)) {
+      instruction = gathered(first, is_per_row);
     } else {
       instruction = {.kind = primitive.is_reduction() ? Kind::Reduce : Kind::Compute,
                      .is_per_row = is_per_row || primitive.is_reduction(),
                      .width = static_cast<std::int8_t>(size_of(type_in(primitive.result))),
                      .loop = find_loop(primitive.op, type)};
-      if (primitive.columns > 1) {
+      if (primitive.columns != 1) {
         const Op op = primitive.op;
         instruction.loop = find_loop(op == Op::Max   ? Op::Maximum
                                      : op == Op::Min ? Op::Minimum
@@ -139,7 +161,7 @@ class Generator {
             primitive.is_reduction() ? dense_value_of(source, type, false) : value_of(source, is_per_row);
       }
     }
-    if (is_stored_[primitive.result]) instruction.result_buffer = primitive.result;
+    if (reaches_memory) instruction.result_buffer = primitive.result;
     made_[primitive.result] = {emit(instruction), instruction.is_per_row};
   }
 
@@ -162,8 +184,9 @@ class Generator {
     for (int position = 0; position < never; ++position) {
       const Instruction& read = kernel_.instructions[position];
       if (read.source_buffer < 0) continue;
-      const bool is_aligned =
-          !read.is_per_row && kernel_.accesses[read.access] == Access::dense(kernel_.count);
+      const bool is_aligned = !read.is_per_row && read.kind != Kind::Take &&
+                              accesses_[read.access] == Access::dense(kernel_.geometry.count);
+      if (read.kind == Kind::Take) free_from[read.offsets_buffer] = never;
       int& from = free_from[read.source_buffer];
       from = std::max(from, is_aligned ? last_use[position] : never);
     }
@@ -181,35 +204,17 @@ class Generator {
     return pairs;
   }
 
-  // Tiles that keep within the runs of strided operands can read them in place.
-  std::int64_t choose_tile_size() const {
-    if (kernel_.columns > 1)
-      return kernel_.columns > kTileSize ? kTileSize : kTileSize / kernel_.columns * kernel_.columns;
-    if (kernel_.row_length > kernels::kLongestWholeRow) return kTileSize;
-    std::int64_t unit = kernel_.row_length;
-    if (unit == 1) {
-      unit = kernel_.count;
-      for (const Access& access : kernel_.accesses) {
-        if (access.runs.size() > 1) unit = std::min(unit, access.runs[0].size);
-      }
-      while (unit > 2 * kTileSize && unit % 2 == 0) unit /= 2;
-      if (unit > 4 * kTileSize || unit == kernel_.count) unit = 1;
-    }
-    return std::min(kernel_.count,
-                    unit * std::max<std::int64_t>(1, unit >= kTileSize / 2 ? 1 : kTileSize / unit));
-  }
-
   // A tile is read in one burst and written in another, and memory would idle in between. So the loops in
   // between each fetch the next tile of one buffer.
   void assign_prefetches() {
     std::vector<kernels::Stream> streams;
     for (const Instruction& instruction : kernel_.instructions) {
-      if (instruction.is_per_row || kernel_.count * instruction.width < kPrefetchedBytes) continue;
-      if (instruction.kind == Kind::Load && kernel_.accesses[instruction.access].is_contiguous())
-        streams.push_back(
-            {instruction.source_buffer, instruction.width, kernel_.accesses[instruction.access].offset});
+      if (instruction.is_per_row || kernel_.geometry.count.hint() * instruction.width < kPrefetchedBytes)
+        continue;
+      if (instruction.kind == Kind::Load && accesses_[instruction.access].is_contiguous())
+        streams.push_back({instruction.source_buffer, instruction.width, instruction.access});
       if (instruction.kind == Kind::Compute && instruction.result_buffer >= 0)
-        streams.push_back({instruction.result_buffer, instruction.width, 0});
+        streams.push_back({instruction.result_buffer, instruction.width});
     }
     for (Instruction& instruction : kernel_.instructions) {
       if (streams.empty() || instruction.kind != Kind::Compute || instruction.is_per_row) continue;
@@ -221,10 +226,9 @@ class Generator {
   void assign_slots(const std::vector<int>& last_use) {
     std::vector<Instruction>& instructions = kernel_.instructions;
     std::vector<int> free_slots;
-    std::int64_t widest = 1;
     for (int position = 0; position < std::ssize(instructions); ++position) {
       Instruction& instruction = instructions[position];
-      widest = std::max<std::int64_t>(widest, instruction.width);
+      kernel_.widest = std::max<std::int64_t>(kernel_.widest, instruction.width);
       std::vector<int> freed;
       for (int i = 0; i < instruction.operand_count; ++i) {
         int& operand = instruction.operands[i];
@@ -252,13 +256,13 @@ class Generator {
         if (operand < 0) operand = kernel_.slot_count + ~operand;
       }
     }
-    constexpr std::int64_t kLine = 64;
-    kernel_.slot_bytes = (kernel_.tile_size * widest + kLine - 1) / kLine * kLine;
   }
 
   const std::vector<Buffer>& buffers_;
   const std::vector<bool>& is_stored_;
   kernels::Kernel kernel_;
+  std::vector<Access>& accesses_ = kernel_.geometry.accesses;
+  std::unordered_map<BufferId, const Primitive*> last_writers_;
   std::unordered_map<BufferId, Made> made_;
   std::unordered_map<BufferId, std::vector<int>> loads_;
 };

@@ -1,17 +1,15 @@
-// ATen calls as pure work on buffers: views are resolved, and nothing is written twice.
+// A stretch of the IR as work on buffers: views are resolved, and calls have recipes.
 #pragma once
-
-#include <ATen/TensorUtils.h>
-#include <ATen/core/DimVector.h>
-#include <c10/util/accumulate.h>
 
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <variant>
 #include <vector>
 
-#include "infer/lowering.h"
+#include "ir/function.h"
+#include "sizes/conditions.h"
 #include "targets/cpu/access.h"
 
 namespace torchtrace::fusion {
@@ -21,59 +19,51 @@ using kernels::Op;
 using kernels::Type;
 
 using BufferId = int;
+using Dims = c10::SmallVector<Size, 4>;
 
 // Keeping a buffer alive for longer than eager would matters from this size on.
 constexpr std::int64_t kLargeBytes = 1 << 16;
 
 struct Buffer {
   enum class Kind : std::uint8_t {
-    Input,   // the tensor in a register, from its first element on
-    Number,  // the number in a register, converted to `dtype`
+    Outside,  // a real tensor from before the stretch, from its first element on
+    Number,   // `size`, or else `value`, converted to `dtype`
     Made,
   };
   Kind kind = Kind::Made;
   c10::ScalarType dtype{};
-  std::int64_t extent = 1;
-  int reg = -1;
-  const TensorMeta* meta = nullptr;     // of the tensor that it is in eager; null for a recipe's temporary
+  Size extent = 1;
+  ir::ValueId value = -1;            // -1 for a recipe's temporary
+  const TensorMeta* meta = nullptr;  // of that value, if it is a tensor
+  std::optional<Size> size{};
   std::optional<c10::Scalar> filler{};  // if every element is known to be this
-  bool is_exported = false;             // it outlives the work, as a real tensor
+  bool is_stored_to = false;            // by a Store instruction
+  bool is_exported = false;             // it is made here, and outlives the stretch as a real tensor
 
-  std::int64_t bytes() const { return extent * static_cast<std::int64_t>(c10::elementSize(dtype)); }
+  Size bytes() const { return extent * static_cast<std::int64_t>(c10::elementSize(dtype)); }
+  bool is_seen_outside() const { return is_exported || kind == Kind::Outside; }
 };
 
-// An argument of a call: a view of a buffer, a number in a register, or a constant.
+// An argument of a call: a view of a buffer, a number that varies, or a constant.
 struct Term {
   BufferId buffer = -1;
-  int slot = -1;  // in the call's program
-  int reg = -1;   // if the register holds exactly this when the work starts
+  ir::ValueId value = -1;      // if that is real, and exactly this, when the stretch starts
+  std::optional<Size> size{};  // an int that has symbols
   c10::Scalar constant{};
   c10::ScalarType dtype{};
   bool is_number = false;  // a Python number, which takes the dtype of the tensors beside it
-  std::int64_t offset = 0;
-  at::DimVector sizes{};
-  at::DimVector strides{};
+  Size offset{};
+  Dims sizes{};
+  Dims strides{};
 
-  static Term of(BufferId buffer, const TensorMeta& meta, std::int64_t offset = 0) {
-    return {.buffer = buffer,
-            .dtype = dtype_of(meta),
-            .offset = offset,
-            .sizes = at::DimVector(meta.sizes),
-            .strides = at::DimVector(meta.strides)};
-  }
-  std::int64_t count() const { return c10::multiply_integers(sizes); }
-  bool is_contiguous() const { return at::geometry_is_contiguous(sizes, strides); }
+  static Term of(BufferId buffer, const TensorMeta& meta, const Size& offset = 0);
+  Size count() const { return product_of(sizes); }
+  bool is_contiguous() const { return row_major().is_contiguous(); }
   // Without gaps or overlaps, in some order of its dimensions.
-  bool is_dense() const {
-    std::vector<kernels::Run> runs;
-    runs.reserve(sizes.size());
-    for (std::size_t dim = 0; dim < sizes.size(); ++dim) runs.push_back({sizes[dim], strides[dim]});
-    std::ranges::sort(runs, {}, &kernels::Run::stride);
-    Access access;
-    for (const kernels::Run& run : runs) access.add_outer(run);
-    return access.is_contiguous();
-  }
-  bool is_constant() const { return buffer < 0 && reg < 0; }
+  bool is_dense() const;
+  bool is_constant() const { return buffer < 0 && value < 0 && !size; }
+  // Its elements, with the last dimension innermost.
+  Access row_major() const;
 };
 
 struct Source {
@@ -83,49 +73,80 @@ struct Source {
 };
 
 // Computes `count` elements in the order of the accesses. A reduction makes one result of each `row_length`.
+// An Iota's source is only an access, and a Take's are all of a table and its offsets, both in memory.
 struct Primitive {
   Op op = Op::Copy;
   Type operand_type{};
-  std::int64_t count = 0;
-  std::int64_t row_length = 1;
+  Size count{};
+  Size row_length = 1;
   c10::SmallVector<Source, 2> sources{};
   BufferId result = -1;
   Access result_access{};
   bool fills_result = true;  // densely, from the first element to the last
   // If above 1, a reduction's elements lie this far apart: it runs down the columns of matrices this wide.
-  std::int64_t columns = 1;
+  Size columns = 1;
   int operation = -1;  // the position of the one that it is part of
 
-  bool is_reduction() const { return row_length > 1; }
+  bool is_reduction() const { return row_length != 1; }
+};
+
+// That each element of an operand is from 0 up to, but not including, the bound.
+struct IndexCheck {
+  int operand;
+  Size bound;
 };
 
 // What is left to LibTorch.
 struct LibraryCall {
-  const AtenCall* call = nullptr;
-  std::vector<Term> operands{};     // one for each use of a slot
-  std::vector<BufferId> results{};  // as AtenCall::results
+  const ir::Instruction* instruction = nullptr;
+  std::vector<Term> operands{};
+  std::vector<BufferId> results{};  // as the instruction's
+  int earlier_stores = 0;           // how many of the epilogue's come before it
+  // If set, kernels do the work, and the call is only made to raise its error when the check fails.
+  std::optional<IndexCheck> unless{};
+
+  const ir::Call& call() const { return *instruction->call; }
+  // The buffer that it stores to, or -1.
+  BufferId target() const {
+    return instruction->kind == ir::Instruction::Kind::Store ? operands[0].buffer : -1;
+  }
 };
 
 // One ATen call, with the primitives that could stand in for it.
 struct Operation {
   LibraryCall call;
   std::vector<Primitive> recipe{};
-  int recipe_results = 0;     // how many of the results, from the first, the recipe computes
-  bool keeps_recipe = false;  // the call writes in place, or its own kernel is slow
-  bool may_fail = false;      // so it runs even if its results are unused
+  std::optional<IndexCheck> check{};  // which the recipe relies on
+  int recipe_results = 0;             // how many of the results, from the first, the recipe computes
+  bool keeps_recipe = false;          // the call's own kernel is slow
+  bool must_run = false;              // even if its results are unused, unless the recipe stands in
 };
 
 using Task = std::variant<Primitive, LibraryCall>;
 
+// What is left to do once the buffers are filled, so that the real tensors are as in eager.
+struct Epilogue {
+  std::vector<BufferId> exported;
+  std::vector<const ir::Instruction*> views;  // made by their own operators, so that they know their bases
+  struct Store {
+    ir::ValueId value;
+    bool is_outside;
+  };
+  std::vector<Store> stores;         // each counts in that tensor's version
+  std::vector<ir::ValueId> dropped;  // values that were only made real on the way
+};
+
+struct Dataflow {
+  std::vector<Buffer> buffers;
+  std::vector<Operation> operations;
+  Epilogue epilogue;
+};
+
+// `escapes` is what find_escaping gives. It may assume conditions. The result points into the function.
+Dataflow make_dataflow(const ir::Function& function, std::span<const ir::Instruction> stretch,
+                       const std::vector<bool>& escapes);
+
 // Nothing for a dtype that the kernels don't have.
-inline std::optional<Type> type_of(c10::ScalarType dtype) {
-  switch (dtype) {
-    case c10::kBool: return Type::Bool;
-    case c10::kLong: return Type::Int64;
-    case c10::kFloat: return Type::Float32;
-    case c10::kDouble: return Type::Float64;
-    default: return std::nullopt;
-  }
-}
+std::optional<Type> type_of(c10::ScalarType dtype);
 
 }  // namespace torchtrace::fusion

@@ -15,9 +15,9 @@ struct Group {
     Primitive primitive;
     bool is_per_row;  // a reduction itself is not
   };
-  std::int64_t count = 0;
-  std::int64_t row_length = 1;
-  std::int64_t columns = 1;  // as of the reduction that ends it
+  Size count{};
+  Size row_length = 1;
+  Size columns = 1;  // as of the reduction that ends it
   std::vector<Member> members{};
   std::string name{};  // for the profiler
 };

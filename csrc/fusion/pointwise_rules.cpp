@@ -5,6 +5,7 @@
 #include <ATen/ops/gelu.h>
 
 #include <cmath>
+#include <map>
 
 #include "fusion/recipe.h"
 
@@ -44,8 +45,17 @@ void add(Recipe& r) {
   const Expr x = r.input(kIsSwapped ? 1 : 0);
   const Expr y = r.input(kIsSwapped ? 0 : 1);
   const Expr alpha = r.argument(2);
+  r.refuse_unless(is_number(alpha, 1) || !is_half(r.dtype()));  // whose vectors and tails round differently
   r.give(is_number(alpha, 1) ? apply(kOp, {x, y})
                              : apply(Op::MultiplyAdd, {kOp == Op::Add ? y : -y, alpha, x}));
+}
+
+// A single multiplier or divisor of a half type keeps its float32 value.
+template <Op kOp>
+void scale(Recipe& r) {
+  const Expr y = r.argument(1);
+  r.give(
+      apply(kOp, {r.input(0), is_half(r.dtype()) && y.count() == 1 ? r.cast(y, c10::kFloat) : r.input(1)}));
 }
 
 void power(Recipe& r) {
@@ -55,11 +65,11 @@ void power(Recipe& r) {
   r.refuse_unless(!exponent.is_number || exponent.is_constant());
   if (is_number(exponent, 1)) return r.give(x);
   if (is_number(exponent, 2)) return r.give(x * x);
-  if (is_number(exponent, 3)) return r.give(x * x * x);
+  if (is_number(exponent, 3)) return r.give(r.cast(x * x, r.dtype()) * x);
   if (is_number(exponent, 0.5)) return r.give(apply(Op::Sqrt, {x}));
   if (is_number(exponent, -0.5)) return r.give(rsqrt(x));
   if (is_number(exponent, -1)) return r.give(1.0 / x);
-  if (is_number(exponent, -2)) return r.give(1.0 / (x * x));
+  if (is_number(exponent, -2)) return r.give(1.0 / r.cast(x * x, r.dtype()));
   // Some of PyTorch's loops keep the exponent as a double.
   r.refuse_unless(!exponent.is_number || is_number(exponent, r.input(1).constant.toDouble()));
   r.give(apply(Op::Pow, {x, r.input(1)}));
@@ -75,15 +85,16 @@ Expr bounded(Recipe& r, const Expr& x, int position, bool is_lower) {
 
 Expr relu6_of_shifted(const Expr& x) { return apply(Op::AtMost, {apply(Op::AtLeast, {x + 3.0, 0.0}), 6.0}); }
 
-// PyTorch hands contiguous float32 to oneDNN, whose kernel depends on the CPU.
+// PyTorch hands contiguous tensors to oneDNN, whose kernel depends on the CPU.
 bool gelu_loses_infinity(const Term& x) {
-  if (x.dtype != c10::kFloat || x.count() == 1 || !x.is_contiguous() ||
+  if (x.dtype == c10::kDouble || !c10::isFloatingType(x.dtype) || x.count() == 1 || !x.is_contiguous() ||
       !at::globalContext().userEnabledMkldnn()) {
     return false;
   }
-  static const bool loses =
-      std::isnan(*at::gelu(at::full({2}, INFINITY, c10::kFloat)).const_data_ptr<float>());
-  return loses;
+  thread_local std::map<c10::ScalarType, bool> loses;
+  const auto [entry, is_new] = loses.try_emplace(x.dtype);
+  if (is_new) entry->second = std::isnan(at::gelu(at::full({2}, INFINITY, x.dtype))[0].item<float>());
+  return entry->second;
 }
 
 void gelu(Recipe& r) {
@@ -95,12 +106,13 @@ void gelu(Recipe& r) {
 void softplus(Recipe& r) {
   const Expr x = r.input(0);
   const Expr scaled = x * r.argument(1);
-  r.give(where(r.input(2) < scaled, x, apply(Op::Log1p, {apply(Op::Exp, {scaled})}) / r.argument(1)));
+  r.give(where(r.argument(2) < scaled, x, apply(Op::Log1p, {apply(Op::Exp, {scaled})}) / r.argument(1)));
 }
 
 void elu(Recipe& r) {
   const Expr x = r.input(0);
-  const Expr negative = apply(Op::Expm1, {x * r.argument(3)}) * (r.input(1) * r.input(2));
+  const Expr negative =
+      apply(Op::Expm1, {x * r.argument(3)}) * (r.cast(r.argument(1), wide_dtype(r.dtype())) * r.argument(2));
   r.give(where(0.0 < x, x * r.argument(2), negative));
 }
 
@@ -108,7 +120,7 @@ void elu(Recipe& r) {
 void lerp(Recipe& r) {
   const Expr start = r.input(0);
   const Expr end = r.input(1);
-  const Expr weight = r.input(2);
+  const Expr weight = r.argument(2).is_number ? r.cast(r.argument(2), wide_dtype(r.dtype())) : r.input(2);
   const Expr is_small = apply(Op::Abs, {weight}) < 0.5;
   r.give(apply(Op::MultiplyAdd,
                {where(is_small, weight, weight - 1.0), end - start, where(is_small, start, end)}));
@@ -151,15 +163,15 @@ const Rule kPointwiseRules[] = {
     {"add.Tensor add.Scalar", add<Op::Add>},
     {"sub.Tensor sub.Scalar", add<Op::Sub>},
     {"rsub.Tensor rsub.Scalar", add<Op::Sub, true>},
-    {"mul.Tensor mul.Scalar", binary<Op::Mul>},
-    {"div.Tensor div.Scalar", binary<Op::Div>},
+    {"mul.Tensor mul.Scalar", scale<Op::Mul>},
+    {"div.Tensor div.Scalar", scale<Op::Div>},
     {"atan2", binary<Op::Atan2>},
     {"maximum", binary<Op::Maximum>},
     {"minimum", binary<Op::Minimum>},
     {"pow.Tensor_Scalar pow.Tensor_Tensor pow.Scalar pow.Tensor", power},
     {"addcmul",
-     [](Recipe& r) { r.give(apply(Op::MultiplyAdd, {r.input(3) * r.input(1), r.input(2), r.input(0)})); }},
-    {"addcdiv", [](Recipe& r) { r.give(r.input(0) + r.input(3) * r.input(1) / r.input(2)); }},
+     [](Recipe& r) { r.give(apply(Op::MultiplyAdd, {r.argument(3) * r.input(1), r.input(2), r.input(0)})); }},
+    {"addcdiv", [](Recipe& r) { r.give(r.input(0) + r.argument(3) * r.input(1) / r.input(2)); }},
     {"lerp.Scalar lerp.Tensor", lerp},
 
     {"eq.Tensor eq.Scalar", compare<Op::Equal>},
@@ -188,7 +200,7 @@ const Rule kPointwiseRules[] = {
     {"relu", [](Recipe& r) { r.give(apply(Op::AtLeast, {r.input(0), 0.0})); }},
     {"leaky_relu",
      [](Recipe& r) { r.give(where(0.0 < r.input(0), r.input(0), r.input(0) * r.argument(1))); }},
-    {"threshold", [](Recipe& r) { r.give(where(r.input(0) <= r.input(1), r.input(2), r.input(0))); }},
+    {"threshold", [](Recipe& r) { r.give(where(r.input(0) <= r.argument(1), r.input(2), r.input(0))); }},
     {"hardsigmoid", [](Recipe& r) { r.give(relu6_of_shifted(r.input(0)) / 6.0); }},
     {"hardswish", [](Recipe& r) { r.give(r.input(0) * relu6_of_shifted(r.input(0)) / 6.0); }},
     {"mish",

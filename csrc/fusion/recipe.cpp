@@ -1,6 +1,5 @@
 #include "fusion/recipe.h"
 
-#include <ATen/ExpandUtils.h>
 #include <ATen/TensorUtils.h>
 
 #include <algorithm>
@@ -10,20 +9,16 @@
 #include <unordered_map>
 
 #include "targets/cpu/kernel.h"
+#include "torch/symbolic.h"
 
 namespace torchtrace::fusion {
 namespace {
 
+using ir::Parameter;
+
 std::unordered_map<std::string_view, Rule::Write>& rules() {
   static std::unordered_map<std::string_view, Rule::Write> table;
   return table;
-}
-
-template <typename T>
-std::uint64_t raw_bits(T value) {
-  std::uint64_t bits = 0;
-  std::memcpy(&bits, &value, sizeof value);
-  return bits;
 }
 
 template <typename Use>
@@ -32,6 +27,15 @@ auto with_value_as(Type type, const c10::Scalar& value, Use use) {
     case Type::Bool: return use(value.toBool());
     case Type::Int64: return use(value.toLong());
     case Type::Float32: return use(value.toFloat());
+    case Type::UInt8:
+      // LibTorch lets a negative number wrap around here, which not every operator does.
+      if (value.toDouble() < 0) throw std::range_error("a negative number can't be unsigned");
+      return use(value.toByte());
+    case Type::Int8: return use(value.toChar());
+    case Type::Int16: return use(value.toShort());
+    case Type::Int32: return use(value.toInt());
+    case Type::Float16: return use(value.toHalf());
+    case Type::BFloat16: return use(value.toBFloat16());
     default: return use(value.toDouble());
   }
 }
@@ -46,6 +50,13 @@ c10::ScalarType result_dtype(Op op, c10::ScalarType operands) {
   return op == Op::Moments ? c10::kLong : operands;
 }
 
+void widen_to_cover(Dims& shape, const Dims& other) {
+  if (other.size() > shape.size()) shape.insert(shape.begin(), other.size() - shape.size(), 1);
+  for (std::size_t dim = 0; dim < other.size(); ++dim) {
+    if (shape.rbegin()[dim] == 1) shape.rbegin()[dim] = other.rbegin()[dim];
+  }
+}
+
 }  // namespace
 
 Rule::Rule(std::string_view operators, Write write) {
@@ -56,14 +67,23 @@ Rule::Rule(std::string_view operators, Write write) {
   }
 }
 
-Rule::Write Rule::find(const c10::OperatorHandle& op) {
-  const std::string& overload = op.schema().overload_name();
-  const auto found = rules().find(facts_of(op)->name + (overload.empty() ? "" : "." + overload));
+Rule::Write Rule::find(const ir::Call& call) {
+  const std::string& overload = call.op.schema().overload_name();
+  const auto found = rules().find(call.facts->name + (overload.empty() ? "" : "." + overload));
   return found != rules().end() ? found->second : nullptr;
 }
 
 std::uint64_t bits_of(const c10::Scalar& value, Type type) {
-  return with_value_as(type, value, [](auto number) { return raw_bits(number); });
+  return with_value_as(type, value, [](auto number) {
+    std::uint64_t bits = 0;
+    std::memcpy(&bits, &number, sizeof number);
+    return bits;
+  });
+}
+
+c10::ScalarType wide_dtype(c10::ScalarType dtype) {
+  if (!type_of(dtype) || *type_of(dtype) <= Type::Float64) return dtype;
+  return c10::isFloatingType(dtype) ? c10::kFloat : c10::kLong;
 }
 
 // Tensors with dimensions outrank those without, which outrank numbers. A lower rank counts only if its kind
@@ -87,36 +107,72 @@ Expr apply(Op op, std::initializer_list<Expr> operands) {
 }
 
 Recipe::Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers)
-    : call_(call), results_(std::move(results)), buffers_(buffers), first_temporary_(buffers.size()) {
-  for (const Term& operand : call.operands) operands_[operand.slot] = &operand;
+    : call_(call),
+      parameters_(call.call().parameters),
+      results_(std::move(results)),
+      buffers_(buffers),
+      first_temporary_(buffers.size()) {
   iterate_like(result());
 }
 
 bool Recipe::has(int position) const {
-  const Parameter& parameter = call_.call->parameters[position];
-  const c10::IValue& value = parameter.constant;
-  return parameter.kind != Parameter::Kind::Constant ||
+  const c10::IValue& value = parameters_[position].constant;
+  return parameters_[position].kind != Parameter::Kind::Constant ||
          !(value.isNone() || (value.isTensor() && !value.toTensor().defined()));
 }
 
-Expr Recipe::argument(int position) { return expr_for(call_.call->parameters[position]); }
+int Recipe::operands_before(int position) const {
+  int count = 0;
+  for (const Parameter& parameter : parameters_.first(position)) count += parameter.operand_count();
+  return count;
+}
+
+Expr Recipe::argument(int position) { return expr_for(parameters_[position], operands_before(position)); }
 
 std::vector<Expr> Recipe::list(int position) {
   std::vector<Expr> items;
-  for (const Parameter& item : call_.call->parameters[position].items) items.push_back(expr_for(item));
+  int operand = operands_before(position);
+  refuse_unless(parameters_[position].kind == Parameter::Kind::List);
+  for (const Parameter& item : parameters_[position].items)
+    items.push_back(expr_for(item, std::exchange(operand, operand + item.operand_count())));
   return items;
 }
 
 const c10::IValue& Recipe::constant(int position) {
   static const c10::IValue kHarmless = 1;
-  const Parameter& parameter = call_.call->parameters[position];
+  const Parameter& parameter = parameters_[position];
   refuse_unless(parameter.kind == Parameter::Kind::Constant);
   return parameter.kind == Parameter::Kind::Constant ? parameter.constant : kHarmless;
 }
 
-Expr Recipe::expr_for(const Parameter& parameter) {
-  if (parameter.slot >= 0) {
-    Term term = *operands_.at(parameter.slot);
+Size Recipe::size(int position) {
+  const Parameter& parameter = parameters_[position];
+  if (parameter.kind == Parameter::Kind::Size) return parameter.size;
+  refuse_unless(parameter.constant.isInt());
+  return parameter.constant.isInt() ? parameter.constant.toInt() : 1;
+}
+
+Sizes Recipe::sizes(int position) const {
+  const Parameter& list = parameters_[position];
+  if (list.kind == Parameter::Kind::Constant) return sizes_in(list.constant);
+  Sizes all;
+  for (const Parameter& item : list.items)
+    all.push_back(item.kind == Parameter::Kind::Size ? item.size : item.constant.toInt());
+  return all;
+}
+
+Expr Recipe::number(const Size& size) {
+  return {{.size = size.is_constant() ? std::nullopt : std::optional(size),
+           .constant = size.hint(),
+           .dtype = c10::kLong,
+           .is_number = true},
+          this};
+}
+
+Expr Recipe::expr_for(const Parameter& parameter, int operand) {
+  if (parameter.kind == Parameter::Kind::Size) return number(parameter.size);
+  if (parameter.operand_count() > 0) {
+    Term term = call_.operands[operand];
     if (term.buffer >= 0 && buffers_[term.buffer].filler) {
       term.constant = *buffers_[term.buffer].filler;
       term.buffer = -1;
@@ -124,7 +180,7 @@ Expr Recipe::expr_for(const Parameter& parameter) {
     return {std::move(term), this};
   }
   const c10::IValue& value = parameter.constant;
-  const bool is_tensor = value.isTensor() && value.toTensor().defined() && value.toTensor().dim() == 0;
+  const bool is_tensor = is_given(value) && value.toTensor().dim() == 0;
   refuse_unless(is_tensor || value.isScalar());
   const c10::Scalar number = is_tensor ? value.toTensor().item() : value.isScalar() ? value.toScalar() : 0;
   const bool is_number = parameter.kind == Parameter::Kind::Constant;
@@ -137,7 +193,8 @@ Expr Recipe::expr_for(const Parameter& parameter) {
 void Recipe::iterate_like(const Term& term) {
   order_.resize(term.sizes.size());
   std::iota(order_.begin(), order_.end(), 0);
-  std::ranges::stable_sort(order_, {}, [&](std::int64_t dim) { return term.strides.rbegin()[dim]; });
+  std::ranges::sort(order_, {},
+                    [&](std::int64_t dim) { return std::pair(term.strides.rbegin()[dim].hint(), dim); });
 }
 
 Type Recipe::checked_type(c10::ScalarType dtype) {
@@ -145,7 +202,7 @@ Type Recipe::checked_type(c10::ScalarType dtype) {
   return type_of(dtype).value_or(Type::Float64);
 }
 
-Access Recipe::access_of(const Term& term, c10::IntArrayRef shape) const {
+Access Recipe::access_of(const Term& term, const Dims& shape) const {
   Access access{term.offset};
   for (const std::int64_t dim : order_) {
     if (dim >= std::ssize(shape)) continue;
@@ -155,16 +212,18 @@ Access Recipe::access_of(const Term& term, c10::IntArrayRef shape) const {
   return access;
 }
 
-Source Recipe::source_of(const Term& term, c10::IntArrayRef shape) {
-  refuse_unless(shape.size() <= order_.size() && at::is_expandable_to(term.sizes, shape));
+Source Recipe::source_of(const Term& term, const Dims& shape) {
+  const auto fits = [](const Size& size, const Size& wanted) { return size == 1 || is_equal(size, wanted); };
+  refuse_unless(shape.size() <= order_.size() && term.sizes.size() <= shape.size() &&
+                std::equal(term.sizes.rbegin(), term.sizes.rend(), shape.rbegin(), fits));
   if (term.buffer >= 0) return {term.buffer, access_of(term, shape)};
   return {.bits = bits_of(term.constant, checked_type(term.dtype))};
 }
 
-Expr Recipe::temporary(c10::IntArrayRef shape, c10::ScalarType dtype) {
-  Term term{.buffer = static_cast<BufferId>(buffers_.size()), .dtype = dtype, .sizes = at::DimVector(shape)};
+Expr Recipe::temporary(const Dims& shape, c10::ScalarType dtype) {
+  Term term{.buffer = static_cast<BufferId>(buffers_.size()), .dtype = dtype, .sizes = shape};
   term.strides.resize(shape.size());
-  std::int64_t extent = 1;
+  Size extent = 1;
   for (const std::int64_t dim : order_) {
     if (dim >= std::ssize(shape)) continue;
     term.strides.rbegin()[dim] = extent;
@@ -175,7 +234,7 @@ Expr Recipe::temporary(c10::IntArrayRef shape, c10::ScalarType dtype) {
 }
 
 Expr Recipe::emit(Primitive primitive, Expr result) {
-  refuse_unless(primitive.count > 0 && kernels::find_loop(primitive.op, primitive.operand_type) != nullptr);
+  refuse_unless(primitive.count != 0 && kernels::find_loop(primitive.op, primitive.operand_type) != nullptr);
   primitive.result = result.buffer;
   primitive.result_access = access_of(result, result.sizes);
   primitive.fills_result = primitive.result_access == Access::dense(buffers_[result.buffer].extent);
@@ -187,15 +246,17 @@ Expr Recipe::apply(Op op, std::initializer_list<Expr> operands) {
   const Expr* const first_value = operands.begin() + (op == Op::Where ? 1 : 0);
   const Expr* const typed =
       std::find_if(first_value, operands.end(), [](const Expr& x) { return !x.is_number; });
-  const c10::ScalarType common = typed != operands.end() ? typed->dtype : dtype();
-  at::DimVector shape;
-  for (const Expr& operand : operands) shape = at::infer_size_dimvector(shape, operand.sizes);
+  const c10::ScalarType common = wide_dtype(typed != operands.end() ? typed->dtype : dtype());
+  Dims shape;
+  for (const Expr& operand : operands) widen_to_cover(shape, operand.sizes);
 
-  Primitive primitive{.op = op, .operand_type = checked_type(common), .count = c10::multiply_integers(shape)};
+  Primitive primitive{.op = op, .operand_type = checked_type(common), .count = product_of(shape)};
   for (const Expr& operand : operands) {
     const c10::ScalarType wanted = &operand < first_value ? c10::kBool : common;
-    refuse_unless(operand.is_number || operand.dtype == wanted);
-    primitive.sources.push_back(source_of(cast(operand, wanted), shape));
+    refuse_unless(operand.is_number || wide_dtype(operand.dtype) == wanted);
+    primitive.sources.push_back(operand.dtype == wanted && !operand.is_number
+                                    ? source_of(operand, shape)
+                                    : source_of(cast(operand, wanted), shape));
   }
   return emit(std::move(primitive), temporary(shape, result_dtype(op, common)));
 }
@@ -208,45 +269,86 @@ Expr Recipe::cast(const Expr& x, c10::ScalarType dtype) {
             this};
   }
   if (x.is_number) {
-    buffers_.push_back({.kind = Buffer::Kind::Number, .dtype = dtype, .reg = x.reg});
+    buffers_.push_back({.kind = Buffer::Kind::Number, .dtype = dtype, .value = x.value, .size = x.size});
     return {{.buffer = static_cast<BufferId>(buffers_.size()) - 1, .dtype = dtype}, this};
   }
   if (x.dtype == dtype) return x;
-  const auto op = static_cast<Op>(static_cast<int>(Op::ToBool) + static_cast<int>(type));
-  return emit({op, checked_type(x.dtype), x.count(), 1, {source_of(x, x.sizes)}}, temporary(x.sizes, dtype));
+  // Out of its range, a float becomes whatever the processor's instruction for that width gives.
+  refuse_unless(!c10::isFloatingType(x.dtype) || wide_dtype(dtype) != c10::kLong || dtype == c10::kLong ||
+                dtype == c10::kByte);
+  const c10::ScalarType step = wide_dtype(x.dtype) != x.dtype ? wide_dtype(x.dtype)
+                               : wide_dtype(dtype) != x.dtype ? wide_dtype(dtype)
+                                                              : dtype;
+  const auto op = static_cast<Op>(static_cast<int>(Op::ToBool) + static_cast<int>(checked_type(step)));
+  const Source source = source_of(x, x.sizes);
+  for (const Primitive& earlier : primitives_) {
+    const bool is_same = earlier.op == op && earlier.sources[0].buffer == x.buffer &&
+                         earlier.sources[0].access == source.access;
+    if (const auto made = casts_.find(earlier.result); is_same && made->second.sizes == x.sizes)
+      return cast({made->second, this}, dtype);
+  }
+  const Expr result = emit({op, checked_type(x.dtype), x.count(), 1, {source}}, temporary(x.sizes, step));
+  casts_.emplace(result.buffer, result);
+  return cast(result, dtype);
 }
 
-Expr Recipe::reduce(Op op, const Expr& x, c10::IntArrayRef dims) {
-  at::DimVector shape = x.sizes;
-  for (const std::int64_t dim : dims) shape[dim] = 1;
-  const std::int64_t rows = c10::multiply_integers(shape);
-  const std::int64_t row_length = rows > 0 ? x.count() / rows : 0;
+Expr Recipe::reduce(Op op, const Expr& narrow, c10::IntArrayRef dims) {
+  const Expr x = cast(narrow, wide_dtype(narrow.dtype));
+  Dims shape = x.sizes;
+  Size row_length = 1;
+  for (const std::int64_t dim : dims) row_length *= std::exchange(shape[dim], 1);
   const Expr result = temporary(shape, result_dtype(op, x.dtype));
   const Access spread = access_of(result, x.sizes);
-  const std::int64_t columns = !spread.runs.empty() && spread.runs[0].stride == 1 ? spread.runs[0].size : 1;
-  refuse_unless(row_length > 1 &&
-                spread ==
-                    Access::dense(columns).add_outer({row_length, 0}).add_outer({rows / columns, columns}));
+  const Size columns = !spread.runs.empty() && spread.runs[0].stride == 1 ? spread.runs[0].size : 1;
+  refuse_unless(row_length.hint() > 1 && x.count() != 0 && columns.is_constant());
+  if (is_refused()) return result;
+  refuse_unless(
+      spread ==
+      Access::dense(columns).add_outer({row_length, 0}).add_outer({product_of(shape) / columns, columns}));
   refuse_unless(columns == 1 ||
                 (columns % kernels::kCarryStep == 0 && op != Op::Moments && x.dtype != c10::kBool));
   const bool needs_whole_rows = op == Op::Moments || op == Op::RunningSum;
-  refuse_unless(columns > 1 || !needs_whole_rows || row_length <= kernels::kLongestWholeRow);
+  refuse_unless(columns != 1 || !needs_whole_rows || is_at_most(row_length, kernels::kLongestWholeRow));
   // Beyond this many steps, PyTorch's sum moves its partial results up less often than ours.
   constexpr std::int64_t kLongestCascade = 1 << 19;
-  const std::int64_t step = columns > 1 ? 1 : 128 / static_cast<std::int64_t>(c10::elementSize(x.dtype));
-  refuse_unless(op != Op::Sum || row_length / step <= kLongestCascade);
+  const std::int64_t step = columns != 1 ? 1 : 128 / static_cast<std::int64_t>(c10::elementSize(x.dtype));
+  refuse_unless(op != Op::Sum || is_less(row_length, (kLongestCascade + 1) * step));
   Primitive primitive{op, checked_type(x.dtype), x.count(), row_length, {source_of(x, x.sizes)}};
   primitive.columns = columns;
   return emit(std::move(primitive), result);
 }
 
-Expr Recipe::reshape(const Term& x, c10::IntArrayRef sizes) {
+Expr Recipe::reshape(const Term& x, const Dims& sizes) {
+  if (x.sizes == sizes) return {x, this};
   Term view = x;
-  view.sizes = at::DimVector(sizes);
-  const std::optional<at::DimVector> strides = at::detail::computeStride(x.sizes, x.strides, view.sizes);
+  view.sizes = sizes;
+  const auto strides = at::detail::computeStride(to_symints(x.sizes), to_symints(x.strides),
+                                                 c10::SymDimVector(c10::SymIntArrayRef(to_symints(sizes))));
   refuse_unless(strides.has_value());
-  view.strides = strides.value_or(at::DimVector(sizes.size()));
+  view.strides.assign(sizes.size(), 0);
+  if (strides) std::ranges::transform(*strides, view.strides.begin(), to_size);
   return {std::move(view), this};
+}
+
+Expr Recipe::offsets(const Term& view) {
+  const Source source{.access = access_of(view, view.sizes)};
+  return emit({Op::Iota, Type::Int64, view.count(), 1, {source}}, temporary(view.sizes, c10::kLong));
+}
+
+Expr Recipe::take(const Term& table, const Expr& offsets, const Dims& shape) {
+  refuse_unless(table.buffer >= 0 && offsets.buffer >= 0);
+  if (is_refused()) return temporary(shape, table.dtype);
+  const Source whole{table.buffer, Access::dense(buffers_[table.buffer].extent)};
+  return emit({Op::Take, checked_type(table.dtype), product_of(shape), 1, {whole, source_of(offsets, shape)}},
+              temporary(shape, table.dtype));
+}
+
+Expr Recipe::indices(int position, const Size& bound) {
+  refuse_unless(parameters_[position].kind == Parameter::Kind::Operand && bound != 0);
+  check_ = {operands_before(position), bound};
+  const Expr given = argument(position);
+  refuse_unless(given.dtype == c10::kLong || given.dtype == c10::kInt);
+  return given;
 }
 
 void Recipe::write(const Term& target, const Expr& x) {
@@ -259,7 +361,8 @@ void Recipe::write(const Term& target, const Expr& x) {
 void Recipe::give(const Expr& x) {
   const int position = results_given_;
   const Term& target = result(position);
-  write(x.count() == target.count() ? Term(reshape(target, x.sizes)) : target, x);
+  const bool is_reshaped = x.sizes != target.sizes && is_equal(x.count(), target.count());
+  write(is_reshaped ? Term(reshape(target, x.sizes)) : target, x);
   if (position == 0 && x.is_constant()) filler_ = cast(x, target.dtype).constant;
   results_given_ = position + 1;
 }
@@ -270,8 +373,10 @@ std::vector<Primitive> Recipe::finish() {
     const Source source = copy->sources[0];
     const BufferId target = copy->result;
     const bool is_whole_copy = copy->op == Op::Copy && copy->fills_result;
+    // A store's target is an operand too, and may change only once it has been read.
     if (!is_whole_copy || source.buffer < first_temporary_ || source.access != copy->result_access ||
-        buffers_[source.buffer].kind != Buffer::Kind::Made) {
+        buffers_[source.buffer].kind != Buffer::Kind::Made ||
+        (target == call_.target() && copy[-1].result != source.buffer)) {
       ++copy;
       continue;
     }

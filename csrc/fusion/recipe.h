@@ -1,6 +1,8 @@
 // Writes one ATen call as primitives. A rule describes the call with expressions, much as PyTorch code would.
 #pragma once
 
+#include <ATen/core/DimVector.h>
+
 #include <initializer_list>
 #include <string_view>
 #include <unordered_map>
@@ -19,7 +21,8 @@ struct Expr : Term {
   Recipe* recipe = nullptr;
 };
 
-// The operands broadcast. Apart from numbers and a condition, they must have one dtype.
+// The operands broadcast. Apart from numbers and a condition, they must have one wide dtype, which is what it
+// computes in. So a rule rounds to a half type only where it casts, as `give` does.
 Expr apply(Op op, std::initializer_list<Expr> operands);
 
 inline Expr operator-(const Expr& x) { return apply(Op::Neg, {x}); }
@@ -42,13 +45,17 @@ class Recipe {
   Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers);
 
   // The call's arguments, by position.
-  int argument_count() const { return static_cast<int>(call_.call->parameters.size()); }
+  int argument_count() const { return static_cast<int>(parameters_.size()); }
   bool has(int position) const;
   Expr argument(int position);
   Expr input(int position) { return cast(argument(position), dtype()); }
   std::vector<Expr> list(int position);
   // Refuses an argument that varies from call to call.
   const c10::IValue& constant(int position);
+  Size size(int position);
+  Sizes sizes(int position) const;
+  // An argument whose elements must lie from 0 up to the bound. The call raises if one doesn't.
+  Expr indices(int position, const Size& bound);
 
   const Term& result(int position = 0) const { return results_[position]; }
   c10::ScalarType dtype() const { return result().dtype; }
@@ -59,7 +66,12 @@ class Recipe {
   Expr cast(const Expr& x, c10::ScalarType dtype);
   // Keeps the dimensions, with size 1. They must be neighbours in the order of iteration.
   Expr reduce(Op op, const Expr& x, c10::IntArrayRef dims);
-  Expr reshape(const Term& x, c10::IntArrayRef sizes);
+  Expr reshape(const Term& x, const Dims& sizes);
+  Expr number(const Size& size);
+  // How far into its buffer each element of the view lies.
+  Expr offsets(const Term& view);
+  // From the table's buffer. An offset that is broadcast along the innermost dimensions starts a row of them.
+  Expr take(const Term& table, const Expr& offsets, const Dims& shape);
 
   // To a view of a result, broadcasting.
   void write(const Term& target, const Expr& x);
@@ -72,29 +84,37 @@ class Recipe {
   int results_given() const { return results_given_; }
   // The constant that the first result was given, if that is all there is to it.
   const std::optional<c10::Scalar>& filler() const { return filler_; }
+  const std::optional<IndexCheck>& check() const { return check_; }
   std::vector<Primitive> finish();
 
   bool beats_library = false;  // even alone, and on large tensors
 
  private:
-  Expr expr_for(const Parameter& parameter);
+  int operands_before(int position) const;
+  Expr expr_for(const ir::Parameter& parameter, int operand);
   Type checked_type(c10::ScalarType dtype);
-  Access access_of(const Term& term, c10::IntArrayRef shape) const;
-  Source source_of(const Term& term, c10::IntArrayRef shape);
-  Expr temporary(c10::IntArrayRef shape, c10::ScalarType dtype);
+  Access access_of(const Term& term, const Dims& shape) const;
+  Source source_of(const Term& term, const Dims& shape);
+  Expr temporary(const Dims& shape, c10::ScalarType dtype);
   Expr emit(Primitive primitive, Expr result);
 
   const LibraryCall& call_;
-  std::unordered_map<int, const Term*> operands_;  // by slot
+  std::span<const ir::Parameter> parameters_;
   std::vector<Term> results_;
   std::vector<Buffer>& buffers_;
   BufferId first_temporary_;
   at::DimVector order_;  // innermost first; a dimension is counted from the last, which is 0
   std::vector<Primitive> primitives_;
+  std::unordered_map<BufferId, Term> casts_;  // so that none is made twice
+  std::optional<IndexCheck> check_;
   std::optional<c10::Scalar> filler_;
   int results_given_ = 0;
   bool is_refused_ = false;
 };
+
+// float32 for the half types, and int64 for the narrow integers.
+c10::ScalarType wide_dtype(c10::ScalarType dtype);
+inline bool is_half(c10::ScalarType dtype) { return dtype == c10::kHalf || dtype == c10::kBFloat16; }
 
 // The dtype that PyTorch computes a binary operation in.
 c10::ScalarType common_dtype(const Term& left, const Term& right);
@@ -105,7 +125,7 @@ struct Rule {
   Rule(std::string_view operators, Write write);
 
   // Null if there is none.
-  static Write find(const c10::OperatorHandle& op);
+  static Write find(const ir::Call& call);
 };
 
 }  // namespace torchtrace::fusion

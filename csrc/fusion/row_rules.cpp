@@ -1,6 +1,4 @@
 // Rules for reductions, and for the operators that are built around them: softmax and the norms.
-#include <ATen/ExpandUtils.h>
-
 #include <limits>
 #include <numeric>
 
@@ -39,33 +37,39 @@ class Rows {
     const Expr x = r.argument(0);
     Rows rows(r, dims_at(r, dims_position, x), x);
     r.iterate_like(x);
-    std::int64_t span = 1;
+    Size span = 1;
     for (const std::int64_t dim : rows.dims_) {
-      r.refuse_unless(x.sizes[dim] == 1 || x.strides[dim] > 0);
+      r.refuse_unless(x.sizes[dim] == 1 || x.strides[dim] != 0);
       span += (x.sizes[dim] - 1) * x.strides[dim];
     }
     r.refuse_unless(span == rows.length_ || x.is_dense());
     return rows;
   }
 
-  double length() const { return static_cast<double>(length_); }
+  const Size& length() const { return length_; }
   bool is_last_dimension(const Term& x) const {
     return dims_.size() == 1 && dims_[0] + 1 == std::ssize(x.sizes) && x.strides.back() == 1;
   }
   Expr reduce(Op op, const Expr& x) const { return r_.reduce(op, x, dims_); }
   Expr sum(const Expr& x) const { return reduce(Op::Sum, x); }
-  Expr mean(const Expr& x) const { return sum(x) / length(); }
+  Expr mean(const Expr& x) const { return sum(x) / r_.number(length_); }
 
  private:
   Recipe& r_;
   at::DimVector dims_;
-  std::int64_t length_ = 1;
+  Size length_ = 1;
 };
 
 template <Op kOp>
 void reduction(Recipe& r) {
   const Rows rows = Rows::of_argument(r, 1);
   r.give(rows.reduce(kOp, r.input(0)));
+}
+
+template <Op kOp>
+void truth(Recipe& r) {
+  const Rows rows = Rows::of_argument(r, 1);
+  r.give(rows.reduce(kOp, r.cast(r.argument(0), c10::kBool)));
 }
 
 // Their second argument is a dtype.
@@ -84,12 +88,14 @@ void mean(Recipe& r) {
 template <bool kIsRoot>
 void variance(Recipe& r) {
   const Rows rows = Rows::of_argument(r, 1);
-  const double divisor = rows.length() - (r.has(2) ? r.constant(2).toScalar().toDouble() : 1);
-  r.refuse_unless(divisor > 0 && r.dtype() == c10::kFloat && r.result().count() > 1);
+  const c10::Scalar correction = r.has(2) ? r.constant(2).toScalar() : 1;
+  const Size divisor = rows.length() - correction.toLong();
+  r.refuse_unless(correction.equal(correction.toLong()) && is_less(0, divisor) && r.dtype() == c10::kFloat &&
+                  r.result().count() != 1);
   r.beats_library = true;
   const Expr x = r.cast(r.argument(0), c10::kDouble);
   const Expr centred = x - rows.mean(x);
-  const Expr result = rows.sum(centred * centred) / divisor;
+  const Expr result = rows.sum(centred * centred) / r.number(divisor);
   r.give(kIsRoot ? apply(Op::Sqrt, {result}) : result);
 }
 
@@ -124,6 +130,7 @@ void log_softmax(Recipe& r) {
 void log_sum_exp(Recipe& r) {
   const Rows rows = Rows::of_argument(r, 1);
   const Expr x = r.input(0);
+  r.refuse_unless(!is_half(r.dtype()));  // each of whose steps rounds
   const Expr largest = rows.reduce(Op::Max, x);
   const Expr shift = where(apply(Op::Equal, {apply(Op::Abs, {largest}), kInfinity}), 0.0, largest);
   r.give(apply(Op::Log, {rows.sum(apply(Op::Exp, {x - shift}))}) + shift);
@@ -132,9 +139,9 @@ void log_sum_exp(Recipe& r) {
 void euclidean_norm(Recipe& r) {
   // PyTorch keeps plain running sums here, and on longer rows their error exceeds the tolerance.
   const Rows rows = Rows::of_argument(r, 2);
-  const double longest = rows.is_last_dimension(r.argument(0)) ? 256 : 32;
+  const std::int64_t longest = rows.is_last_dimension(r.argument(0)) ? 256 : 32;
   const Expr x = r.input(0);
-  r.refuse_unless(r.constant(1).toScalar().equal(2) && rows.length() <= longest);
+  r.refuse_unless(r.constant(1).toScalar().equal(2) && is_at_most(rows.length(), longest));
   r.give(apply(Op::Sqrt, {rows.sum(x * x)}));
 }
 
@@ -142,6 +149,7 @@ void mean_squared_error(Recipe& r) {
   constexpr int kNone = 0;
   constexpr int kMean = 1;
   const std::int64_t reduction = r.constant(2).toInt();
+  r.refuse_unless(!is_half(r.dtype()));
   if (reduction != kNone) r.iterate_like(r.argument(0));
   const Expr error = r.input(0) - r.input(1);
   const Rows rows(r, dims_from(0, error), error);
@@ -157,7 +165,7 @@ std::pair<Expr, Expr> moments_of(const Rows& rows, const Expr& x) {
 
 void layer_norm(Recipe& r) {
   const Expr x = r.argument(0);
-  const std::size_t first_dim = x.sizes.size() - r.constant(1).toDimVector().size();
+  const std::size_t first_dim = x.sizes.size() - r.sizes(1).size();
   const auto [mean, variance] = moments_of({r, dims_from(first_dim, x), x}, x);
   const Expr scale = rsqrt(variance + r.constant(4).toDouble());
   const Expr normalized = (x - mean) * scale;
@@ -167,25 +175,26 @@ void layer_norm(Recipe& r) {
   r.give(scale);
 }
 
-Expr expanded(Expr x, c10::IntArrayRef shape) {
-  auto geometry = at::inferExpandGeometry_dimvector(x.sizes, x.strides, shape);
-  x.sizes = std::move(geometry.sizes);
-  x.strides = std::move(geometry.strides);
+// Its dimensions of size 1 take the shape's.
+Expr expanded(Expr x, const Dims& shape) {
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    if (std::exchange(x.sizes[dim], shape[dim]) == 1) x.strides[dim] = 0;
+  }
   return x;
 }
 
 void group_norm(Recipe& r) {
   const std::int64_t groups = r.constant(6).toInt();
-  const at::DimVector shape = {r.constant(3).toInt(), groups, r.constant(4).toInt() / groups,
-                               r.constant(5).toInt()};
+  const Dims shape = {r.size(3), groups, r.size(4) / groups, r.size(5)};
+  r.refuse_unless(shape[2].is_constant());
   const Expr x = r.reshape(r.argument(0), shape);
   const auto channels = [&](int position) { return r.reshape(r.argument(position), {groups, shape[2], 1}); };
   // PyTorch has other formulas for what may be channels-last.
-  r.refuse_unless(shape[3] > 1 && shape[1] * shape[2] > 1 && r.argument(0).is_contiguous() &&
+  r.refuse_unless(shape[3].hint() > 1 && groups * shape[2].hint() > 1 && r.argument(0).is_contiguous() &&
                   r.result().is_contiguous());
   r.iterate_like(r.reshape(r.result(), shape));
   const auto [mean, variance] = moments_of({r, {2, 3}, x}, x);
-  const Expr inverse = r.cast(rsqrt(r.cast(variance, c10::kDouble) + r.constant(7).toDouble()), x.dtype);
+  const Expr inverse = r.cast(rsqrt(r.cast(variance, c10::kDouble) + r.constant(7).toDouble()), c10::kFloat);
   if (r.has(1) || r.has(2)) {
     // Spread over the rows first, so that all of this stays in one kernel.
     const Expr scale = expanded(inverse, shape) * (r.has(1) ? channels(1) : 1.0);
@@ -208,7 +217,7 @@ void batch_norm(Recipe& r) {
     r.refuse_unless(!r.has(position) || r.argument(position).is_contiguous());
   if (r.is_refused()) return;
   const Expr x = r.argument(0);
-  at::DimVector shape(x.sizes.size() - 1, 1);
+  Dims shape(x.sizes.size() - 1, 1);
   shape[0] = x.sizes[1];
   const auto channels = [&](int position) { return r.reshape(r.argument(position), shape); };
   Expr scale = rsqrt(channels(4) + r.constant(7).toDouble());
@@ -223,8 +232,10 @@ const Rule kRowRules[] = {
     {"mean.dim", mean},
     {"mean", whole_sum<true>},
     // The indices of max.dim and min.dim are not computed, so this serves where they are unused.
-    {"amax max max.dim any any.dim", reduction<Op::Max>},
-    {"amin min min.dim all all.dim", reduction<Op::Min>},
+    {"amax max max.dim", reduction<Op::Max>},
+    {"amin min min.dim", reduction<Op::Min>},
+    {"any any.dim", truth<Op::Max>},
+    {"all all.dim", truth<Op::Min>},
     {"var.correction", variance<false>},
     {"std.correction", variance<true>},
     {"_softmax", softmax},

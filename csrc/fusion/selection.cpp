@@ -12,7 +12,7 @@ constexpr std::int64_t kSmallCount = 4096;
 Selection group_what_is_used(const std::vector<Operation>& operations, const std::vector<Buffer>& buffers) {
   std::vector<bool> is_used;
   is_used.reserve(buffers.size());
-  for (const Buffer& buffer : buffers) is_used.push_back(buffer.is_exported);
+  for (const Buffer& buffer : buffers) is_used.push_back(buffer.is_seen_outside());
   const auto uses = [&](BufferId buffer) { return buffer >= 0 && is_used[buffer]; };
   const auto use = [&](BufferId buffer) {
     if (buffer >= 0) is_used[buffer] = true;
@@ -23,17 +23,23 @@ Selection group_what_is_used(const std::vector<Operation>& operations, const std
   for (int position = static_cast<int>(operations.size()) - 1; position >= 0; --position) {
     const Operation& operation = operations[position];
     const std::vector<BufferId>& results = operation.call.results;
-    if (!operation.recipe.empty() &&
-        std::ranges::none_of(results | std::views::drop(operation.recipe_results), uses)) {
-      fused_calls += std::ranges::any_of(results, uses) ? 1 : 0;
+    const bool is_used_at_all = std::ranges::any_of(results, uses) || uses(operation.call.target());
+    const bool follows_recipe =
+        !operation.recipe.empty() &&
+        std::ranges::none_of(results | std::views::drop(operation.recipe_results), uses);
+    if (follows_recipe) {
+      fused_calls += is_used_at_all ? 1 : 0;
       for (const Primitive& primitive : operation.recipe | std::views::reverse) {
         if (!uses(primitive.result)) continue;
         for (const Source& source : primitive.sources) use(source.buffer);
         std::get<Primitive>(tasks.emplace_back(primitive)).operation = position;
       }
-    } else if (operation.may_fail || std::ranges::any_of(results, uses)) {
+    }
+    if (follows_recipe ? operation.check.has_value() : operation.must_run || is_used_at_all) {
       for (const Term& operand : operation.call.operands) use(operand.buffer);
-      tasks.emplace_back(operation.call);
+      LibraryCall& call = std::get<LibraryCall>(tasks.emplace_back(operation.call));
+      if (follows_recipe) call.unless = operation.check;
+      if (follows_recipe) call.results.clear();
     }
   }
   std::ranges::reverse(tasks);
@@ -56,7 +62,7 @@ bool drop_lone_recipes(const std::vector<Work>& works, std::vector<Operation>& o
     if (group == nullptr) continue;
     const int first = group->members.front().primitive.operation;
     for (const auto& [primitive, is_per_row] : group->members) {
-      if (group->count > kSmallCount) is_large[primitive.operation] = true;
+      if (group->count.hint() > kSmallCount) is_large[primitive.operation] = true;
       if (primitive.operation != first) gains[primitive.operation] = gains[first] = true;
       if (is_slow_in_library(primitive, buffers)) gains[primitive.operation] = true;
     }
@@ -72,13 +78,13 @@ bool drop_lone_recipes(const std::vector<Work>& works, std::vector<Operation>& o
 
 // As in "fused(mul, add, relu)", with each operator once.
 std::string name_of(const Group& group, const std::vector<Operation>& operations) {
-  std::vector<c10::OperatorHandle> named;
+  std::vector<std::string_view> named;
   std::string name = "fused(";
   for (const Group::Member& member : group.members) {
-    const c10::OperatorHandle& op = operations[member.primitive.operation].call.call->op;
+    const std::string& op = operations[member.primitive.operation].call.call().facts->name;
     if (std::ranges::count(named, op) > 0) continue;
-    name += (named.empty() ? "" : ", ") + facts_of(op)->name;
-    named.push_back(op);
+    name += (named.empty() ? "" : ", ") + op;
+    named.emplace_back(op);
   }
   return name + ")";
 }

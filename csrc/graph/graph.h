@@ -66,6 +66,7 @@ struct Node {
   std::optional<TensorMeta> meta{};  // if the value is a tensor: as it is just after this node
   Effects effects{};
   std::shared_ptr<const Origin> origin{};
+  std::optional<Size> size{};  // if the value is an int that has symbols
 };
 
 // Nodes only use earlier nodes. Inputs may stand anywhere; their order is that of the graph's parameters.

@@ -69,7 +69,7 @@ bool holds(const Comparison& comparison, std::span<PyObject* const> arguments) {
       return std::cmp_equal(PyDict_Check(object) ? PyDict_GET_SIZE(object) : length_of(object),
                             comparison.number);
     case Test::Constant: return is_same_constant(object, *static_cast<const Ref*>(comparison.expected));
-    case Test::Tensor: return matches(object, *static_cast<const TensorMeta*>(comparison.expected));
+    case Test::Tensor: return matches(object, *static_cast<const TensorPattern*>(comparison.expected));
     case Test::InstanceDict: return is_instance_dict(object, comparison.expected);
     case Test::Fetch: return is_fetched(*comparison.source, object, comparison.expected);
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/introspection.h"
+#include "python/native_function.h"
 #include "python/objects.h"
 
 namespace torchtrace {
@@ -59,14 +60,49 @@ class Namer {
                std::to_string(source.index) + "]";
       case Kind::TensorSize: return dimension_name(base(), "size", source.index);
       case Kind::TensorStride: return dimension_name(base(), "stride", source.index);
-      case Kind::Call: return base() + "(" + operand_names(source, depth) + ")";
+      case Kind::Call:
+        if (sign_of(source) == nullptr) return base() + "(" + operand_names(source, depth) + ")";
+        return operand_name(source, 0, depth) + " " + sign_of(source) + " " + operand_name(source, 1, depth);
     }
     return {};
   }
 
+  std::string equation(SourceId id) const {
+    const Guard& guard = guards_[id];
+    if (sign_of(guard.source) == nullptr) return name(id) + " == " + brief(guard.constant);
+    return guard.constant.get() == Py_True ? name(id) : "(" + name(id) + ") == " + brief(guard.constant);
+  }
+
+  std::string cause(SourceId id) const {
+    const auto found = guards_.causes.find(id);
+    return found != guards_.causes.end() ? " (for " + found->second + ")" : "";
+  }
+
  private:
+  static constexpr int kCallWeight = 8;  // operands fan out, so calls may nest less deeply than paths
+
+  // Null unless the source applies one of Python's binary operators.
+  const char* sign_of(const Source& source) const {
+    static constexpr std::pair<std::string_view, const char*> kSigns[] = {
+        {"add", "+"}, {"sub", "-"}, {"mul", "*"}, {"floordiv", "//"}, {"mod", "%"}, {"eq", "=="},
+        {"ne", "!="}, {"lt", "<"},  {"le", "<="}, {"gt", ">"},        {"ge", ">="}};
+    if (source.kind != Kind::Call || source.operands.size() != 2 || is_stale_) return nullptr;
+    const Source& function = guards_[source.base].source;
+    if (function.kind != Kind::Known || !PyCFunction_Check(function.object) ||
+        PyCFunction_GET_SELF(function.object) != global<"_operator">()) {
+      return nullptr;
+    }
+    const auto* found =
+        std::ranges::find(kSigns, brief(function.object), [](const auto& row) { return row.first; });
+    return found != std::end(kSigns) ? found->second : nullptr;
+  }
+
+  std::string operand_name(const Source& source, int position, int depth) const {
+    const std::string text = name(source.operands[position], depth + kCallWeight);
+    return sign_of(guards_[source.operands[position]].source) != nullptr ? "(" + text + ")" : text;
+  }
+
   std::string operand_names(const Source& source, int depth) const {
-    constexpr int kCallWeight = 8;  // operands fan out, so calls may nest less deeply than paths
     std::string names;
     for (const SourceId operand : source.operands) {
       names += (names.empty() ? "" : ", ") + name(operand, depth + kCallWeight);
@@ -91,20 +127,14 @@ class Namer {
   bool is_stale_;
 };
 
-// A stride only counts if no size explains it, as in a slice of a buffer that grows.
-std::vector<std::string> changed_dimensions(const std::string& name, const TensorMeta& pattern,
+std::vector<std::string> changed_dimensions(const std::string& name, const TensorMeta& earlier,
                                             const TensorMeta& meta) {
   std::vector<std::string> names;
-  if (pattern.sizes.size() != meta.sizes.size()) return names;
-  for (int dim = 0; dim < std::ssize(meta.sizes); ++dim) {
-    if (pattern.sizes[dim] != meta.sizes[dim]) names.push_back(dimension_name(name, "size", dim));
-    bool is_product = false;
-    for (int inner = 0; inner < std::ssize(meta.sizes); ++inner) {
-      is_product = is_product || (inner != dim && meta.sizes[inner] > 1 &&
-                                  meta.sizes[inner] * meta.strides[inner] == meta.strides[dim]);
-    }
-    if (pattern.strides[dim] != meta.strides[dim] && pattern.strides[dim] != 1 && !is_product)
-      names.push_back(dimension_name(name, "stride", dim));
+  if (earlier.rank() != meta.rank()) return names;
+  const Openings changes = changes_between(earlier, meta);
+  for (int dim = 0; dim < meta.rank(); ++dim) {
+    if (changes.sizes[dim]) names.push_back(dimension_name(name, "size", dim));
+    if (changes.strides[dim]) names.push_back(dimension_name(name, "stride", dim));
   }
   return names;
 }
@@ -117,11 +147,12 @@ Difference difference(const Namer& namer, SourceId id, const Guard& guard, PyObj
     return {"type(" + name + ")", type_name(guard.type), type_name(Py_TYPE(value))};
   }
   if (guard.identity != nullptr) return {name, brief(guard.identity), "another object, " + brief(value)};
-  if (guard.constant) return {name, brief(guard.constant), brief(value), {name}};
+  if (guard.constant) return {name + namer.cause(id), brief(guard.constant), brief(value), {name}};
   if (guard.tensor && !matches(value, *guard.tensor)) {
     const auto meta = describe(value);
     if (!meta) return {name, to_string(*guard.tensor), "a tensor of another layout"};
-    return {name, to_string(*guard.tensor), to_string(*meta), changed_dimensions(name, *guard.tensor, *meta)};
+    return {name, to_string(*guard.tensor), to_string(*meta),
+            changed_dimensions(name, guard.tensor->meta, *meta)};
   }
   if (guard.length >= 0 && length_of(value) != guard.length) {
     return {"len(" + name + ")", std::to_string(guard.length), std::to_string(length_of(value))};
@@ -146,7 +177,7 @@ std::vector<std::string> conditions(const GuardSet& guards) {
     if (guard.tensor) lines.push_back(name + " is a tensor " + to_string(*guard.tensor));
     if (guard.length >= 0) lines.push_back("len(" + name + ") == " + std::to_string(guard.length));
     if (guard.constant) {
-      lines.push_back(name + " == " + brief(guard.constant));
+      lines.push_back(namer.equation(id) + namer.cause(id));
     } else if (guard.type != nullptr && guard.source.kind != Kind::InstanceDict) {
       lines.push_back("type(" + name + ") is " + namer.object(as_object(guard.type)));
     }

@@ -21,7 +21,7 @@ struct Guard {
   PyTypeObject* type = nullptr;
   PyObject* identity = nullptr;
   Ref constant{};
-  std::unique_ptr<TensorMeta> tensor{};
+  std::unique_ptr<TensorPattern> tensor{};
 
   bool accepts(PyObject* value, std::span<const Ref> earlier) const;
 };
@@ -51,6 +51,8 @@ class GuardSet {
   std::vector<SourceId> bystanders;
   // How the user would spell a source that has no base, as in "L['x']".
   std::unordered_map<SourceId, std::string> labels;
+  // The line that a guard on a size is for, as in "model.py:12".
+  std::unordered_map<SourceId, std::string> causes;
 
  private:
   std::vector<Guard> guards_;

@@ -3,12 +3,14 @@
 #include <c10/util/ScopeExit.h>
 
 #include <algorithm>
+#include <deque>
 #include <utility>
 #include <vector>
 
 #include "graph/evaluation.h"
 #include "infer/dataless.h"
 #include "infer/probe.h"
+#include "python/native_function.h"
 #include "python/objects.h"
 #include "torch/warnings.h"
 // It needs the headers above.
@@ -19,9 +21,10 @@ namespace {
 
 [[noreturn]] void refuse(const std::string& reason) { throw Refused(Refusal::Kind::Unsupported, reason); }
 
-// A tuple, a list, or one of torch.return_types.
+// A tuple, a list, a torch.Size or one of torch.return_types.
 bool is_sequence(PyObject* object) {
   if (PyTuple_CheckExact(object) || PyList_CheckExact(object)) return true;
+  if (Py_IS_TYPE(object, (global_type<"torch", "Size">()))) return true;
   return PyTuple_Check(object) && optional_attribute(as_object(Py_TYPE(object)), "n_sequence_fields");
 }
 
@@ -30,6 +33,11 @@ Refusal refusal_for(const PythonError& error) {
   if (message.find(kDataNeeded) != std::string::npos)
     return {Refusal::Kind::ReadsData, std::string(kDataNeeded)};
   return {Refusal::Kind::Raises, message};
+}
+
+bool has_symbolic_int(const Operand& operand) { return operand.size && !operand.size->is_constant(); }
+bool is_symbolic(const Operand& operand) {
+  return operand.tensor != nullptr ? operand.tensor->has_symbols() : has_symbolic_int(operand);
 }
 
 // One call on dataless stand-ins for the operands.
@@ -52,7 +60,7 @@ class Experiment {
     Examination found;
     Inference& inference = found.inference;
     const WarningTrap warnings;
-    Probe probe(tensors_);
+    Probe probe(tensors_, std::ranges::any_of(operands_, is_symbolic));
     const Ref result = make_call(probe);
     inference.outcome = outcome_of(result);
     inference.effects = probe.findings().effects;
@@ -104,6 +112,7 @@ class Experiment {
     std::size_t next = 0;
     const ValueOf next_operand = [&](NodeId /*node*/) {
       const std::size_t i = next++;
+      if (has_symbolic_int(operands_[i])) return wrap(*operands_[i].size);
       return tensors_[i].defined() ? wrap(tensors_[i]) : Ref::create(operands_[i].number);
     };
     return call_with_arguments(call_.kind == Node::Kind::CallFunction ? call_.target.get() : nullptr, call_,
@@ -126,6 +135,10 @@ class Experiment {
   Outcome outcome_of(PyObject* result) {
     if (is_plain_constant(result)) return {.object = Ref::create(result)};
     if (is_plain_tensor(result)) return outcome_of(unwrap(result));
+    if (const std::optional<Size> size = size_in(result)) {
+      return size->is_constant() ? Outcome{.object = make_int(size->hint())}
+                                 : Outcome{.kind = Outcome::Kind::Size, .size = *size};
+    }
     if (!is_sequence(result)) refuse(target_.name + " returns a " + type_name(Py_TYPE(result)));
     if (Py_EnterRecursiveCall(" in a call's result") != 0) throw PythonError();
     const auto leave = c10::make_scope_exit(Py_LeaveRecursiveCall);
@@ -181,18 +194,19 @@ Ref another_number(PyObject* number) {
 }
 
 // A Scalar must fit the tensor's dtype, and an integer may be a divisor or an exponent.
-bool can_fail_on_numbers(const Program& program, std::span<const Operand> operands) {
-  for (const AtenCall& call : program.calls) {
-    const std::string name = facts_of(call.op)->name;
+bool can_fail_on_numbers(const ir::Function& function) {
+  for (const ir::Instruction& instruction : function.instructions) {
+    const ir::Call& call = *instruction.call;
+    const std::string& name = call.facts->name;
     const bool is_total = name == "add" || name == "sub" || name == "rsub" || name == "mul" ||
                           name == "true_divide" || (name == "div" && call.parameters.size() == 2);
     if (name == "eq" || name == "ne" || name == "lt" || name == "le" || name == "gt" || name == "ge")
       continue;
-    for (const Parameter& parameter : call.parameters) {
-      const bool is_number = parameter.slot >= 0 && parameter.slot < std::ssize(operands) &&
-                             operands[parameter.slot].tensor == nullptr;
-      if (is_number && !(is_total && parameter.kind == Parameter::Kind::WrappedNumber)) return true;
-    }
+    const auto numbers = std::ranges::count_if(instruction.operands,
+                                               [&](ir::ValueId id) { return function.values[id].is_number; });
+    const auto wrapped =
+        std::ranges::count(call.parameters, ir::Parameter::Kind::WrappedNumber, &ir::Parameter::kind);
+    if (numbers > (is_total ? wrapped : 0)) return true;
   }
   return false;
 }
@@ -203,7 +217,7 @@ bool generalize_numbers(Lowering& lowering, const Node& call, const Target& targ
   // Python code could branch on a value that no experiment happens to try.
   if (target.kind != Target::Kind::Binding) return false;
   for (int i = 0; i < std::ssize(operands); ++i) {
-    if (operands[i].tensor != nullptr || first_use[i] != i) continue;
+    if (!operands[i].is_free_number() || first_use[i] != i) continue;
     const std::optional<c10::Scalar> value = to_scalar(operands[i].number);
     if (!value) return false;
     const Ref other = another_number(operands[i].number);
@@ -237,41 +251,30 @@ Examination examine_or_throw(const Node& call, const Target& target, std::span<c
   if (!Probe::is_available()) refuse("another library has taken the dispatch keys for tensors without data");
   if (needs_real_tensor(call, target)) refuse(target.name + " needs more of a tensor than its metadata");
 
+  Assumptions assumed;
   Experiment experiment(call, target, operands, first_use);
   Examination found = experiment.run();
   Inference& inference = found.inference;
   std::optional<Lowering>& lowering = experiment.lowering();
-  inference.holds_for_any_number = std::ranges::all_of(operands, &Operand::tensor);
+  inference.holds_for_any_number = std::ranges::none_of(operands, &Operand::is_free_number);
   if (lowering && !inference.holds_for_any_number) {
     inference.holds_for_any_number = generalize_numbers(*lowering, call, target, operands, first_use);
-    inference.effects.can_fail_on_data |= can_fail_on_numbers(lowering->as_called, operands);
+    inference.effects.can_fail_on_data |= can_fail_on_numbers(lowering->as_called);
   }
+  inference.is_arithmetic =
+      lowering && std::ranges::all_of(lowering->as_called.instructions,
+                                      [](const auto& each) { return each.call->facts->takes_any_number(); });
   if (lowering && inference.holds_for_any_number)
     inference.lowering = std::make_shared<Lowering>(*std::move(lowering));
+  inference.conditions = std::move(assumed.conditions);
   return found;
 }
 
-}  // namespace
-
-Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
-                          std::span<const int> first_use) {
-  Inference refused = {.refusal = Refusal{Refusal::Kind::DataDependentShape, ""}};
-  if (target.kind == Target::Kind::Foreign) return refused;
-  const RandomState random_state;
-  const auto restore = c10::make_scope_exit([&] { random_state.restore(); });
-  try {
-    Inference inference = Experiment(call, target, operands, first_use).run_on_ones();
-    inference.effects.is_random = target.kind != Target::Kind::Binding;  // Python code might be
-    return inference;
-  } catch (const Refused&) {
-    return refused;
-  } catch (const PythonError& error) {
-    if (!error.matches(PyExc_Exception)) throw;
-    return refused;
-  }
+bool is_about_data(const Refusal& refusal) {
+  return refusal.kind == Refusal::Kind::ReadsData || refusal.kind == Refusal::Kind::DataDependentShape;
 }
 
-Examination examine(const Node& call, const Target& target, std::span<const Operand> operands,
+Examination attempt(const Node& call, const Target& target, std::span<const Operand> operands,
                     std::span<const int> first_use) {
   std::optional<RandomState> random_state;
   if (target.kind == Target::Kind::Foreign) random_state.emplace();
@@ -290,10 +293,94 @@ Examination examine(const Node& call, const Target& target, std::span<const Oper
   } catch (const c10::Error& error) {
     refusal = {Refusal::Kind::Unsupported, error.msg()};
   }
-  const bool is_about_data =
-      refusal.kind == Refusal::Kind::ReadsData || refusal.kind == Refusal::Kind::DataDependentShape;
-  return {.inference = {.refusal = std::move(refusal)},
-          .is_repeatable = is_about_data && target.kind != Target::Kind::Foreign};
+  const bool is_repeatable = is_about_data(refusal) && target.kind != Target::Kind::Foreign;
+  return {.inference = {.refusal = std::move(refusal)}, .is_repeatable = is_repeatable};
+}
+
+// The operands with fewer symbols, and the conditions under which they stand for the true ones.
+class Simplified {
+ public:
+  enum class Ints : std::uint8_t { Free, Fixed };
+  enum class Tensors : std::uint8_t { Symbolic, Fixed };
+
+  Simplified(std::span<const Operand> operands, Ints ints, Tensors tensors)
+      : operands(operands.begin(), operands.end()) {
+    Assumptions assumed;
+    for (Operand& operand : this->operands) {
+      if (has_symbolic_int(operand))
+        operand.size = ints == Ints::Fixed ? std::optional<Size>(fixed(*operand.size)) : std::nullopt;
+      if (operand.tensor == nullptr || tensors == Tensors::Symbolic) continue;
+      for (int dim = 0; dim < operand.tensor->rank(); ++dim) fixed(operand.tensor->size(dim));
+      for (int dim = 0; dim < operand.tensor->rank(); ++dim) fixed(operand.tensor->stride(dim));
+      metas_.emplace_back(*operand.tensor).forms.clear();
+      operand.tensor = &metas_.back();
+    }
+    conditions = std::move(assumed.conditions);
+  }
+
+  std::vector<Operand> operands;
+  std::vector<Condition> conditions;
+
+ private:
+  std::deque<TensorMeta> metas_;
+};
+
+// Whether the inference holds for just one value of an int that has symbols.
+bool fixes_an_int(const Inference& inference, std::span<const Operand> operands) {
+  Assumptions fixing;
+  for (const Operand& operand : operands) {
+    if (operand.size) fixed(*operand.size);
+  }
+  return std::ranges::find_first_of(inference.conditions, fixing.conditions) != inference.conditions.end();
+}
+
+}  // namespace
+
+Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
+                          std::span<const int> first_use) {
+  Inference refused = {.refusal = Refusal{Refusal::Kind::DataDependentShape, ""}};
+  if (target.kind == Target::Kind::Foreign) return refused;
+  const RandomState random_state;
+  const auto restore = c10::make_scope_exit([&] { random_state.restore(); });
+  try {
+    const Simplified hints(operands, Simplified::Ints::Free, Simplified::Tensors::Fixed);
+    Inference inference = Experiment(call, target, hints.operands, first_use).run_on_ones();
+    inference.effects.is_random = target.kind != Target::Kind::Binding;  // Python code might be
+    return inference;
+  } catch (const Refused&) {
+    return refused;
+  } catch (const PythonError& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    return refused;
+  }
+}
+
+Examination examine(const Node& call, const Target& target, std::span<const Operand> operands,
+                    std::span<const int> first_use) {
+  Examination found = attempt(call, target, operands, first_use);
+  if (std::ranges::none_of(operands, is_symbolic)) return found;
+  if (found.inference.refusal ? is_about_data(*found.inference.refusal)
+                              : !fixes_an_int(found.inference, operands))
+    return found;
+
+  // Not all of PyTorch's code takes symbols. Each way here gives up more of them than the one before.
+  const auto attempt_with = [&](Simplified::Ints ints, Simplified::Tensors tensors) {
+    const Simplified simplified(operands, ints, tensors);
+    Examination other = attempt(call, target, simplified.operands, first_use);
+    std::ranges::copy(simplified.conditions, std::back_inserter(other.inference.conditions));
+    return other;
+  };
+  const bool has_ints = std::ranges::any_of(operands, has_symbolic_int);
+  for (const auto tensors : {Simplified::Tensors::Symbolic, Simplified::Tensors::Fixed}) {
+    if (has_ints) {
+      Examination free = attempt_with(Simplified::Ints::Free, tensors);
+      if (!free.inference.refusal && free.inference.holds_for_any_number) return free;
+    }
+    if (found.inference.refusal && (has_ints || tensors == Simplified::Tensors::Fixed))
+      found = attempt_with(Simplified::Ints::Fixed, tensors);
+    if (!found.inference.refusal) break;
+  }
+  return found;
 }
 
 }  // namespace torchtrace

@@ -68,10 +68,14 @@ class Key {
     if (first_uses_.size() > operands_.size()) return;
     const Operand& operand = operands_[first_uses_.size() - 1];
     add(first_uses_.back(), operand.tensor != nullptr);
-    if (operand.tensor == nullptr) return add_constant(operand.number);
+    if (operand.tensor == nullptr) {
+      add(operand.size.has_value(), operand.size.value_or(0).form());
+      return add_constant(operand.number);
+    }
     const TensorMeta& meta = *operand.tensor;
     add_items<std::int64_t>(meta.sizes);
     add_items<std::int64_t>(meta.strides);
+    add_items<const Polynomial*>(meta.forms);
     add(std::array<std::int8_t, 3>{meta.dtype, meta.device_type, meta.device_index},
         std::array{meta.requires_grad, meta.is_leaf, meta.is_inference, meta.is_conj, meta.is_neg});
   }

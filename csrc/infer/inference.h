@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "graph/graph.h"
+#include "sizes/conditions.h"
 
 namespace torchtrace {
 
@@ -16,16 +17,20 @@ namespace torchtrace {
 struct Operand {
   const TensorMeta* tensor = nullptr;  // as it is at the call; null for a number
   PyObject* number = nullptr;          // an example of a graph input that is a Python int, float or bool
+  std::optional<Size> size{};          // of an int, if it is known in symbols
+
+  bool is_free_number() const { return tensor == nullptr && !size; }
 };
 
 struct Outcome {
-  enum class Kind : std::uint8_t { Tensor, Constant, Sequence };
+  enum class Kind : std::uint8_t { Tensor, Constant, Size, Sequence };
   Kind kind = Kind::Constant;
   TensorMeta meta{};
   int same_as = -1;  // the operand that this tensor is, as from x.add_(1) or x.contiguous()
   int view_of = -1;  // the operand whose memory it shares
   Ref object{};      // the constant, or the sequence's type (tuple, list, torch.return_types.max)
   std::vector<Outcome> items{};
+  Size size{};  // an int that has symbols
 };
 
 struct Refusal {
@@ -44,9 +49,11 @@ struct Inference {
   // Operands whose own metadata it changes (unsqueeze_, or add_ of something that requires grad).
   std::vector<std::pair<int, TensorMeta>> changed;
   bool runs_kernels = false;  // false for a question about metadata, such as x.size(0)
-  // Whether all of the above holds for any other values of the operands that are numbers, of the same types.
-  // An int must fit in 64 bits.
+  // Whether all of the above holds for any other values of the free numbers, of the same types. An int must
+  // fit in 64 bits.
   bool holds_for_any_number = false;
+  bool is_arithmetic = false;         // no number decides its results' sizes, but as a size that it is given
+  std::vector<Condition> conditions;  // on the operands' symbols, under which all of it holds
   std::shared_ptr<const Lowering> lowering;  // its ATen operations, for the executor; null if it needs Python
 };
 

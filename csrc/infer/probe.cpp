@@ -2,13 +2,13 @@
 
 #include <ATen/SavedTensorHooks.h>
 #include <c10/core/GradMode.h>
-#include <c10/util/ScopeExit.h>
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
 #include "infer/dataless.h"
+#include "infer/lifting.h"
 #include "infer/probe_keys.h"
 #include "infer/shape_rules.h"
 #include "torch/autocast.h"
@@ -45,8 +45,9 @@ class ProcessSwitches {
 ProcessSwitches process_switches;
 
 // A kernel warns again when it really runs.
-struct IgnoreWarnings : c10::WarningHandler {
-  void process(const c10::Warning& /*warning*/) override {}
+struct NoteWarnings : c10::WarningHandler {
+  void process(const c10::Warning& /*warning*/) override { has_any = true; }
+  bool has_any = false;
 };
 
 Probe& current_probe() {
@@ -85,6 +86,35 @@ Stack with_stand_ins(const OperatorCall& call) {
   });
 }
 
+// A binding passes a symbolic int for a tensor as this number, and hangs the symbol on its Python object.
+void refuse_symbolic_numbers(const OperatorCall& call) {
+  constexpr std::int64_t kPlaceholder = 7777777;
+  for_each_tensor(call.args, [](const at::Tensor& tensor) {
+    if (is_wrapped_number(tensor) && tensor.scalar_type() == c10::kLong && !is_dataless(tensor) &&
+        *static_cast<const std::int64_t*>(tensor.const_data_ptr()) == kPlaceholder) {
+      throw Refused(Refusal::Kind::Unsupported, "it computes with a size");
+    }
+  });
+}
+
+// Autocast keeps such a cast for the rest of its region, however the weight changes.
+bool may_be_cached_cast(const OperatorCall& call) {
+  return call.facts->name == "_to_copy" && call.tensor(0).requires_grad() && call.tensor(0).is_leaf();
+}
+
+// Sets a flag for as long as it lives.
+class Raised {
+ public:
+  explicit Raised(bool& flag) : flag_(flag), before_(std::exchange(flag, true)) {}
+  ~Raised() { flag_ = before_; }
+  Raised(const Raised&) = delete;
+  Raised& operator=(const Raised&) = delete;
+
+ private:
+  bool& flag_;
+  bool before_;
+};
+
 }  // namespace
 
 bool Probe::is_available() {
@@ -105,22 +135,23 @@ bool Probe::is_available() {
   return registered;
 }
 
-Probe::Probe(std::span<const at::Tensor> operands)
+Probe::Probe(std::span<const at::Tensor> operands, bool has_symbols)
     : as_called_(operands, /*is_above_autograd=*/true),
       decomposed_(operands, /*is_above_autograd=*/false),
+      has_symbols_(has_symbols),
       outer_(std::exchange(active_probe, this)),
       outer_modes_(current_modes()),
       // Activation checkpointing, for one, would count the tensors that the probe saves for backward.
       were_hooks_off_(at::SavedTensorDefaultHooks::set_tracing(true)) {
   process_switches.enter();
+  caches_casts_ = at::autocast::is_autocast_cache_enabled();
   at::autocast::set_autocast_cache_enabled(false);
   c10::impl::tls_set_dispatch_key_included(kAboveAutograd, true);
   c10::impl::tls_set_dispatch_key_included(kBelowAutograd, true);
   modes_ = current_modes();
   excluded_keys_ = c10::impl::tls_local_dispatch_key_set().excluded_;
 
-  // Autograd, autocast and lazy conjugation call kernels of their own, which would then run twice.
-  if (is_autocasting(modes_)) decomposed_.give_up();
+  // Autograd and lazy conjugation call kernels of their own, which would then run twice.
   for (const at::Tensor& operand : operands) {
     if (!operand.defined()) continue;
     if ((modes_.grad_enabled && operand.requires_grad()) || operand.is_conj() || operand.is_neg()) {
@@ -158,13 +189,18 @@ Stack Probe::watching_for_failure(Run run) {
 }
 
 Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
+  if (has_symbols_) refuse_symbolic_numbers(call);
+  if (is_within_call_) return carry_out(call, keys);
   const OperatorFacts& facts = *call.facts;
   is_repeatable_ &= facts.is_aten && !names_current_device(call);
   if (!is_repeatable_) decomposed_.give_up();
-  checks_data_ |= facts.checks_data;
+  checks_data_ |= facts.has(OperatorFacts::kChecksData);
   const c10::DispatchKeySet skipped_keys = c10::impl::tls_local_dispatch_key_set().excluded_ - excluded_keys_;
   if (!facts.is_aten || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
-  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kAboveAutograd);
+  // Only with symbols do the calls within this one matter here.
+  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(
+      has_symbols_ ? c10::DispatchKeySet() : c10::DispatchKeySet(kAboveAutograd));
+  const Raised within(is_within_call_);
 
   return watching_for_failure([&] {
     // Refuse before autograd counts a write to somebody's real tensor, or gives it a new history.
@@ -177,54 +213,90 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
 
     as_called_.begin(call, skipped_keys);
     call.args = with_stand_ins(call);
-    std::optional<Stack> results = apply_composite_rule(call);
-    if (results) {
-      reached_kernels_ = true;
-      decomposed_.give_up();
-    } else {
-      results = call.args;
-      call.op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd),
-                              &*results);
-    }
-    as_called_.end(call, *results);
-    return *std::move(results);
+    Stack results = carry_out(call, keys);
+    as_called_.end(call, results);
+    return results;
   });
+}
+
+Stack Probe::carry_out(const OperatorCall& call, c10::DispatchKeySet keys) {
+  const auto redispatch = [&](const OperatorCall& which) {
+    Stack stack = which.args;
+    which.op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kAboveAutograd),
+                             &stack);
+    return stack;
+  };
+  if (!call.facts->has(OperatorFacts::kKeptWhole) || !is_composite(call)) return redispatch(call);
+  const bool is_symbolic = has_symbols_ && has_symbols(call);
+  if (!is_symbolic && !has_composite_rule(call)) return redispatch(call);
+  if (is_autocasting(current_modes())) {
+    // It comes by again once its operands are cast. Otherwise its parts are cast, unseen.
+    if (is_symbolic && call.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) &&
+        call.device().is_cpu())
+      return redispatch(call);
+    decomposed_.give_up();
+  }
+  return record_kernel(call, [&] {
+    const Raised within(is_within_whole_);
+    const c10::impl::ExcludeDispatchKeyGuard parts_unseen(kAboveAutograd);
+    const auto simulate = [&](const OperatorCall& example) {
+      std::optional<Stack> results = apply_composite_rule(example);
+      return results ? *std::move(results) : redispatch(example);
+    };
+    return is_symbolic ? lift(call, simulate) : simulate(call);
+  });
+}
+
+Stack Probe::record_kernel(const OperatorCall& call, c10::function_ref<Stack()> run) {
+  reached_kernels_ = true;
+  if (is_within_whole_) return watching_for_failure(run);
+  // A composite's next steps may have the strides that it saw built into them.
+  if (findings().has_estimates || c10::GradMode::is_enabled() != modes_.grad_enabled ||
+      (is_autocasting(modes_) && caches_casts_ && may_be_cached_cast(call))) {
+    decomposed_.give_up();
+  }
+  decomposed_.begin(call);
+  Effects& effects = simulator_.effects();
+  const Effects earlier = std::exchange(effects, {});
+  may_warn_ = false;
+  Stack results = watching_for_failure(run);
+  const OperatorFacts& facts = *call.facts;
+  const bool is_quiet =
+      facts.form == OperatorFacts::Form::View ||
+      (facts.is_known && !facts.has(OperatorFacts::kChecksData) && !may_warn_ && effects == Effects());
+  effects.is_random |= earlier.is_random;
+  effects.can_fail_on_data |= earlier.can_fail_on_data;
+  decomposed_.end(call, results, !is_quiet);
+  return results;
 }
 
 Stack Probe::handle_kernel(const OperatorCall& call) {
   // Where autograd is off, as in inference mode, composite operators get this far in one piece.
   if (is_composite(call)) return run_own_kernel(call);
-  if (kernel_depth_ > 0) return simulator_.run(call);
-
-  reached_kernels_ = true;
-  // A composite's next steps may have the strides or storage offset that it saw built into them.
-  const bool follows_estimate = findings().has_estimates;
-  const bool names_offset = call.facts->name == "as_strided" && !call.args.back().isNone();
-  if (follows_estimate || names_offset || c10::GradMode::is_enabled() != modes_.grad_enabled)
-    decomposed_.give_up();
-
-  decomposed_.begin(call);
-  Stack results = watching_for_failure([&] {
-    IgnoreWarnings ignore;
-    const c10::WarningUtils::WarningHandlerGuard silence(&ignore);
-    const c10::impl::ExcludeDispatchKeyGuard below(c10::autograd_dispatch_keyset_with_ADInplaceOrView);
-    ++kernel_depth_;
-    const auto leave = c10::make_scope_exit([&] { --kernel_depth_; });
-    return simulator_.run(call);
+  if (is_within_kernel_) return simulator_.run(call);
+  return record_kernel(call, [&] {
+    NoteWarnings noted;
+    const c10::WarningUtils::WarningHandlerGuard silence(&noted);
+    const c10::impl::ExcludeDispatchKeyGuard below(
+        c10::autograd_dispatch_keyset_with_ADInplaceOrView.add(kAboveAutograd));
+    const Raised within(is_within_kernel_);
+    Stack results = simulator_.run(call);
+    may_warn_ |= noted.has_any;
+    return results;
   });
-  decomposed_.end(call, results);
-  return results;
 }
 
 std::optional<Lowering> Probe::lower(std::span<const at::Tensor> operands,
                                      std::span<const at::Tensor> results) {
-  std::optional<Program> as_called = as_called_.finish(operands, results);
+  std::optional<ir::Function> as_called = as_called_.finish(operands, results);
   if (!as_called) return std::nullopt;
-  std::optional<Program> decomposed = decomposed_.finish(operands, results);
+  std::optional<ir::Function> decomposed = decomposed_.finish(operands, results);
   // With autograd's keys off, views and writes are not tracked, as they would be in a replay of the kernels.
-  const bool is_one_factory = decomposed && decomposed->calls.size() == 1 &&
-                              facts_of(decomposed->calls[0].op)->form == OperatorFacts::Form::Functional;
-  for (const AtenCall& call : as_called->calls) {
+  const bool is_one_factory =
+      decomposed && decomposed->instructions.size() == 1 &&
+      decomposed->instructions[0].call->facts->form == OperatorFacts::Form::Functional;
+  for (const ir::Instruction& instruction : as_called->instructions) {
+    const ir::Call& call = *instruction.call;
     if ((!call.skipped_keys.empty() && !is_one_factory) || call.op.schema().name() == "aten::requires_grad_")
       decomposed.reset();
   }

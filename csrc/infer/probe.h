@@ -7,6 +7,7 @@
 #include <span>
 
 #include "infer/inference.h"
+#include "infer/lowering.h"
 #include "infer/recorder.h"
 #include "infer/simulator.h"
 #include "torch/tensors.h"
@@ -15,7 +16,7 @@ namespace torchtrace {
 
 class Probe {
  public:
-  explicit Probe(std::span<const at::Tensor> operands);
+  Probe(std::span<const at::Tensor> operands, bool has_symbols);
   ~Probe();
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
@@ -39,6 +40,8 @@ class Probe {
   static void on_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
   static void on_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
   Stack handle_call(OperatorCall call, c10::DispatchKeySet keys);
+  Stack carry_out(const OperatorCall& call, c10::DispatchKeySet keys);
+  Stack record_kernel(const OperatorCall& call, c10::function_ref<Stack()> run);
   Stack handle_kernel(const OperatorCall& call);
   template <typename Run>
   Stack watching_for_failure(Run run);
@@ -47,9 +50,14 @@ class Probe {
   Recorder as_called_;
   Recorder decomposed_;
   std::optional<Refusal> refusal_;
-  int kernel_depth_ = 0;
+  bool has_symbols_;
+  bool is_within_call_ = false;
+  bool is_within_kernel_ = false;
+  bool is_within_whole_ = false;  // an operator that is recorded as if it were a kernel
   bool reached_kernels_ = false;
   bool checks_data_ = false;
+  bool may_warn_ = false;
+  bool caches_casts_ = false;
   bool is_repeatable_ = true;
 
   Probe* outer_;

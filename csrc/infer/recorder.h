@@ -1,4 +1,4 @@
-// Writes down the operators that pass one dispatch key during a probe, as a Program.
+// Writes down the operators that pass one dispatch key during a probe, as a function of the IR.
 #pragma once
 
 #include <optional>
@@ -6,7 +6,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "infer/lowering.h"
+#include "ir/function.h"
 
 namespace torchtrace {
 
@@ -16,37 +16,38 @@ class Recorder {
   Recorder(std::span<const at::Tensor> operands, bool is_above_autograd);
 
   void begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys = {});
-  void end(const OperatorCall& call, const Stack& results);
+  void end(const OperatorCall& call, const Stack& results, bool has_effect = false);
   // Something happened that replaying the operators would not do.
   void give_up() { is_faithful_ = false; }
 
   // Nothing unless the operators account for the results and for the state that the operands are left in.
-  std::optional<Program> finish(std::span<const at::Tensor> operands, std::span<const at::Tensor> results);
+  std::optional<ir::Function> finish(std::span<const at::Tensor> operands,
+                                     std::span<const at::Tensor> results);
 
  private:
   // A binding or a kernel can change a tensor without the dispatcher. Comparing with this shows it.
   struct Known {
     // Weak, since autograd copies a new tensor that has a second owner. It still keeps the address taken.
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> tensor;
-    int slot;
+    ir::ValueId id;
     TensorMeta meta;
-    std::int64_t offset;
+    Size offset;
   };
 
-  Parameter parameter_for(const c10::IValue& value, const OperatorCall& call);
-  std::optional<int> slot_of(const at::Tensor& tensor);
-  int define(const at::Tensor& tensor, const OperatorCall& call);
-  void remember(const at::Tensor& tensor, int slot);
+  ir::Parameter parameter_for(const c10::IValue& value, const OperatorCall& call, ir::ValueIds& operands);
+  std::optional<ir::ValueId> value_of(const at::Tensor& tensor);
+  ir::ValueId define(const at::Tensor& tensor, const OperatorCall& call);
+  void remember(const at::Tensor& tensor, ir::ValueId id);
 
   std::unordered_map<const c10::TensorImpl*, Known> known_;
-  Program program_;
+  ir::Function function_;
   bool is_above_autograd_;
   bool is_faithful_ = true;
 };
 
-// Given the programs for two values of the operand that is a number, makes the first read the number from
-// the operand's slot. False if the value decides more than arguments of elementwise arithmetic.
-bool generalize(Program& program, const Program& other, int operand, const c10::Scalar& value,
-                const c10::Scalar& other_value);
+// Given the functions for two values of the input that is a number, makes the first read the number from
+// that input. False if the value decides more than arguments of elementwise arithmetic.
+bool generalize(ir::Function& function, const ir::Function& other, ir::ValueId input,
+                const c10::Scalar& value, const c10::Scalar& other_value);
 
 }  // namespace torchtrace

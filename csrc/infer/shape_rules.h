@@ -14,6 +14,7 @@ std::optional<Stack> apply_elementwise_rule(const OperatorCall& call);
 
 // For the few composite operators that touch data themselves, and so can't be followed to their kernels.
 // It is called above autograd, and applies only where no gradient is needed.
+bool has_composite_rule(const OperatorCall& call);
 std::optional<Stack> apply_composite_rule(const OperatorCall& call);
 
 // For empty and empty_strided, through which kernels make their results; nothing for other operators.

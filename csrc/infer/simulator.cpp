@@ -4,6 +4,7 @@
 #include <utility>
 
 #include "infer/dataless.h"
+#include "infer/lifting.h"
 #include "infer/probe_keys.h"
 #include "infer/shape_rules.h"
 #include "infer/trial.h"
@@ -11,6 +12,7 @@
 namespace torchtrace {
 namespace {
 
+using enum OperatorFacts::Trait;
 using c10::DispatchKey;
 using Form = OperatorFacts::Form;
 
@@ -45,7 +47,7 @@ bool is_on_meta_device(const OperatorCall& call) {
 }
 
 bool has_dynamic_shape(const OperatorCall& call) {
-  if (!call.facts->has_dynamic_shape) return false;
+  if (!call.facts->has(kDynamicShape)) return false;
   if (call.facts->name == "index") {
     return any_tensor({call.args[1]}, [](const at::Tensor& index) {
       return index.scalar_type() == c10::kBool || index.scalar_type() == c10::kByte;
@@ -84,9 +86,14 @@ Stack written_arguments(const OperatorCall& call) {
   return written;
 }
 
-// Meta functions leave it to the kernel to reject a dtype, a mix of devices or the name of a variant.
+// Meta functions leave it to the kernel to reject a dtype, a mix of devices, the name of a variant, or a
+// number that is too large.
 bool suits_every_kernel(const OperatorCall& call) {
-  if (std::ranges::any_of(call.args, &c10::IValue::isString)) return false;
+  const auto is_huge = [](const c10::IValue& value) {
+    return value.isDouble() && c10::overflows<float>(value.toDouble());
+  };
+  if (std::ranges::any_of(call.args, &c10::IValue::isString) || std::ranges::any_of(call.args, is_huge))
+    return false;
   const std::string& name = call.facts->name;
   if (name.starts_with("bitwise_") || name == "gcd" || name == "lcm") return false;  // only for integers
   const at::Tensor* first = nullptr;
@@ -145,7 +152,26 @@ Stack run_own_kernel(const OperatorCall& call) {
 Stack Simulator::run(const OperatorCall& call) {
   if (NullPointers::are_given()) return run_within_meta_function(call);
   note_effects(call);
-  return call.facts->is_aten ? compute(call) : run_fake_implementation(call);
+  if (!call.facts->is_aten) return run_fake_implementation(call);
+  return has_symbols(call) ? compute_with_symbols(call) : compute(call);
+}
+
+Stack Simulator::compute_with_symbols(const OperatorCall& call) {
+  const OperatorFacts& facts = *call.facts;
+  if (asks_about_metadata(call)) return run_own_kernel(call);
+  const bool has_rule = facts.sizes != nullptr || facts.views != nullptr;
+  if (!has_rule && !facts.is_structured && !has_device_kernel(call) && !facts.has(kDynamicShape)) {
+    // Many kernels that only call other operators can compute with symbols. The others say so by throwing.
+    try {
+      return without_data(call, run_own_kernel(call));
+    } catch (const Refused&) {     // NOLINT(bugprone-empty-catch)
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
+    }
+  }
+  // As a Scalar, a size may come to be too large for the dtype.
+  findings_.effects.can_fail_on_data |=
+      facts.takes_any_number() && std::ranges::any_of(call.args, &c10::IValue::isSymInt);
+  return lift(call, [&](const OperatorCall& example) { return compute(example); });
 }
 
 void Simulator::note_effects(const OperatorCall& call) {
@@ -157,7 +183,7 @@ void Simulator::note_effects(const OperatorCall& call) {
   Effects& effects = findings_.effects;
   effects.is_random |= draws_random_numbers(call);
   // The views that kernels take of their own tensors are always valid.
-  effects.can_fail_on_data |= call.facts->checks_data && call.facts->form != Form::View;
+  effects.can_fail_on_data |= call.facts->has(kChecksData) && call.facts->form != Form::View;
   effects.can_fail_on_data |= may_divide_integers_by_zero(call);
 }
 
@@ -261,7 +287,7 @@ std::optional<Stack> Simulator::run_structured(const OperatorCall& call) {
   } else {
     return std::nullopt;
   }
-  if (facts.checks_data || suits_every_kernel(call) || runs_on_single_elements(call)) return results;
+  if (facts.has(kChecksData) || suits_every_kernel(call) || runs_on_single_elements(call)) return results;
   if (footprint(call) <= kSmall) return run_on_scratch(call);
   findings_.effects.can_fail_on_data = true;
   return results;
@@ -270,14 +296,14 @@ std::optional<Stack> Simulator::run_structured(const OperatorCall& call) {
 Stack Simulator::run_unstructured(const OperatorCall& call) {
   const OperatorFacts& facts = *call.facts;
   // Made-up indices or masks could fail where the real ones don't, and the result is known anyway.
-  if (facts.form == Form::InPlace && facts.checks_data) return call.written_results();
+  if (facts.form == Form::InPlace && facts.has(kChecksData)) return call.written_results();
 
   const auto estimated = [&](Stack results) {
     findings_.has_estimates |= facts.form != Form::InPlace;
     return results;
   };
   if (std::optional<Stack> results = apply_shape_rule(call)) return estimated(*std::move(results));
-  if (facts.delegates || !has_device_kernel(call)) {
+  if (facts.has(kDelegates) || !has_device_kernel(call)) {
     try {
       return without_data(call, run_own_kernel(call));
     } catch (const Refused&) {
@@ -299,7 +325,7 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
   try {
     return run_on_scratch(call);
   } catch (const c10::Error&) {
-    if (!facts.checks_data) throw;
+    if (!facts.has(kChecksData)) throw;
     refuse(Refusal::Kind::Unsupported, call,
            "rejects its arguments, or the values that were made up for them");
   }

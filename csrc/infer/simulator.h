@@ -23,9 +23,11 @@ class Simulator {
   Stack run(const OperatorCall& call);
 
   const Findings& findings() const { return findings_; }
+  Effects& effects() { return findings_.effects; }
 
  private:
   Stack compute(const OperatorCall& call);
+  Stack compute_with_symbols(const OperatorCall& call);
   void note_effects(const OperatorCall& call);
   Stack run_fake_implementation(const OperatorCall& call);
   Stack run_meta_function(const OperatorCall& call);

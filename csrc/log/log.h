@@ -21,6 +21,7 @@ enum class Topic : std::uint8_t {
   Bytecode,
   Timing,
   Dedup,
+  Fallbacks,
 };
 
 // A topic's own datum, for the JSON format. std::monostate is null.

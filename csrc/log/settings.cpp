@@ -23,6 +23,7 @@ constexpr TopicInfo kTopics[] = {
     {Topic::Bytecode, "bytecode", true, "the original and the rewritten bytecode"},
     {Topic::Timing, "timing", false, "how long each stage of a compilation took"},
     {Topic::Dedup, "dedup", false, "the regions that deduplication shared, and why others were not"},
+    {Topic::Fallbacks, "fallbacks", false, "each reason for which a native graph ran through Python"},
 };
 
 std::string normalized(std::string_view word) {

@@ -1,55 +1,16 @@
 #include "ops/operators.h"
 
 #include <algorithm>
-#include <mutex>
-#include <span>
 #include <string_view>
 #include <unordered_map>
+
+#include "ops/size_rules.h"
+#include "ops/table.h"
 
 namespace torchtrace {
 namespace {
 
 using Form = OperatorFacts::Form;
-
-// These tables add what schemas and tags leave out. A name that ends in * stands for all that start so.
-// clang-format off
-constexpr std::string_view kElementwise[] = {
-    "__ilshift__", "__irshift__", "_dirichlet_grad", "_prelu_kernel", "_standard_gamma", "bernoulli",
-    "binomial", "cauchy", "complex", "exponential", "fill", "floor_divide", "geometric", "hardswish",
-    "hardtanh", "log_normal", "logical_*", "masked_fill", "native_dropout", "poisson", "polar", "random",
-    "uniform", "zero"};
-
-constexpr std::string_view kDelegating[] = {
-    "_stack", "hardtanh", "isnan", "prod", "relu", "roll", "rsub"};
-
-// They look structured, but have no meta function, or one that overlooks channels-last inputs.
-constexpr std::string_view kNotStructured[] = {
-    "narrow_copy", "pixel_shuffle", "pixel_unshuffle", "reflection_pad*", "replication_pad*"};
-
-constexpr std::string_view kDynamicShape[] = {
-    "_jagged_*", "_nested_*", "_pack_padded_sequence", "_padded_dense_*", "_to_sparse*", "_unique*",
-    "bincount", "from_file", "index", "linalg_lstsq", "masked_select", "nonzero", "unique_*"};
-
-constexpr std::string_view kCheckingData[] = {
-    "_assert*", "_cholesky*", "_ctc_loss", "_embedding_bag*", "_functional_assert*", "_histogramdd*",
-    "_grouped_mm", "_index_put_impl", "_linalg_check_errors", "_linalg_eig*", "_linalg_svd", "_unsafe_index*",
-    "_unsafe_masked_index*", "as_strided*", "binary_cross_entropy", "binomial", "cholesky*", "embedding*",
-    "fake_quantize*", "fractional_max_pool*", "gather", "histc", "histogram", "index*", "linalg_eig*",
-    "linalg_ldl_solve", "linalg_lu_solve", "linalg_pinv", "lu_unpack", "masked_scatter", "max_unpool*",
-    "multi_margin_loss", "multilabel_margin_loss*", "multinomial", "nll_loss*", "one_hot", "poisson", "put",
-    "repeat_interleave", "scatter*", "searchsorted", "segment_reduce", "take", "view_as_complex"};
-
-// Only some of their overloads take the tensor that is checked.
-constexpr std::string_view kOverloadsCheckingData[] = {
-    "bernoulli.", "bernoulli.out", "bernoulli.Tensor", "masked_fill.Tensor", "normal.Tensor_Tensor*",
-    "normal.float_Tensor*", "view.dtype"};
-// clang-format on
-
-bool is_listed(std::span<const std::string_view> table, std::string_view name) {
-  return std::ranges::any_of(table, [&](std::string_view row) {
-    return row.ends_with('*') ? name.starts_with(row.substr(0, row.size() - 1)) : name == row;
-  });
-}
 
 bool is_written(const c10::Argument& argument) {
   return argument.alias_info() != nullptr && argument.alias_info()->isWrite();
@@ -84,17 +45,25 @@ OperatorFacts study(const c10::OperatorHandle& op) {
   std::string& name = facts.name;
   name.erase(0, std::string_view("aten::").size());
   if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
+  if (const OperatorRow* row = find_row(name, schema.overload_name())) {
+    facts.is_known = true;
+    facts.traits = row->traits;
+    facts.sizes = row->sizes;
+    facts.views = row->views;
+  }
+  if (op.hasTag(at::Tag::pointwise) || (name == "normal" && facts.form == Form::InPlace)) {
+    facts.is_known = true;
+    facts.traits |= OperatorFacts::kElementwise;
+    facts.sizes = size_rules::elementwise;
+  }
+  if (op.hasTag(at::Tag::dynamic_output_shape)) facts.traits |= OperatorFacts::kDynamicShape;
+  if (facts.form == Form::Check) facts.traits |= OperatorFacts::kChecksData;
+  if (facts.form == Form::Out) facts.traits &= ~OperatorFacts::kDelegates;
   facts.is_structured =
       op.hasKernelForDispatchKey(c10::DispatchKey::CompositeExplicitAutogradNonFunctional) &&
-      op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !is_listed(kNotStructured, name);
+      op.hasKernelForDispatchKey(c10::DispatchKey::CPU) && !facts.has(OperatorFacts::kNotStructured);
   facts.returns_data = op.hasTag(at::Tag::data_dependent_output);
-  facts.is_elementwise = op.hasTag(at::Tag::pointwise) || is_listed(kElementwise, name) ||
-                         (name == "normal" && facts.form == Form::InPlace);
   facts.is_random = op.hasTag(at::Tag::nondeterministic_seeded);
-  facts.has_dynamic_shape = op.hasTag(at::Tag::dynamic_output_shape) || is_listed(kDynamicShape, name);
-  facts.checks_data = facts.form == Form::Check || is_listed(kCheckingData, name) ||
-                      is_listed(kOverloadsCheckingData, name + "." + schema.overload_name());
-  facts.delegates = is_listed(kDelegating, name) && facts.form != Form::Out;
   return facts;
 }
 

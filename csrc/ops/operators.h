@@ -14,6 +14,21 @@ namespace torchtrace {
 
 using Stack = std::vector<c10::IValue>;
 
+struct OperatorCall;
+
+// The sizes of each result; the last stand for those of any further results too. Empty if a rule has none.
+using ResultSizes = std::vector<Sizes>;
+using SizeRule = ResultSizes (*)(const OperatorCall&);
+
+struct View {
+  Sizes sizes;
+  Sizes strides;
+  Size offset;
+};
+using Views = std::vector<View>;
+using ViewRule = Views (*)(const OperatorCall&);
+
+// What an operator's schema, its tags and its row in the table say.
 struct OperatorFacts {
   enum class Form : std::uint8_t {
     Functional,
@@ -23,17 +38,32 @@ struct OperatorFacts {
     Check,    // returns nothing and writes nothing
   };
 
+  enum Trait : std::uint16_t {
+    kElementwise = 1 << 0,     // each element of its results follows from those in the same place
+    kTakesAnyNumber = 1 << 1,  // no Scalar's value decides its results' metadata; elementwise ones neither
+    kChecksData = 1 << 2,      // it raises for some values
+    kDynamicShape = 1 << 3,    // its results' sizes depend on data
+    kSeesStorage = 1 << 4,    // it looks at where its argument lies in its storage, and at what else is there
+    kDelegates = 1 << 5,      // its kernel for each device only calls other operators
+    kNotStructured = 1 << 6,  // it looks so, but has no meta function, or one that overlooks channels-last
+    kOnMiniatures = 1 << 7,   // its kernel gives the right layout for tiny operands and the same arguments
+    kKeptWhole = 1 << 8,      // it is made of other operators, by code that can't compute with symbols
+  };
+
   std::string name;  // "add" for add.Tensor, add_.Scalar and add.out
   Form form = Form::Functional;
   std::vector<int> written;  // the arguments whose data it changes
   bool is_aten = false;
-  bool is_structured = false;   // has a C++ meta function, apart from its kernel
-  bool is_elementwise = false;  // its results have the broadcast shape of its arguments
+  bool is_known = false;       // it has a row, or is tagged as pointwise
+  bool is_structured = false;  // has a C++ meta function, apart from its kernel
   bool is_random = false;
   bool returns_data = false;  // as item() does
-  bool has_dynamic_shape = false;
-  bool checks_data = false;  // raises for some values
-  bool delegates = false;    // its kernel for each device only calls other operators
+  unsigned traits = 0;
+  SizeRule sizes = nullptr;
+  ViewRule views = nullptr;
+
+  bool has(Trait trait) const { return (traits & trait) != 0; }
+  bool takes_any_number() const { return has(kElementwise) || has(kTakesAnyNumber); }
 };
 
 // May be called without the GIL.
@@ -44,6 +74,9 @@ std::optional<c10::OperatorHandle> functional_overload(const c10::OperatorHandle
 
 // Its inverse, for a structured operator: the overload that writes into tensors passed after the arguments.
 std::optional<c10::OperatorHandle> out_overload(const c10::OperatorHandle& op);
+
+// Of an argument that is an optional tensor.
+inline bool is_given(const c10::IValue& value) { return value.isTensor() && value.toTensor().defined(); }
 
 // Calls visit(const at::Tensor&) for each defined tensor in the value, left to right.
 template <typename Visit>

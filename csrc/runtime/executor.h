@@ -1,23 +1,54 @@
-// The "native" backend: runs a graph from C++, as fused kernels and ATen operations.
+// The "native" backend: a graph with its plans, and an account of how its calls went.
 #pragma once
 
+#include <cstdint>
+#include <map>
+#include <memory>
 #include <span>
+#include <string>
+#include <vector>
 
-#include "graph/graph.h"
+#include "lower/script.h"
 
 namespace torchtrace {
 
-struct NativeGraph {
-  Ref callable;               // takes the graph's inputs and returns what its Output describes
-  int operations = 0;         // the graph's calls
-  int python_operations = 0;  // those that have no ATen form and call back into Python
-};
+struct Plan;
+struct Fallback;
 
-// Plans for inputs like the examples under the current modes, and neither runs on nor keeps the examples.
-// `owner` is the GraphModule that GetAttr and CallModule nodes refer to, or null.
-// With `guarded`, the caller promises the examples' metadata and modes on every call; otherwise the callable
-// checks them and plans again for others.
-NativeGraph compile_native(const Graph& graph, PyObject* owner, std::span<PyObject* const> examples,
-                           bool guarded);
+class Executor {
+ public:
+  struct Account {
+    int python_operations = 0;  // of the first plan: those that have no ATen form
+    int fused_operations = 0;   // the ATen calls that its kernels replace
+    int kernels = 0;            // how many those are
+    std::int64_t plans = 0;
+    std::int64_t kernels_run = 0;
+    std::map<std::string, std::int64_t> fallbacks;  // how many calls went through Python, by reason
+  };
+
+  // Plans for inputs like the examples under the current modes, and neither runs on nor keeps the examples.
+  // `name` is for the log.
+  Executor(Script script, std::span<PyObject* const> examples, std::string name);
+
+  // Returns what the graph's Output describes. Inputs that no plan admits get another.
+  Ref run(std::span<PyObject* const> arguments);
+
+  const Script& script() const { return script_; }
+  const Account& account() const { return account_; }
+  // The IR of the plan that was used last.
+  std::string text() const;
+
+ private:
+  void check_count(std::size_t given) const;
+  std::shared_ptr<const Plan> add_plan(std::span<PyObject* const> arguments);
+  void note(const Fallback& fallback);
+
+  Script script_;
+  std::string name_;
+  std::vector<std::shared_ptr<const Plan>> plans_;  // the most recently used first
+  bool has_met_overlap_ = false;
+  std::string fault_;  // once there has been one, no plan is trusted
+  Account account_;
+};
 
 }  // namespace torchtrace

@@ -5,15 +5,11 @@
 #include <vector>
 
 #include "graph/evaluation.h"
-#include "infer/lowering.h"
-#include "infer/targets.h"
 #include "python/objects.h"
-#include "runtime/shortcut.h"
+#include "runtime/stretch.h"
 
 namespace torchtrace {
 namespace {
-
-using Kind = Place::Kind;
 
 class WithoutGil {
  public:
@@ -61,66 +57,80 @@ std::vector<Ref> input_values(const Script& script, std::span<PyObject* const> a
   return values;
 }
 
+// As in "torch.sort at model.py:12".
+std::string mention(const Node& node) {
+  const Ref name = optional_attribute(node.target, "__name__");
+  const std::string place =
+      node.origin ? " at " + str_of(node.origin->filename) + ":" + std::to_string(node.origin->line) : "";
+  return str_of(name ? name : node.target) + place;
+}
+
 class Run {
+  using Kind = Place::Kind;
+
  public:
-  Run(const Script& script, const Plan& plan, std::span<PyObject* const> arguments)
+  Run(const Script& script, const Plan& plan, std::span<PyObject* const> arguments, SymbolValues symbols)
       : script_(script),
         plan_(plan),
+        places_(plan.lowered.places),
         arguments_(arguments),
-        registers_(plan.register_count),
-        cells_(plan.cell_count) {}
+        symbols_(symbols),
+        values_(plan.lowered.function.values.size()),
+        cells_(plan.lowered.last_use_of_cell.size()) {}
 
   RunResult run() {
-    for (std::size_t i = 0; i < arguments_.size(); ++i) {
-      if (!store(plan_.places[script_.inputs[i]], arguments_[i]))
-        return {interpret(script_, arguments_), false};
-    }
-    const ValueOf value_of = [this](NodeId id) { return load(plan_.places[id]); };
+    for (std::size_t i = 0; i < arguments_.size(); ++i) store(places_[script_.inputs[i]], arguments_[i]);
+    const ValueOf value_of = [this](NodeId id) { return load(places_[id]); };
     const Step* const end = plan_.steps.data() + plan_.steps.size();
     for (const Step* step = plan_.steps.data(); step != end;) {
       const Step* const first = step;
-      if (step->program != nullptr) {
-        bool is_on_course = true;
-        run_as_binding([&] {
-          const WithoutGil released;
-          while (is_on_course && step != end && step->program != nullptr) {
-            if (const Step* const after = try_shortcut(step); after != step) {
-              step = after;
-            } else if (is_on_course = run_natively(*step); is_on_course) {
-              ++step;
-            }
-          }
-        });
-        if (!is_on_course) return abandon_after(step->node, value_of(step->node));
-      } else {
-        Ref result = call_node(script_, script_.graph[step->node], value_of);
-        if (!store(plan_.places[step->node], result) || !finish(*step))
-          return abandon_after(step->node, std::move(result));
-        ++step;
+      if (step->instruction->kind == ir::Instruction::Kind::Python) {
+        const NodeId node = step->instruction->node;
+        Ref result = call_node(script_, script_.graph[node], value_of);
+        has_had_effect_ |= script_.graph[node].kind != Node::Kind::GetAttr;
+        last_node_ = node;
+        if (!store(places_[node], result)) return leave_plan(std::move(result));
+        release(step++->released);
+        // Its exit, which must not give up the GIL for nothing.
+        while (step != end && is_only_a_check(*step)) {
+          if (!run_step(*step++)) return leave_plan();
+        }
+      } else if (!run_without_python(step, end)) {
+        return leave_plan();
       }
       for (const Step& done : std::span(first, step)) {
         for (const int cell : done.released_cells) cells_[cell] = {};
       }
     }
-    return {evaluate_argument(script_.graph[script_.output].args[0], value_of)};
+    return {evaluate_argument(script_.graph[script_.output].args[0], value_of), std::move(fallback_),
+            kernels_run_};
   }
 
  private:
+  struct Restart {};
+
+  static bool is_only_a_check(const Step& step) {
+    return step.instruction->kind == ir::Instruction::Kind::Exit ||
+           step.instruction->kind == ir::Instruction::Kind::Retype;
+  }
+
   // False if the object is not what the place was planned for.
   bool store(const Place& place, PyObject* object) {
     if (place.cell >= 0) cells_[place.cell] = Ref::create(object);
     switch (place.kind) {
       case Kind::Constant: return object == place.object.get();
+      case Kind::Size:
+        return is_number_like(object, place) && to_scalar(object)->toLong() == place.size.at(symbols_);
       case Kind::Object: return true;
       case Kind::Number:
         if (!is_number_like(object, place)) return false;
-        registers_[place.reg] = *to_scalar(object);
+        values_[place.value] = *to_scalar(object);
         return true;
       case Kind::Tensor:
         if (!is_plain_tensor(object)) return false;
-        // The register is in use if the call was to return its own argument.
-        if (registers_[place.reg].isTensor()) return registers_[place.reg].toTensor().is_same(unwrap(object));
-        registers_[place.reg] = unwrap(object);
+        // It is there already if the call was to return its own argument.
+        if (values_[place.value].isTensor()) return values_[place.value].toTensor().is_same(unwrap(object));
+        values_[place.value] = unwrap(object);
         return true;
       case Kind::Sequence: break;
     }
@@ -135,7 +145,8 @@ class Run {
 
   Ref load(const Place& place) {
     if (place.kind == Kind::Constant) return place.object;
-    if (place.kind == Kind::Tensor) return wrap(registers_[place.reg].toTensor());
+    if (place.kind == Kind::Size) return make_int(place.size.at(symbols_));
+    if (place.kind == Kind::Tensor) return wrap(values_[place.value].toTensor());
     Ref& cell = cells_[place.cell];
     if (place.kind == Kind::Sequence && !cell) {
       std::vector<Ref> items;
@@ -146,74 +157,112 @@ class Run {
     return cell;
   }
 
-  // Returns the step after those that the shortcut did. Needs no GIL.
-  const Step* try_shortcut(const Step* first) {
-    if (!first->shortcut || !first->shortcut->run(registers_.data())) return first;
-    const std::span done(first, first->shortcut->step_count());
-    for (const Step& step : done) {
-      for (const int reg : step.released_registers) registers_[reg] = {};
-    }
-    return first + done.size();
+  void release(std::span<const ir::ValueId> dead) {
+    for (const ir::ValueId id : dead) values_[id] = {};
   }
 
-  // Needs no GIL.
-  bool run_natively(const Step& step) {
-    const int* slots = step.registers.data();
-    for (const AtenCall& call : step.program->calls) {
-      replay(call, slots, registers_.data(), stack_);
-      for (const int slot : call.released) registers_[slots[slot]] = {};
-    }
-    return finish(step);
+  // Up to the next step that needs Python. False if the rest of the graph does.
+  bool run_without_python(const Step*& step, const Step* end) {
+    bool is_on_course = true;
+    run_as_binding([&] {
+      const WithoutGil released;
+      while (is_on_course && step != end && step->instruction->kind != ir::Instruction::Kind::Python)
+        is_on_course = run_step(*step++);
+    });
+    return is_on_course;
   }
 
-  // False if the step's results are not as planned. Then nothing is released.
-  bool finish(const Step& step) {
-    for (const auto& [reg, meta] : step.expected) {
-      if (registers_[reg].isTensor() && !matches(registers_[reg].toTensor(), *meta)) return false;
+  // Needs no GIL. False, with nothing released, if the graph must go on in Python after `last_node_`.
+  bool run_step(const Step& step) {
+    const ir::Function& function = plan_.lowered.function;
+    const ir::Instruction& instruction = *step.instruction;
+    switch (instruction.kind) {
+      case ir::Instruction::Kind::Size:
+        values_[instruction.results[0]] = function.values[instruction.results[0]].size->at(symbols_);
+        break;
+      case ir::Instruction::Kind::Retype:
+        values_[instruction.results[0]] = values_[instruction.operands[0]];
+        break;
+      case ir::Instruction::Kind::Eager:
+        has_had_effect_ = true;
+        call_operator(instruction, {values_.data(), symbols_}, stack_);
+        break;
+      case ir::Instruction::Kind::Exit:
+        last_node_ = instruction.node;
+        for (const ir::ValueId id : instruction.checked) {
+          if (!matches(values_[id].toTensor(), function.meta(id), symbols_)) return false;
+        }
+        if (step.modes != nullptr && current_modes() != *step.modes) return false;
+        break;
+      default:
+        if (!run_fused(step)) return false;
     }
-    if (step.expected_modes && current_modes() != *step.expected_modes) return false;
-    for (const int reg : step.released_registers) registers_[reg] = {};
+    release(step.released);
     return true;
   }
 
-  RunResult abandon_after(NodeId done, Ref result) {
-    std::vector<Ref> values = input_values(script_, arguments_);
-    for (NodeId id = 0; id < done; ++id) {
-      if (!values[id] && script_.last_use[id] > done) values[id] = load(plan_.places[id]);
+  bool run_fused(const Step& step) {
+    using Cause = Fallback::Cause;
+    const auto on_start = [&] { release(step.released_at_start); };
+    const auto on_misprediction = [&](const Misprediction& mistake, bool has_had_effect) {
+      fallback_ = {Cause::Fault, mistake.what};
+      if (!has_had_effect && !has_had_effect_) throw Restart();
+    };
+    try {
+      switch (run_stretch(*step.stretch, {values_.data(), symbols_}, {on_start, on_misprediction})) {
+        case Obstacle::Layout:
+          fallback_ = {Cause::Program, "a tensor lacks some of its memory"};
+          return false;
+        case Obstacle::Overlap:
+          fallback_ = {Cause::Overlap, "a tensor that is written overlaps another"};
+          return false;
+        case Obstacle::Number:
+          fallback_ = {Cause::Program, "a number doesn't fit its tensor's dtype"};
+          return false;
+        case Obstacle::None: break;
+      }
+    } catch (const Restart&) {
+      last_node_ = -1;
+      return false;
     }
-    values[done] = std::move(result);
-    registers_.clear();
+    has_had_effect_ = true;
+    kernels_run_ += step.stretch->kernel_count;
+    return true;
+  }
+
+  // `result` is the value of the last node, if that didn't fit its place.
+  RunResult leave_plan(Ref result = {}) {
+    std::vector<Ref> values = input_values(script_, arguments_);
+    if (last_node_ >= 0) values[last_node_] = std::move(result);
+    for (NodeId id = 0; id <= last_node_; ++id) {
+      if (!values[id] && script_.last_use[id] > last_node_) values[id] = load(places_[id]);
+    }
+    values_.clear();
     cells_.clear();
-    return {interpret_from(script_, done + 1, std::move(values)), false};
+    if (!fallback_)
+      fallback_ = {Fallback::Cause::Program, mention(script_.graph[last_node_]) + " did not do as planned"};
+    return {interpret_from(script_, last_node_ + 1, std::move(values)), std::move(fallback_), kernels_run_};
   }
 
   const Script& script_;
   const Plan& plan_;
+  const std::vector<Place>& places_;
   std::span<PyObject* const> arguments_;
-  std::vector<c10::IValue> registers_;
+  SymbolValues symbols_;
+  std::vector<c10::IValue> values_;
   std::vector<Ref> cells_;
   Stack stack_;
+  NodeId last_node_ = -1;  // whose exit was reached last
+  bool has_had_effect_ = false;
+  int kernels_run_ = 0;
+  std::optional<Fallback> fallback_;
 };
 
 }  // namespace
 
-bool fits(const Script& script, const Plan& plan, std::span<PyObject* const> arguments) {
-  const Expectation* expectation = plan.expected_inputs.data();
-  for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const Place& place = plan.places[script.inputs[i]];
-    if (place.kind == Kind::Number && !is_number_like(arguments[i], place)) return false;
-    // The plan would be right, but slower than one of its own.
-    if (place.kind == Kind::Object && is_plain_tensor(arguments[i]) && describe(arguments[i])) return false;
-    if (place.kind == Kind::Tensor &&
-        !(is_plain_tensor(arguments[i]) && matches(arguments[i], *expectation++->meta))) {
-      return false;
-    }
-  }
-  return true;
-}
-
-RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments) {
-  return Run(script, plan, arguments).run();
+RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments,
+                   SymbolValues symbols) {
+  return Run(script, plan, arguments, symbols).run();
 }
 
 Ref interpret(const Script& script, std::span<PyObject* const> arguments) {

@@ -1,21 +1,36 @@
 // One call of a native graph. Calls share nothing that they write, so any number may run at once.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <span>
+#include <string>
 
 #include "runtime/plan.h"
 
 namespace torchtrace {
 
-struct RunResult {
-  Ref value;
-  bool followed_plan = true;
+// Why a call left its plan.
+struct Fallback {
+  enum class Cause : std::uint8_t {
+    Program,  // it did something that no plan could foresee
+    Overlap,  // it writes to a tensor that shares memory with another
+    Fault,    // of ours
+  };
+  Cause cause;
+  std::string reason;
 };
 
-// Whether the arguments have the types and metadata that the plan was made for.
-bool fits(const Script& script, const Plan& plan, std::span<PyObject* const> arguments);
+struct RunResult {
+  Ref value;
+  std::optional<Fallback> fallback{};
+  int kernels_run = 0;
+};
 
-RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments);
+// The plan must have admitted the arguments, with these symbols.
+RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments,
+                   SymbolValues symbols);
+
 // Calls every node through Python.
 Ref interpret(const Script& script, std::span<PyObject* const> arguments);
 

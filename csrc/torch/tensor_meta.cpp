@@ -34,14 +34,36 @@ std::optional<std::int8_t> index_of(std::span<const std::string_view> names, std
   return static_cast<std::int8_t>(found - names.begin());
 }
 
-std::string joined(const std::vector<std::int64_t>& numbers) {
+std::string joined(const Sizes& sizes, std::string (*spell)(const Size&)) {
   std::string text;
-  for (const std::int64_t number : numbers)
-    text += (text.empty() ? "" : ", ") + (number < 0 ? "?" : std::to_string(number));
+  for (const Size& size : sizes) text += (text.empty() ? "" : ", ") + spell(size);
   return text;
 }
 
 }  // namespace
+
+Sizes TensorMeta::all_sizes() const {
+  Sizes all(sizes.size());
+  for (int dim = 0; dim < rank(); ++dim) all[dim] = size(dim);
+  return all;
+}
+
+Sizes TensorMeta::all_strides() const {
+  Sizes all(sizes.size());
+  for (int dim = 0; dim < rank(); ++dim) all[dim] = stride(dim);
+  return all;
+}
+
+void TensorMeta::set_layout(std::span<const Size> new_sizes, std::span<const Size> new_strides) {
+  sizes = hints_of(new_sizes);
+  strides = hints_of(new_strides);
+  forms.clear();
+  if (std::ranges::all_of(new_sizes, &Size::is_constant) &&
+      std::ranges::all_of(new_strides, &Size::is_constant))
+    return;
+  std::ranges::transform(new_sizes, std::back_inserter(forms), &Size::form);
+  std::ranges::transform(new_strides, std::back_inserter(forms), &Size::form);
+}
 
 std::string dtype_name(const TensorMeta& meta) { return name_at(kDtypes, meta.dtype, "dtype"); }
 
@@ -71,9 +93,10 @@ bool set_device(TensorMeta& meta, std::string_view name) {
   return true;
 }
 
-std::string to_string(const TensorMeta& meta) {
-  std::string text = dtype_name(meta) + "[" + joined(meta.sizes) + "] strides (" + joined(meta.strides) +
-                     (meta.strides.size() == 1 ? ",) " : ") ") + device_name(meta);
+std::string to_string(const TensorMeta& meta, std::string (*spell)(const Size&)) {
+  std::string text = dtype_name(meta) + "[" + joined(meta.all_sizes(), spell) + "] strides (" +
+                     joined(meta.all_strides(), spell) + (meta.strides.size() == 1 ? ",) " : ") ") +
+                     device_name(meta);
   if (meta.requires_grad) text += " requires_grad";
   if (!meta.is_leaf) text += " non_leaf";
   if (meta.is_inference) text += " inference";

@@ -3,11 +3,13 @@
 #include <ATen/ops/_unsafe_view.h>
 #include <c10/core/InferenceMode.h>
 #include <torch/csrc/autograd/python_variable.h>
+#include <torch/csrc/utils/python_symnode.h>
 
 #include <algorithm>
 
 #include "python/objects.h"
 #include "torch/aten.h"
+#include "torch/symbolic.h"
 
 namespace torchtrace {
 namespace {
@@ -29,7 +31,6 @@ const torch::autograd::AutogradMeta* autograd_meta(const at::Tensor& tensor) {
 bool is_ordinary(const at::Tensor& tensor) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   if (!tensor.defined() || (impl.key_set().raw_repr() & ~kOrdinaryKeys) != 0) return false;
-  if (impl.has_symbolic_sizes_strides()) return false;
   // Asking for the tangent takes a lock, so first rule out the tensors that can't have one.
   const auto* autograd = autograd_meta(tensor);
   return autograd == nullptr || (!autograd->fw_grad_ && !autograd->is_view_) || !tensor._fw_grad(0).defined();
@@ -47,13 +48,16 @@ std::optional<bool> is_leaf(const at::Tensor& tensor) {
   }
 }
 
-bool fits_pattern(c10::IntArrayRef sizes, c10::IntArrayRef strides, const TensorMeta& pattern) {
-  if (sizes.size() != pattern.sizes.size()) return false;
+bool fits_pattern(c10::IntArrayRef sizes, c10::IntArrayRef strides, const TensorPattern& pattern) {
+  const TensorMeta& meta = pattern.meta;
+  if (sizes.size() != meta.sizes.size()) return false;
   for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
-    if (pattern.sizes[dim] < 0 ? sizes[dim] < 2 : sizes[dim] != pattern.sizes[dim]) return false;
-    const std::int64_t stride = pattern.strides[dim];
-    if (stride != -1 && strides[dim] != (stride < 0 ? sizes[-2 - stride] * strides[-2 - stride] : stride))
-      return false;
+    if (meta.size(dim).is_constant() ? sizes[dim] != meta.sizes[dim] : sizes[dim] < 2) return false;
+    const int inner = pattern.inner[dim];
+    const bool fits = meta.stride(dim).is_constant()  ? strides[dim] == meta.strides[dim]
+                      : inner == TensorPattern::kFree ? strides[dim] >= 2
+                                                      : strides[dim] == sizes[inner] * strides[inner];
+    if (!fits) return false;
   }
   return true;
 }
@@ -64,6 +68,28 @@ bool same_items(c10::IntArrayRef actual, const std::vector<std::int64_t>& expect
   std::int64_t difference = 0;
   for (std::size_t i = 0; i < actual.size(); ++i) difference |= actual[i] ^ expected[i];
   return difference == 0;
+}
+
+bool has_dimensions(const at::Tensor& tensor, const TensorMeta& meta) {
+  return same_items(tensor.sizes(), meta.sizes) && same_items(tensor.strides(), meta.strides);
+}
+
+// No element is reached through the stride of a dimension of size 1, so a symbol may get that one wrong.
+bool has_dimensions(const at::Tensor& tensor, const TensorMeta& meta, SymbolValues symbols) {
+  if (!meta.has_symbols() && has_dimensions(tensor, meta)) return true;
+  const c10::IntArrayRef sizes = tensor.sizes();
+  const c10::IntArrayRef strides = tensor.strides();
+  if (sizes.size() != meta.sizes.size()) return false;
+  for (std::size_t dim = 0; dim < sizes.size(); ++dim) {
+    if (sizes[dim] != meta.size(dim).at(symbols)) return false;
+    if (sizes[dim] > 1 && tensor.numel() > 0 && strides[dim] != meta.stride(dim).at(symbols)) return false;
+  }
+  return true;
+}
+
+bool has_such_history(const at::Tensor& tensor, const TensorMeta& meta) {
+  return tensor.requires_grad() == meta.requires_grad && tensor.is_inference() == meta.is_inference &&
+         is_leaf(tensor) == meta.is_leaf;
 }
 
 // While it lives, operations on this thread go straight to their kernels.
@@ -100,6 +126,12 @@ const at::Tensor& unwrap(PyObject* tensor) { return THPVariable_Unpack(tensor); 
 
 Ref wrap(const at::Tensor& tensor) { return steal_or_throw(THPVariable_Wrap(tensor)); }
 
+Ref wrap(const Size& size) { return Ref::steal(py::cast(to_symint(size)).release().ptr()); }
+
+std::optional<Size> size_in(PyObject* object) {
+  return torch::is_symint(object) ? std::optional(to_size(py::cast<c10::SymInt>(object))) : std::nullopt;
+}
+
 std::optional<c10::Scalar> to_scalar(PyObject* number) {
   if (PyBool_Check(number)) return number == Py_True;
   if (PyFloat_CheckExact(number)) return PyFloat_AS_DOUBLE(number);
@@ -117,6 +149,14 @@ TensorMeta plain_meta(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::Sca
           .device_type = static_cast<std::int8_t>(device.type()),
           .device_index = static_cast<std::int8_t>(device.index()),
           .is_inference = c10::InferenceMode::is_enabled()};
+}
+
+TensorMeta plain_meta(const at::Tensor& tensor) {
+  if (!has_symbols(tensor))
+    return plain_meta(tensor.sizes(), tensor.strides(), tensor.scalar_type(), tensor.device());
+  TensorMeta meta = plain_meta({}, {}, tensor.scalar_type(), tensor.device());
+  meta.set_layout(to_sizes(tensor.sym_sizes()), to_sizes(tensor.sym_strides()));
+  return meta;
 }
 
 std::int64_t extent_of(const TensorMeta& meta) {
@@ -141,50 +181,67 @@ std::optional<TensorMeta> describe(const at::Tensor& tensor) {
   return meta;
 }
 
-bool matches(const at::Tensor& tensor, const TensorMeta& meta) {
-  if (!is_ordinary(tensor)) return false;
-  const c10::Device device = tensor.device();
-  return tensor.scalar_type() == dtype_of(meta) &&
-         static_cast<std::int8_t>(device.type()) == meta.device_type && device.index() == meta.device_index &&
-         ((same_items(tensor.sizes(), meta.sizes) && same_items(tensor.strides(), meta.strides)) ||
-          fits_pattern(tensor.sizes(), tensor.strides(), meta)) &&
-         tensor.requires_grad() == meta.requires_grad && tensor.is_inference() == meta.is_inference &&
-         tensor.is_conj() == meta.is_conj && tensor.is_neg() == meta.is_neg &&
-         is_leaf(tensor) == meta.is_leaf;
+bool matches(const at::Tensor& tensor, const TensorMeta& meta, SymbolValues symbols) {
+  return has_layout(tensor, meta, symbols) && has_such_history(tensor, meta);
 }
 
-bool has_layout(const at::Tensor& tensor, const TensorMeta& meta) {
-  return is_ordinary(tensor) && tensor.scalar_type() == dtype_of(meta) &&
-         tensor.device() == device_of(meta) && same_items(tensor.sizes(), meta.sizes) &&
-         same_items(tensor.strides(), meta.strides) && tensor.is_conj() == meta.is_conj &&
+bool holds_such_elements(const at::Tensor& tensor, const TensorMeta& meta) {
+  return is_ordinary(tensor) && !has_symbols(tensor) && tensor.scalar_type() == dtype_of(meta) &&
+         tensor.device() == device_of(meta) && tensor.is_conj() == meta.is_conj &&
          tensor.is_neg() == meta.is_neg;
 }
 
-std::optional<TensorMeta> describe(PyObject* tensor) {
-  return is_tensor_type(Py_TYPE(tensor)) ? describe(unwrap(tensor)) : std::nullopt;
+bool matches_exactly(const at::Tensor& tensor, const TensorMeta& meta, SymbolValues symbols) {
+  if (!meta.has_symbols())
+    return holds_such_elements(tensor, meta) && has_dimensions(tensor, meta) &&
+           has_such_history(tensor, meta);
+  if (!matches(tensor, meta, symbols)) return false;
+  for (int dim = 0; dim < meta.rank(); ++dim) {
+    if (tensor.strides()[dim] != meta.stride(dim).at(symbols)) return false;
+  }
+  return true;
 }
 
-bool matches(PyObject* tensor, const TensorMeta& meta) {
-  return is_tensor_type(Py_TYPE(tensor)) && matches(unwrap(tensor), meta);
+bool has_layout(const at::Tensor& tensor, const TensorMeta& meta, SymbolValues symbols) {
+  return holds_such_elements(tensor, meta) && has_dimensions(tensor, meta, symbols);
+}
+
+std::optional<TensorMeta> describe(PyObject* tensor) {
+  return is_tensor_type(Py_TYPE(tensor)) && !has_symbols(unwrap(tensor)) ? describe(unwrap(tensor))
+                                                                         : std::nullopt;
+}
+
+bool matches(PyObject* object, const TensorPattern& pattern) {
+  if (!is_tensor_type(Py_TYPE(object))) return false;
+  const at::Tensor& tensor = unwrap(object);
+  const TensorMeta& meta = pattern.meta;
+  return holds_such_elements(tensor, meta) &&
+         (meta.has_symbols() ? fits_pattern(tensor.sizes(), tensor.strides(), pattern)
+                             : has_dimensions(tensor, meta)) &&
+         has_such_history(tensor, meta);
 }
 
 std::int64_t size_of(PyObject* tensor, int dim) { return unwrap(tensor).sizes()[dim]; }
 std::int64_t stride_of(PyObject* tensor, int dim) { return unwrap(tensor).strides()[dim]; }
 
-at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, std::int64_t offset) {
+at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, const Size& offset) {
   // A tensor is an inference tensor if it is made in that mode. Leaving the mode also enables gradients.
   const c10::InferenceMode mode(meta.is_inference);
   const c10::DispatchKeySet keys(c10::computeDispatchKey(dtype_of(meta), c10::kStrided, device_of(meta)));
   at::Tensor tensor = at::detail::make_tensor<c10::TensorImpl>(std::move(storage), keys,
                                                                c10::scalarTypeToTypeMeta(dtype_of(meta)));
-  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, offset);
+  tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, offset.hint());
   if (meta.requires_grad) tensor.set_requires_grad(true);
   if (meta.requires_grad && !meta.is_leaf) {
     // This operation gives a history without reading data, and autograd doesn't count it as a view.
     const c10::impl::ForceDispatchKeyGuard only_autograd(c10::default_included_set,
                                                          c10::default_excluded_set);
     tensor = at::_unsafe_view(tensor, meta.sizes);
-    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, offset);
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(meta.sizes, meta.strides, offset.hint());
+  }
+  if (meta.has_symbols() || !offset.is_constant()) {
+    tensor.unsafeGetTensorImpl()->set_sizes_and_strides(to_symints(meta.all_sizes()),
+                                                        to_symints(meta.all_strides()), to_symint(offset));
   }
   if (meta.is_conj) tensor._set_conj(true);
   if (meta.is_neg) tensor._set_neg(true);

@@ -8,7 +8,7 @@
 #include <string>
 
 #include "python/ref.h"
-#include "torch/tensor_meta.h"
+#include "torch/layout.h"
 
 namespace torchtrace {
 
@@ -19,10 +19,8 @@ bool is_plain_tensor(PyObject* object);
 // Nothing for what TensorMeta can't describe: a tensor that is sparse, nested, quantized, named, wrapped by
 // torch.func, dual, or of a class with __torch_dispatch__. Runs no Python code.
 std::optional<TensorMeta> describe(PyObject* tensor);
-// describe(tensor) == meta, in a few nanoseconds: guards call it for each tensor on each call.
-// `meta` may be a pattern: a size of -1 is any from 2 up, a stride of -1 is any, and a stride of -2 - d is
-// size(d) * stride(d).
-bool matches(PyObject* tensor, const TensorMeta& meta);
+// Takes a few nanoseconds: guards call it for each tensor on each call.
+bool matches(PyObject* tensor, const TensorPattern& pattern);
 // Of a tensor that is known to have that dimension.
 std::int64_t size_of(PyObject* tensor, int dim);
 std::int64_t stride_of(PyObject* tensor, int dim);

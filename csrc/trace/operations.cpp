@@ -33,35 +33,30 @@ class Operation {
 
   bool has_tensors() const { return std::ranges::any_of(operands_, &Operand::tensor); }
 
-  // The operations of a subgraph have already pinned the floats that they depend on.
-  bool has_numbers() const {
-    return std::ranges::any_of(operands_, [&](const Operand& operand) {
-      return operand.number != nullptr && !(PyFloat_Check(operand.number) && runs_subgraph(node_.target));
-    });
-  }
-  bool has_layouts() const {
-    return any_tensor([](const Tensor* tensor) { return bool(tensor->layout); });
-  }
   bool has_unknown_sizes() const { return any_tensor(&Tensor::has_unknown_sizes); }
+  bool has_symbolic_ints() const {
+    return std::ranges::any_of(operands_, [](const Operand& operand) { return operand.size.has_value(); });
+  }
 
-  // Pins the numbers that vary, but for the ints that may have symbols. True if there were any.
-  bool pin_numbers(bool may_have_symbols) {
+  // Pins the numbers that vary, but for the ints whose symbols may stay. True if there were any.
+  bool pin_numbers(bool may_keep_symbols) {
     bool found = false;
-    for (Value* value : values_) {
-      if (value->kind != Value::Kind::Constant) continue;
-      if (may_have_symbols && value->type == &PyLong_Type && deserves_symbol(trace_, value->source)) continue;
-      trace_.pin(value);
+    for (std::size_t i = 0; i < values_.size(); ++i) {
+      const Operand& operand = operands_[i];
+      if (operand.tensor != nullptr || (may_keep_symbols && operand.size)) continue;
+      // The operations of a subgraph have already pinned the floats that they depend on.
+      if (PyFloat_Check(operand.number) && runs_subgraph(node_.target)) continue;
+      trace_.pin(values_[i]);
       found = true;
     }
     return found;
   }
 
-  // Makes it an operation on constants and static sizes.
-  void specialize() {
-    pin_numbers(/*may_have_symbols=*/false);
-    for (Value* value : values_) {
-      if (Tensor* tensor = as<Tensor>(value)) torchtrace::specialize(trace_, tensor);
-    }
+  // Whether the conditions so far leave some int that varies only one value.
+  bool has_fixed_int() const {
+    return std::ranges::any_of(operands_, [&](const Operand& operand) {
+      return operand.size && trace_.recording.sizes.symbols.simplified(*operand.size).is_constant();
+    });
   }
 
   bool reshapes_an_operand(const Inference& inference) const {
@@ -69,9 +64,6 @@ class Operation {
                                [&](const auto& change) { return is_reshaped(change.first, change.second); });
   }
 
-  SymbolicCall symbolic(const Inference& inference) const {
-    return {node_, values_, !inference.holds_for_any_number};
-  }
   std::shared_ptr<const Inference> infer_from_example() const {
     return torchtrace::infer_from_example(node_, operands_);
   }
@@ -81,9 +73,7 @@ class Operation {
 
   std::shared_ptr<const Inference> infer() const { return torchtrace::infer(node_, operands_); }
 
-  // `layouts` is null if the result's sizes are static, or if they are not known at all.
-  Value* record(const Inference& inference, Ref layouts, bool are_sizes_known) {
-    layouts_ = std::move(layouts);
+  Value* record(const Inference& inference, bool are_sizes_known) {
     are_sizes_known_ = are_sizes_known;
     prepare_for_effects(inference);
     for (Argument& argument : node_.args) link(argument);
@@ -121,7 +111,11 @@ class Operation {
     descend(trace_);
     value = resolve(value);
     if (Tensor* tensor = as<Tensor>(value)) return operand(value, {.tensor = &meta_of(trace_, tensor)});
-    if (is_variable(value) && is_tensor_or_number(value)) return operand(value, {.number = value->real});
+    if (is_variable(value) && is_tensor_or_number(value)) {
+      const std::optional<Size> size = size_of(trace_, value->source);
+      if (!size || !size->is_constant()) return operand(value, {.number = value->real, .size = size});
+      trace_.pin(value);
+    }
     if (value->kind == Value::Kind::Tuple || value->type == &PyList_Type || value->type == &PySlice_Type ||
         value->type == &PyDict_Type) {
       return to_structure(trace_, value, [&](Value* part) { return to_argument(part); });
@@ -212,10 +206,9 @@ class Operation {
   Value* result(const Outcome& outcome, NodeId id) {
     if (outcome.kind == Outcome::Kind::Constant) return from_plain(trace_, outcome.object);
     if (outcome.kind == Outcome::Kind::Sequence) return sequence_result(outcome, id);
-    PyObject* layout = layouts_ ? tuple_items(layouts_)[result_count_++] : Py_None;
     const bool are_sizes_known = are_sizes_known_ || outcome.meta.sizes.empty();
     if (are_sizes_known) trace_.recording.graph[id].meta = outcome.meta;
-    if (layout != Py_None) trace_.recording.layouts.emplace_back(id, Ref::create(layout));
+    trace_.recording.sizes.are_in_use |= are_sizes_known && outcome.meta.has_symbols();
     if (outcome.same_as >= 0) {
       if (are_sizes_known) tensor(outcome.same_as)->node = id;
       return tensor(outcome.same_as);
@@ -223,7 +216,6 @@ class Operation {
     auto* made = trace_.make<Tensor>(global_type<"torch", "Tensor">());
     made->node = id;
     made->meta = outcome.meta;
-    made->layout = Ref::create(layout != Py_None ? layout : nullptr);
     made->has_unknown_sizes = !are_sizes_known;
     if (outcome.view_of >= 0) {
       made->base = tensor(outcome.view_of)->base;
@@ -255,13 +247,12 @@ class Operation {
   Values values_;
   std::vector<Operand> operands_;
   FirstUses<Value*> first_uses_;
-  Ref layouts_;
-  int result_count_ = 0;
   bool are_sizes_known_ = true;
 };
 
 Value* answer(Trace& trace, const Outcome& outcome) {
   if (outcome.kind == Outcome::Kind::Constant) return from_plain(trace, outcome.object);
+  if (outcome.kind == Outcome::Kind::Size) return value_of(trace, outcome.size);
   Values items;
   for (const Outcome& item : outcome.items) items.push_back(answer(trace, item));
   return trace.tuple(std::move(items), as_type(outcome.object));
@@ -274,7 +265,8 @@ bool any_part(const Outcome& outcome, const auto& test) {
 
 bool is_tensor(const Outcome& part) { return part.kind == Outcome::Kind::Tensor; }
 bool is_fact(const Outcome& part) {
-  return part.kind == Outcome::Kind::Constant && part.object.get() != Py_None;
+  return part.kind == Outcome::Kind::Size ||
+         (part.kind == Outcome::Kind::Constant && part.object.get() != Py_None);
 }
 
 std::string name_of(PyObject* callee) {
@@ -324,10 +316,9 @@ Value* call_torch(Trace& trace, PyObject* callee, const Args& args, bool is_ques
   Operation operation(trace, kind, target, args);
   if (PyFunction_Check(callee) && !operation.has_tensors()) return nullptr;
   auto inference = operation.infer();
-  const bool depends_on_numbers =
-      operation.has_numbers() && (is_question || !inference->holds_for_any_number);
-  const bool may_have_symbols = !is_question && !inference->refusal && !operation.has_unknown_sizes();
-  if (depends_on_numbers && operation.pin_numbers(may_have_symbols))
+  const bool may_keep_symbols =
+      !is_question && !inference->refusal && (!operation.has_unknown_sizes() || inference->is_arithmetic);
+  if ((!may_keep_symbols || !inference->holds_for_any_number) && operation.pin_numbers(may_keep_symbols))
     return call_torch(trace, callee, args, is_question);
 
   bool are_sizes_known = !operation.has_unknown_sizes();
@@ -351,21 +342,12 @@ Value* call_torch(Trace& trace, PyObject* callee, const Args& args, bool is_ques
         (operation.has_unknown_sizes() && is_listed<"SIZE_SENSITIVE">(target, callee))) {
       graph_break(Reason::DataDependentShape, "and " + name_of(callee) + " needs to know it");
     }
-    return operation.record(*inference, {}, /*are_sizes_known=*/false);
+    return operation.record(*inference, /*are_sizes_known=*/false);
   }
-  if (!operation.has_layouts() && !depends_on_numbers) {
-    return is_answered ? answer(trace, outcome) : operation.record(*inference, {}, /*are_sizes_known=*/true);
-  }
-
-  const SymbolicCall symbolic = operation.symbolic(*inference);
-  if (Value* answered = is_answered ? answer_symbolically(trace, symbolic) : nullptr) return answered;
-  if (Ref layouts = is_answered || operation.reshapes_an_operand(*inference)
-                        ? Ref()
-                        : infer_layouts(trace, symbolic, outcome)) {
-    return operation.record(*inference, std::move(layouts), /*are_sizes_known=*/true);
-  }
-  operation.specialize();
-  return call_torch(trace, callee, args, is_question);
+  assume(trace, inference->conditions);
+  if (operation.has_fixed_int()) return call_torch(trace, callee, args, is_question);
+  trace.recording.sizes.are_in_use |= operation.has_symbolic_ints() && !inference->is_arithmetic;
+  return is_answered ? answer(trace, outcome) : operation.record(*inference, /*are_sizes_known=*/true);
 }
 
 Value* change_mode(Trace& trace, PyObject* setter, const Args& args) {

@@ -85,8 +85,11 @@ NodeId add_node(Trace& trace, Node node) {
 NodeId node_of(Trace& trace, Value* value) {
   if (Tensor* tensor = as<Tensor>(value)) {
     if (tensor->node < 0) {
-      tensor->node = add_input(trace, tensor->source, meta_of(trace, tensor));
-      if (tensor->layout) trace.recording.layouts.emplace_back(tensor->node, tensor->layout);
+      // With a symbol of its own for each open size, so that a plan can read them all from its inputs.
+      const TensorMeta& meta = meta_of(trace, tensor);
+      const TensorPattern* guarded = trace.guards[tensor->source].tensor.get();
+      tensor->node = add_input(trace, tensor->source,
+                               guarded != nullptr && guarded->meta.has_symbols() ? guarded->meta : meta);
       trace.recording.tensors.push_back(tensor);
     }
     return tensor->node;
@@ -120,7 +123,9 @@ NodeId number_node(Trace& trace, SourceId source) {
     return found->second;
   recording.is_generalised = true;
   const NodeId computed = size_node(trace, source);
-  return recording.number_nodes[source] = computed >= 0 ? computed : add_input(trace, source, std::nullopt);
+  const NodeId node = computed >= 0 ? computed : add_input(trace, source, std::nullopt);
+  recording.graph[node].size = size_of(trace, source);
+  return recording.number_nodes[source] = node;
 }
 
 }  // namespace torchtrace

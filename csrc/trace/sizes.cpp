@@ -3,26 +3,15 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "fx/notes.h"
 #include "guards/explain.h"
+#include "infer/size_arithmetic.h"
 #include "python/native_function.h"
 #include "trace/recording.h"
-#include "trace/tensors.h"
 
 namespace torchtrace {
 namespace {
 
 using Kind = Source::Kind;
-
-// The first item of a Leaf in torchtrace._fx.sizes.
-enum Leaf : std::uint8_t { kSize, kStride, kNumber };
-
-template <typename... Args>
-Ref ask_sizes(Trace& trace, const char* method, const Args&... args) {
-  Ref& sizes = trace.recording.sizes;
-  if (!sizes) sizes = call_python(global<"torchtrace._fx.sizes", "Sizes">());
-  return call_python(attribute(sizes, method), args...);
-}
 
 // mark_dynamic leaves this attribute, as PyTorch's own does. It affects what is compiled, never the result.
 bool is_marked(const Tensor* tensor, int dim) {
@@ -31,197 +20,215 @@ bool is_marked(const Tensor* tensor, int dim) {
   return marks != nullptr && PyAnySet_Check(marks) && check(PySet_Contains(marks, make_int(dim))) != 0;
 }
 
-std::vector<std::int64_t> numbers_in(PyObject* tuple) {
-  std::vector<std::int64_t> numbers;
-  for (PyObject* item : tuple_items(tuple)) numbers.push_back(PyLong_AsLongLong(item));
-  return numbers;
-}
-
-// How symbols follow the function that computed a source. Null if they don't.
-Ref symbolic_form(Trace& trace, const Source& source) {
-  if (source.kind != Kind::Call || !std::ranges::all_of(source.operands, [&](SourceId operand) {
-        return PyLong_CheckExact(trace.examples[operand].get());
-      })) {
-    return {};
+Openings openings_of(const Trace& trace, const Tensor* tensor) {
+  const TraceSettings& settings = trace.settings;
+  const bool is_weight = PyType_IsSubtype(tensor->type, global_type<"torch.nn", "Parameter">()) != 0;
+  const std::string name = settings.varying.empty() ? "" : source_name(trace.guards, tensor->source);
+  Openings openings;
+  for (int dim = 0; dim < tensor->meta->rank() && settings.numbers_vary != Variation::Never; ++dim) {
+    const auto has_varied = [&](const char* part) {
+      return !name.empty() && settings.varying.contains(dimension_name(name, part, dim));
+    };
+    openings.sizes.push_back((settings.numbers_vary == Variation::Always && !is_weight) ||
+                             has_varied("size") || is_marked(tensor, dim));
+    openings.strides.push_back(has_varied("stride"));
   }
-  Ref form = call_python(global<"torchtrace._fx.sizes", "symbolic_form">(), trace.examples[source.base]);
-  return form.get() != Py_None ? form : Ref();
+  return openings;
 }
 
 bool is_fixed(const Guard& guard) { return guard.source.kind == Kind::Known || guard.constant; }
 
-Ref symbol_of(Trace& trace, SourceId id) {
+bool is_size(const Source& source) {
+  return source.kind == Kind::TensorSize || source.kind == Kind::TensorStride;
+}
+
+// `known` remembers the answers, since one number may feed a long chain of others.
+bool depends_on(Trace& trace, SourceId id, std::unordered_map<SourceId, bool>& known, const auto& test) {
   descend(trace);
-  if (is_fixed(trace.guards[id])) return trace.examples[id];
+  const Guard& guard = trace.guards[id];
+  if (is_fixed(guard)) return false;
+  if (const auto found = known.find(id); found != known.end()) return found->second;
+  const auto is_affected = [&](SourceId operand) { return depends_on(trace, operand, known, test); };
+  const bool depends = test(id) || (guard.source.kind == Kind::Call &&
+                                    std::ranges::any_of(guard.source.operands, is_affected));
+  return known[id] = depends;
+}
+
+bool comes_from_size(Trace& trace, SourceId source) {
+  SymbolicSizes& sizes = trace.recording.sizes;
+  return !sizes.inputs.empty() && depends_on(trace, source, sizes.comes_from_size,
+                                             [&](SourceId id) { return is_size(trace.guards[id].source); });
+}
+
+bool deserves_symbol(Trace& trace, SourceId source) {
+  return trace.settings.numbers_vary == Variation::Always || comes_from_size(trace, source) ||
+         depends_on(trace, source, trace.recording.sizes.has_changed, [&](SourceId id) {
+           return trace.settings.varying.contains(source_name(trace.guards, id));
+         });
+}
+
+bool is_int_arithmetic(const Trace& trace, const Source& source) {
+  return source.kind == Kind::Call && symbolic_form(trace.examples[source.base]) != nullptr &&
+         std::ranges::all_of(source.operands,
+                             [&](SourceId id) { return PyLong_CheckExact(trace.examples[id].get()); });
+}
+
+std::optional<Size> in_symbols(Trace& trace, SourceId id) {
+  descend(trace);
+  SymbolicSizes& sizes = trace.recording.sizes;
+  int overflow = 0;
+  const std::int64_t hint = PyLong_AsLongLongAndOverflow(trace.examples[id], &overflow);
+  if (overflow != 0) return std::nullopt;
+  if (is_fixed(trace.guards[id])) return hint;
+  if (const auto found = sizes.of_source.find(id); found != sizes.of_source.end())
+    return sizes.symbols.simplified(found->second);
+
   const Source source = trace.guards[id].source;
-  Ref& symbol = trace.recording.symbols[id];
-  if (symbol) return symbol;
-  if (const Ref form = symbolic_form(trace, source)) {
-    std::vector<Ref> operands;
-    operands.reserve(source.operands.size());
-    for (const SourceId operand : source.operands) operands.push_back(symbol_of(trace, operand));
-    return symbol = steal_or_throw(PyObject_Call(form, torchtrace::make_tuple(operands), nullptr));
+  std::optional<Size> size;
+  if (is_int_arithmetic(trace, source)) {
+    Sizes operands;
+    for (const SourceId operand : source.operands) {
+      if (const std::optional<Size> part = in_symbols(trace, operand)) operands.push_back(*part);
+    }
+    const Assumptions guarded_to_exist;  // so no divisor is 0
+    if (operands.size() == source.operands.size())
+      size = apply_to_sizes(trace.examples[source.base], operands);
   }
-  const bool is_of_tensor = source.kind == Kind::TensorSize || source.kind == Kind::TensorStride;
-  const Ref leaf = is_of_tensor ? make_tuple({make_int(source.kind == Kind::TensorSize ? kSize : kStride),
-                                              make_int(source.base), make_int(source.index)})
-                                : make_tuple({make_int(kNumber), make_int(id), make_int(0)});
-  return symbol = ask_sizes(trace, "symbol", leaf, trace.examples[id]);
+  if (!size && hint >= -kLargestNumber && hint <= kLargestNumber) {
+    size = sizes.symbols.make(hint, /*is_size=*/false);
+    sizes.sources[size->symbol()] = {
+        .kind = Kind::Call, .base = trace.source_of(trace.known(as_object(&PyLong_Type))), .operands = {id}};
+  }
+  if (size) sizes.of_source[id] = *size;
+  return size;
 }
 
-Value* value_of_leaf(Trace& trace, const std::vector<std::int64_t>& leaf) {
-  const auto source = static_cast<SourceId>(leaf[1]);
-  Value*& value = trace.recording.leaves[leaf];
-  if (value != nullptr) return value;
-  if (leaf[0] == kNumber) {
-    value = trace.read({.kind = Kind::Call,
-                        .base = trace.source_of(trace.known(as_object(&PyLong_Type))),
-                        .operands = {source}});
-  } else {
-    value = trace.read({.kind = leaf[0] == kSize ? Kind::TensorSize : Kind::TensorStride,
-                        .base = source,
-                        .index = static_cast<int>(leaf[2])});
-  }
-  return as_variable(value);
-}
-
-// See Formula in torchtrace._fx.sizes.
-Value* value_of(Trace& trace, PyObject* formula) {
-  if (!PyTuple_Check(formula)) return from_plain(trace, formula);
-  const auto parts = tuple_items(formula);
-  if (PyLong_Check(parts[0])) return value_of_leaf(trace, numbers_in(formula));
-  Values operands;
-  for (PyObject* operand : parts.subspan(1)) operands.push_back(value_of(trace, operand));
-  Value* result = trace.read_call(parts[0], operands);
+Value* computed(Trace& trace, PyObject* function, const Values& operands) {
+  Value* result = trace.read_call(function, operands);
   if (result == nullptr) throw std::logic_error("a formula for a size can't be evaluated");
   return as_variable(result);
 }
 
-Ref fake_of(Trace& trace, Tensor* tensor) {
-  return ask_sizes(trace, "fake", facts_of(*tensor->meta), tensor->layout ? tensor->layout : none());
+Value* value_of_symbol(Trace& trace, int symbol) {
+  SymbolicSizes& sizes = trace.recording.sizes;
+  const Size size = sizes.symbols.all().at(symbol);
+  if (const auto found = sizes.values.find(size.form()); found != sizes.values.end()) return found->second;
+  Value* value = as_variable(trace.read(sizes.sources.at(symbol)));
+  sizes.of_source[value->source] = size;
+  return sizes.values[size.form()] = value;
 }
 
-Ref symbolic_argument(Trace& trace, const SymbolicCall& call, const Argument& argument) {
-  if (argument.kind == Argument::Kind::Constant) return argument.constant;
-  if (argument.kind == Argument::Kind::Node) {
-    Value* operand = call.operands[argument.node];
-    if (Tensor* tensor = as<Tensor>(operand)) return fake_of(trace, tensor);
-    return call.has_symbolic_ints ? symbol_of(trace, operand->source) : operand->real;
+void guard_true(Trace& trace, Value* condition) {
+  if (trace.pin(condition) != Py_True) throw std::logic_error("a condition on sizes is false from the start");
+}
+
+PyObject* function_for(std::string_view sign) {
+  if (sign == "==") return global<"operator", "eq">();
+  if (sign == "!=") return global<"operator", "ne">();
+  return sign == ">=" ? global<"operator", "ge">() : global<"operator", "le">();
+}
+
+// See Formula in torchtrace._fx.sizes.
+Value* value_of_formula(Trace& trace, PyObject* formula) {
+  if (!PyTuple_Check(formula)) return from_plain(trace, formula);
+  const auto parts = tuple_items(formula);
+  if (parts.size() == 1) return value_of_symbol(trace, static_cast<int>(PyLong_AsLong(parts[0])));
+  Values operands;
+  for (PyObject* operand : parts.subspan(1)) operands.push_back(value_of_formula(trace, operand));
+  return computed(trace, parts[0], operands);
+}
+
+class Formulas {
+ public:
+  explicit Formulas(const Symbols& symbols) : symbols_(symbols) {}
+
+  Ref of(const Size& given) {
+    const Size size = symbols_.simplified(given);
+    if (size.is_constant()) return make_int(size.hint());
+    Ref& formula = made_[size.form()];
+    const auto symbol = [](const Atom& atom) { return make_tuple({make_int(atom.symbol)}); };
+    const auto apply = [](SizeOp op, const Ref& left, const Ref& right) {
+      return make_tuple({Ref::create(symbolic_form(torchtrace::function_for(op))), left, right});
+    };
+    if (!formula) formula = fold(*size.form(), make_int, symbol, apply);
+    return formula;
   }
-  std::vector<Ref> items;
-  items.reserve(argument.items.size());
-  for (const Argument& item : argument.items) items.push_back(symbolic_argument(trace, call, item));
-  return make_structure(argument, items);
-}
 
-Ref run_on_fakes(Trace& trace, const SymbolicCall& call, bool gives_operand = false) {
-  const Ref args = symbolic_argument(trace, call, Argument::of_items(Argument::Kind::Tuple, call.node.args));
-  const Ref kwargs = steal_or_throw(PyDict_New());
-  for (const Keyword& keyword : call.node.kwargs)
-    check(PyDict_SetItem(kwargs, keyword.name, symbolic_argument(trace, call, keyword.value)));
-  return ask_sizes(trace, "call", call.node.target, args, kwargs, make_bool(gives_operand));
-}
+  Ref of(const Sizes& sizes) {
+    std::vector<Ref> formulas(sizes.size());
+    std::ranges::transform(sizes, formulas.begin(), [&](const Size& size) { return of(size); });
+    return torchtrace::make_tuple(formulas);
+  }
 
-void list_expectations(Trace& trace, const SymbolicCall& call, const Outcome& outcome,
-                       std::vector<Ref>& expected) {
-  for (const Outcome& item : outcome.items) list_expectations(trace, call, item, expected);
-  if (outcome.kind != Outcome::Kind::Tensor) return;
-  const Ref operand =
-      outcome.same_as >= 0 ? fake_of(trace, require<Tensor>(call.operands[outcome.same_as])) : none();
-  expected.push_back(make_tuple({facts_of(outcome.meta), operand}));
-}
-
-bool depends_on(Trace& trace, SourceId id, const auto& test) {
-  descend(trace);
-  const Guard& guard = trace.guards[id];
-  return !is_fixed(guard) && (test(id) || (guard.source.kind == Kind::Call &&
-                                           std::ranges::any_of(guard.source.operands, [&](SourceId operand) {
-                                             return depends_on(trace, operand, test);
-                                           })));
-}
-
-bool is_size(Trace& trace, SourceId id) {
-  const Kind kind = trace.guards[id].source.kind;
-  return kind == Kind::TensorSize || kind == Kind::TensorStride;
-}
+ private:
+  const Symbols& symbols_;
+  std::unordered_map<const Polynomial*, Ref> made_;
+};
 
 }  // namespace
 
 void guard_tensor(Trace& trace, Tensor* tensor) {
-  TensorMeta pattern = *tensor->meta;
-  const TraceSettings& settings = trace.settings;
-  const bool is_weight = PyType_IsSubtype(tensor->type, global_type<"torch.nn", "Parameter">()) != 0;
-  const std::string name = settings.varying.empty() ? "" : source_name(trace.guards, tensor->source);
-  std::vector<Ref> open_sizes;
-  std::vector<Ref> open_strides;
-  for (int dim = 0; dim < std::ssize(pattern.sizes) && settings.numbers_vary != Variation::Never; ++dim) {
-    const auto has_varied = [&](const char* part) {
-      return !name.empty() && settings.varying.contains(dimension_name(name, part, dim));
-    };
-    const bool varies = (settings.numbers_vary == Variation::Always && !is_weight) || has_varied("size") ||
-                        is_marked(tensor, dim);
-    // Sizes 0 and 1 stay constants: emptiness, broadcasting and contiguity all hang on them.
-    open_sizes.push_back(make_bool(varies && pattern.sizes[dim] > 1));
-    open_strides.push_back(make_bool(has_varied("stride") && pattern.strides[dim] > 1));
+  SymbolicSizes& sizes = trace.recording.sizes;
+  TensorMeta& meta = *tensor->meta;
+  const Openings openings = openings_of(trace, tensor);
+  if (std::ranges::count(openings.sizes, true) + std::ranges::count(openings.strides, true) > 0)
+    meta = with_symbols(meta, openings, sizes.symbols);
+  trace.guards[tensor->source].tensor = std::make_unique<TensorPattern>(meta);
+  if (!meta.has_symbols()) return;
+
+  for (const Kind kind : {Kind::TensorSize, Kind::TensorStride}) {
+    for (int dim = 0; dim < meta.rank(); ++dim) {
+      const int symbol = (kind == Kind::TensorSize ? meta.size(dim) : meta.stride(dim)).symbol();
+      if (symbol >= 0)
+        sizes.sources.try_emplace(symbol, Source{.kind = kind, .base = tensor->source, .index = dim});
+    }
   }
-  if (std::ranges::count(open_sizes, Py_True, &Ref::get) +
-          std::ranges::count(open_strides, Py_True, &Ref::get) >
-      0) {
-    const Ref found = ask_sizes(trace, "input", make_int(tensor->source), facts_of(pattern),
-                                make_list(open_sizes), make_list(open_strides));
-    tensor->layout = Ref::create(tuple_items(found)[0]);
-    pattern.sizes = numbers_in(tuple_items(tuple_items(found)[1])[0]);
-    pattern.strides = numbers_in(tuple_items(tuple_items(found)[1])[1]);
-    trace.recording.symbolic_inputs[tensor->source] = tensor;
-    trace.recording.is_generalised = true;
+  sizes.inputs[tensor->source] = tensor;
+  sizes.are_in_use = trace.recording.is_generalised = true;
+}
+
+std::optional<Size> size_of(Trace& trace, SourceId source) {
+  const bool is_int = PyLong_CheckExact(trace.examples[source].get());
+  return is_int && deserves_symbol(trace, source) ? in_symbols(trace, source) : std::nullopt;
+}
+
+Value* value_of(Trace& trace, const Size& size) {
+  if (size.is_constant()) return trace.integer(size.hint());
+  auto& values = trace.recording.sizes.values;
+  if (const auto found = values.find(size.form()); found != values.end()) return found->second;
+  Value* value = fold(
+      *size.form(), [&](std::int64_t constant) { return trace.integer(constant); },
+      [&](const Atom& atom) { return value_of_symbol(trace, atom.symbol); },
+      [&](SizeOp op, Value* left, Value* right) { return computed(trace, function_for(op), {left, right}); });
+  return values[size.form()] = value;
+}
+
+void assume(Trace& trace, std::span<const Condition> conditions) {
+  if (conditions.empty()) return;
+  for (const Condition& condition : trace.recording.sizes.symbols.assume(conditions)) {
+    const auto [left, sign, right] = sides_of(condition);
+    guard_true(trace, computed(trace, function_for(sign), {value_of(trace, left), value_of(trace, right)}));
   }
-  trace.guards[tensor->source].tensor = std::make_unique<TensorMeta>(std::move(pattern));
 }
 
-void specialize(Trace& trace, Tensor* tensor) {
-  meta_of(trace, tensor);
-  if (tensor->has_unknown_sizes) graph_break(Reason::DataDependentShape, "and here it has to be known");
-  if (tensor->layout) ask_sizes(trace, "specialize", std::exchange(tensor->layout, Ref()));
-}
-
-bool deserves_symbol(Trace& trace, SourceId source) {
-  return trace.settings.numbers_vary == Variation::Always || depends_on(trace, source, [&](SourceId id) {
-           return is_size(trace, id) || trace.settings.varying.contains(source_name(trace.guards, id));
-         });
-}
-
-Ref infer_layouts(Trace& trace, const SymbolicCall& call, const Outcome& outcome) {
-  std::vector<Ref> expected;
-  list_expectations(trace, call, outcome, expected);
-  Ref layouts =
-      ask_sizes(trace, "layouts", run_on_fakes(trace, call, outcome.same_as >= 0), make_list(expected));
-  return layouts.get() != Py_None ? layouts : Ref();
-}
-
-Value* answer_symbolically(Trace& trace, const SymbolicCall& call) {
-  const Ref result = run_on_fakes(trace, call);
-  if (result.get() == Py_NotImplemented) return nullptr;
-  const Ref answer = ask_sizes(trace, "answer", result);
-  if (!PyList_Check(answer.get())) return value_of(trace, answer);
-  Values items;
-  const Ref formulas = steal_or_throw(PyList_AsTuple(answer));
-  for (PyObject* formula : tuple_items(formulas)) items.push_back(value_of(trace, formula));
-  return trace.tuple(std::move(items), Py_TYPE(result.get()));
+void note_cause(Trace& trace, SourceId source) {
+  const std::shared_ptr<const Origin> origin =
+      comes_from_size(trace, source) ? current_origin(trace) : nullptr;
+  if (origin) trace.guards.causes[source] = str_of(origin->filename) + ":" + std::to_string(origin->line);
 }
 
 NodeId size_node(Trace& trace, SourceId id) {
-  if (!trace.recording.sizes || !depends_on(trace, id, [&](SourceId other) { return is_size(trace, other); }))
-    return -1;
+  if (!comes_from_size(trace, id)) return -1;
   const Source source = trace.guards[id].source;
-  if (is_size(trace, id)) {
-    const NodeId tensor = node_of(trace, trace.recording.symbolic_inputs.at(source.base));
+  if (is_size(source)) {
+    const NodeId tensor = node_of(trace, trace.recording.sizes.inputs.at(source.base));
     return add_node(trace,
                     {.kind = Node::Kind::CallMethod,
                      .target = Ref::create(source.kind == Kind::TensorSize ? "size"_py : "stride"_py),
                      .args = {Argument::of_node(tensor), Argument::of_constant(make_int(source.index))}});
   }
-  Node node = {.target = symbolic_form(trace, source)};
-  if (!node.target) return -1;
+  if (!is_int_arithmetic(trace, source)) return -1;
+  Node node = {.target = Ref::create(symbolic_form(trace.examples[source.base]))};
   for (const SourceId operand : source.operands) {
     node.args.push_back(is_fixed(trace.guards[operand]) ? Argument::of_constant(trace.examples[operand])
                                                         : Argument::of_node(number_node(trace, operand)));
@@ -229,25 +236,32 @@ NodeId size_node(Trace& trace, SourceId id) {
   return add_node(trace, std::move(node));
 }
 
-void annotate_symbols(Trace& trace, PyObject* graph_module) {
-  const Recording& recording = trace.recording;
-  if (!recording.sizes) return;
-  const Ref values = steal_or_throw(PyDict_New());
-  for (const auto& [node, layout] : recording.layouts) check(PyDict_SetItem(values, make_int(node), layout));
-  for (const auto& [source, node] : recording.number_nodes) {
-    if (PyLong_CheckExact(trace.examples[source].get()))
-      check(PyDict_SetItem(values, make_int(node), symbol_of(trace, source)));
+void annotate_symbols(Trace& trace, const Graph& graph, PyObject* graph_module) {
+  SymbolicSizes& sizes = trace.recording.sizes;
+  if (!has_symbols(trace)) return;
+  Formulas formulas(sizes.symbols);
+  const Ref layouts = steal_or_throw(PyDict_New());
+  const Ref numbers = steal_or_throw(PyDict_New());
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    const Node& node = graph[id];
+    if (node.size) check(PyDict_SetItem(numbers, make_int(id), formulas.of(*node.size)));
+    if (!node.meta || !node.meta->has_symbols()) continue;
+    check(PyDict_SetItem(
+        layouts, make_int(id),
+        make_tuple({formulas.of(node.meta->all_sizes()), formulas.of(node.meta->all_strides())})));
   }
-  ask_sizes(trace, "annotate", graph_module, values);
+  std::vector<Ref> symbols;
+  for (const Size& symbol : sizes.symbols.all())
+    symbols.push_back(make_tuple({make_int(symbol.hint()), make_bool(symbol.form()->range.lowest > 0)}));
+  sizes.for_backend = call_python(global<"torchtrace._fx.symbols", "attach">(), graph_module,
+                                  make_list(symbols), layouts, numbers);
 }
 
-void guard_symbols(Trace& trace) {
-  if (!trace.recording.sizes) return;
-  const Ref conditions = ask_sizes(trace, "conditions");
-  for (PyObject* condition : tuple_items(conditions)) {
-    if (trace.pin(value_of(trace, condition)) != Py_True)
-      throw std::logic_error("a condition on sizes is false from the start");
-  }
+void guard_backends_assumptions(Trace& trace) {
+  const Ref& symbols = trace.recording.sizes.for_backend;
+  if (!symbols) return;
+  const Ref conditions = call_python(attribute(symbols, "conditions"));
+  for (PyObject* condition : tuple_items(conditions)) guard_true(trace, value_of_formula(trace, condition));
 }
 
 }  // namespace torchtrace

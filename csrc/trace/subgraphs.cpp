@@ -42,7 +42,6 @@ class Subgraph {
     parameter->meta = meta_of(trace_, example);
     parameter->meta->requires_grad = requires_grad;
     parameter->meta->is_leaf = true;
-    parameter->layout = example->layout;
     parameter->has_unknown_sizes = example->has_unknown_sizes;
     parameter->node = add_node(
         trace_, {.kind = Node::Kind::Input, .target = Ref::create("operand"_py), .meta = parameter->meta});
@@ -163,8 +162,6 @@ class Subgraph {
     const auto renumber = [&](NodeId& id) { id = id >= first_node_ ? moved.at(id) : id; };
     std::erase_if(recording_.number_nodes, [&](const auto& entry) { return is_cut_off(entry.second); });
     for (auto& entry : recording_.number_nodes) renumber(entry.second);
-    std::erase_if(recording_.layouts, [&](const auto& entry) { return is_cut_off(entry.first); });
-    for (auto& entry : recording_.layouts) renumber(entry.first);
 
     const Values used(recording_.tensors.begin() + std::ssize(earlier_tensors_), recording_.tensors.end());
     recording_.tensors.resize(earlier_tensors_.size());

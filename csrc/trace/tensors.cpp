@@ -91,7 +91,10 @@ const BuiltinTable table = {
 }  // namespace
 
 const TensorMeta& meta_of(Trace& trace, Tensor* tensor) {
-  if (tensor->meta) return *tensor->meta;
+  if (tensor->meta) {
+    simplify(*tensor->meta, trace.recording.sizes.symbols);
+    return *tensor->meta;
+  }
   tensor->meta = describe(tensor->real);
   if (!tensor->meta) graph_break(Reason::TensorOperation, "a tensor that is not a plain strided one");
   guard_tensor(trace, tensor);
@@ -131,7 +134,6 @@ Tensor* snapshot(Trace& trace, Tensor* tensor) {
   copy->real = tensor->real;
   copy->node = tensor->node;
   copy->meta = tensor->meta;
-  copy->layout = tensor->layout;
   copy->has_unknown_sizes = tensor->has_unknown_sizes;
   copy->base = tensor->base;
   trace.recording.snapshots.push_back(copy);

@@ -6,6 +6,7 @@
 #include "guards/explain.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "trace/sizes.h"
 
 namespace torchtrace {
 namespace {
@@ -281,6 +282,7 @@ PyObject* Trace::pin(Value* value) {
   if (!value->is_outside()) return nullptr;
   value->is_pinned = true;
   if (value->kind == Value::Kind::Constant) {
+    note_cause(*this, value->source);
     guards[value->source].constant = value->real;
   } else {
     guards.watch(value->real);

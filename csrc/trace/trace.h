@@ -43,6 +43,19 @@ struct Effect {
   std::vector<CallSite> callers{};  // outermost first, for callees that look at who called them
 };
 
+// See sizes.h.
+struct SymbolicSizes {
+  Symbols symbols;
+  bool are_in_use = false;
+  std::unordered_map<int, Source> sources;       // of each symbol
+  std::unordered_map<SourceId, Tensor*> inputs;  // the outside tensors that have symbols
+  std::unordered_map<SourceId, Size> of_source;
+  std::unordered_map<const Polynomial*, Value*> values;
+  std::unordered_map<SourceId, bool> comes_from_size;
+  std::unordered_map<SourceId, bool> has_changed;
+  Ref for_backend;  // a torchtrace._fx.symbols.Symbols
+};
+
 // The graph, and what it takes to call it.
 struct Recording {
   Graph graph;
@@ -62,12 +75,7 @@ struct Recording {
   // support.
   bool is_generalised = false;
 
-  // Symbolic sizes; see sizes.h.
-  Ref sizes;  // a torchtrace._fx.sizes.Sizes, once there is a symbol
-  std::unordered_map<SourceId, Tensor*> symbolic_inputs;
-  std::unordered_map<SourceId, Ref> symbols;
-  std::map<std::vector<std::int64_t>, Value*> leaves;
-  std::vector<std::pair<NodeId, Ref>> layouts;
+  SymbolicSizes sizes;
 };
 
 // The traced thread's __torch_function__ state; see torch_function.h.

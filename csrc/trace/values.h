@@ -109,7 +109,6 @@ struct Constant : ValueOfKind<Value::Kind::Constant> {
 struct Tensor : ValueOfKind<Value::Kind::Tensor> {
   NodeId node = -1;  // an outside tensor has none until an operation uses it
   std::optional<TensorMeta> meta;
-  Ref layout;                      // its sizes and strides with symbols, if any vary; see sizes.h
   bool has_unknown_sizes = false;  // they depend on data, and `meta` is only an example
   Tensor* base = this;             // the first tensor known to have its memory
   bool is_detached = false;        // from that tensor's autograd history

@@ -35,7 +35,8 @@ TEST_CASE("a tensor matches its own description and no other") {
                               "torch.ones(2, 3, dtype=torch.cfloat).conj()"};
   for (const char* described : sources) {
     const TensorMeta meta = describe(with_torch(described)).value();
-    for (const char* other : sources) CHECK(matches(with_torch(other), meta) == (other == described));
+    for (const char* other : sources)
+      CHECK(matches(with_torch(other), TensorPattern(meta)) == (other == described));
     CHECK(describe(copy_of(with_torch(described))) == meta);
   }
 }
@@ -106,17 +107,18 @@ TEST_CASE("inferences are memoised by value") {
   CHECK(infer(times("1.5"), operands) != first);
 }
 
-TEST_CASE("a guarded graph runs its one plan") {
+TEST_CASE("a graph runs its plan") {
   Graph graph;
   graph.add({.kind = Node::Kind::Input, .target = make_str("x")});
   const NodeId product = graph.add(times("3"));
   graph.add({.kind = Node::Kind::Output, .args = {Argument::of_node(product)}});
   const Ref example = with_torch("torch.zeros(2)");
-  const NativeGraph native = compile_native(graph, nullptr, std::array{example.get()}, /*guarded=*/true);
-  CHECK(native.operations == 1);
-  CHECK(native.python_operations == 0);
-  CHECK(
-      holds("lambda f, _: f(torch.ones(2)).tolist() == [3, 3] and f.unplanned_calls == 0", native.callable));
+  Executor executor(Script(graph, nullptr), std::array{example.get()}, "graph");
+  CHECK(holds("lambda x, _: x.tolist() == [3, 3]",
+              executor.run(std::array{with_torch("torch.ones(2)").get()})));
+  CHECK(executor.account().python_operations == 0);
+  CHECK(executor.account().kernels_run == 1);
+  CHECK(executor.account().fallbacks.empty());
 }
 
 }  // namespace torchtrace

@@ -1,6 +1,6 @@
 """Random expressions over tensors of random shapes, strides and dtypes, for the fused kernels.
 
-python random_expressions.py 0 5000      checks that range of seeds, and prints how many calls were fused
+python random_expressions.py 0 5000      checks that range of seeds, and prints how many kernels ran
 """
 
 import math
@@ -19,7 +19,13 @@ SHAPES = [
     (2, 3, 4), (6, 1, 17), (4, 16, 32), (3, 40, 600), (2, 4, 3, 5), (2, 8, 6, 6), (0, 3),
     (300, 96), (2, 20, 1056),
 ]  # fmt: skip
-DTYPES = [torch.float32] * 5 + [torch.float64, torch.int64, torch.bool, torch.int32]
+DTYPES = [
+    [torch.float32] * 5 + [torch.float64, torch.int64, torch.bool, torch.int32],
+    [torch.float32] * 5 + [torch.float64, torch.int64, torch.bool, torch.int32],
+    [torch.bfloat16] * 6 + [torch.float32, torch.float16, torch.bool],
+    [torch.float16] * 6 + [torch.float32, torch.int32],
+    [torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64, torch.float32],
+]
 SPECIAL = [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 1e30, -1e30, 1e-30, 100.0, -100.0]
 
 # These give eager's very bits, so any number of them can follow one another.
@@ -41,6 +47,13 @@ a.amax(d, True) + 0; a.amin(-1) + 0; a.max() + 0; a.max(-1, True).values + 0; a.
 a.all()
 (a > 0).sum(d); (a > b).sum(); a.long().sum(-1, True); a.cumsum(d)
 (a * 1).add_(b); (a + 0).relu_(); a.clone().copy_(b); a.clone().zero_(); a.add_(1); a.mul_(b); a.fill_(n)
+a.bfloat16(); a.half(); a.long().int(); a.long().byte(); a.long().short(); a.clamp(0, 9).nan_to_num().byte()
+a[..., 1:].add_(b[..., :-1]); a[1:].copy_(b[1:] * 2); a[..., ::2].zero_(); a[0].mul_(n); a.masked_fill_(b > 0, n)
+a.__setitem__(slice(1, None), a[1:].sub_(b[:-1])) or a; a.mT.add_(1); a[:-1].copy_(a[1:].clone()); a.copy_(b)
+a.add_(a.roll(1, d)); a.sub_(a.amax(-1, True) + 0); a.roll(2, d); a.roll((1, -1), (0, -1)); a.roll(-3)
+a.repeat(2, *[1] * a.dim()); a.repeat(*[2] * a.dim()); a.tril(); a.triu(1); a + torch.arange(a.shape[-1])
+a.index_select(d, torch.arange(a.shape[d]).flip(0)); a.gather(d, (b > 0).long()); F.embedding((b > 0).int(), a)
+a.index_add_(0, torch.tensor([0]), b[:1].clone()); a * a.shape[d]; a[..., : a.shape[-1] // 2]
 """
 
 # These may round otherwise, and a later step could magnify that. So nothing uses their results.
@@ -65,7 +78,7 @@ def forms(text):
     return [form.strip() for line in text.split("\n") for form in line.split(";") if form]
 
 
-def random_tensor(rng, shape, has_special_values):
+def random_tensor(rng, shape, dtypes, has_special_values):
     """Broadcasts to `shape`, and may be transposed, sliced or expanded."""
     if rng.random() < 0.3:
         shape = [rng.choice([1, size]) for size in shape[rng.randint(0, len(shape)) :]]
@@ -74,11 +87,11 @@ def random_tensor(rng, shape, has_special_values):
         rng.shuffle(order)
     steps = [rng.choice([1] * 12 + [0, 2]) for _ in shape]
     padded = [shape[dim] * max(steps[dim], 1) + rng.choice([0] * 6 + [3]) for dim in order]
-    dtype = rng.choice(DTYPES)
+    dtype = rng.choice(dtypes)
     memory = torch.randn(math.prod(padded) + 5, dtype=torch.float64) * 2
     if has_special_values and dtype.is_floating_point:
         for _ in range(rng.randint(0, 6)):
-            memory[rng.randrange(len(memory))] = rng.choice(SPECIAL)
+            memory[int(rng.random() * len(memory))] = rng.choice(SPECIAL)
     strides = torch.empty(padded, device="meta").stride()
     strides = [strides[order.index(dim)] * steps[dim] for dim in range(len(shape))]
     return (memory > 0 if dtype == torch.bool else memory.to(dtype)).as_strided(
@@ -93,14 +106,20 @@ def copy_of(value):
     return memory.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def random_program(seed):
-    """Returns its lines, the names of its results, and its arguments by name."""
+def random_arguments(seed, growth=0):
+    """With another growth, the same but for the sizes."""
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    shape, has_special_values = rng.choice(SHAPES), rng.random() < 0.3
-    arguments = {f"x{i}": random_tensor(rng, shape, has_special_values) for i in range(3)}
-    usable = list(arguments)
-    arguments["scale"] = rng.choice([0.5, -1.25, 3])
+    shape = [size + growth * (dim + 1) * (size > 1) for dim, size in enumerate(rng.choice(SHAPES))]
+    traits = rng.choice(DTYPES), rng.random() < 0.3
+    tensors = {f"x{i}": random_tensor(rng, shape, *traits) for i in range(3)}
+    return {**tensors, "scale": rng.choice([0.5, -1.25, 3])}
+
+
+def random_program(seed):
+    """Returns its lines, the names of its results, and its arguments by name."""
+    rng, arguments = random.Random(-seed), random_arguments(seed)
+    usable = ["x0", "x1", "x2"]
     values = {"torch": torch, "F": F, **{name: copy_of(value) for name, value in arguments.items()}}
     lines, rounded = [], []
     for _ in range(rng.randint(2, 25)):
@@ -135,33 +154,35 @@ def traits(tensors, inputs):
     ]
 
 
+def observe(program, arguments):
+    inputs = [copy_of(value) for value in arguments.values()]
+    try:
+        outputs = program(*inputs)
+    except (RuntimeError, IndexError, ValueError, Warning) as error:
+        return (), (), (type(error), str(error))
+    return outputs, inputs[:3], (traits(outputs, inputs[:3]), [tensor._version for tensor in inputs[:3]])
+
+
 def check(seed):
-    """Returns how many calls were fused."""
+    """Returns how many kernels ran. Every other program has symbols, and is run at other sizes too."""
     lines, results, arguments = random_program(seed)
     body = "".join(f"    {line}\n" for line in lines)
     source = f"def program({', '.join(arguments)}):\n{body}    return {', '.join(results)},"
     scope = {"torch": torch, "F": F}
     exec(source, scope)
-    compiled = []
-
-    def backend(gm, examples):
-        compiled.append(_C.native_backend(gm, examples))
-        return compiled[-1]
-
-    outcomes = []
-    for program in (scope["program"], torchtrace.optimize(backend)(scope["program"])):
-        inputs = [copy_of(value) for value in arguments.values()]
-        outputs = program(*inputs)
-        outcomes.append((outputs, inputs[:3], traits(outputs, inputs[:3])))
-    (expected, expected_inputs, expected_traits), (actual, actual_inputs, actual_traits) = outcomes
-    try:
-        assert actual_traits == expected_traits, f"{actual_traits} is not {expected_traits}"
-        torch.testing.assert_close(actual, expected, equal_nan=True)
-        torch.testing.assert_close(actual_inputs, expected_inputs, rtol=0, atol=0, equal_nan=True)
-    except AssertionError as error:
-        layouts = {name: _C._describe(value) for name, value in arguments.items()}
-        raise AssertionError(f"seed {seed}: {error}\n{source}\n{layouts}") from None
-    return sum(graph.fused_operations for graph in compiled)
+    is_symbolic = seed % 2 == 1
+    optimized = torchtrace.optimize(dynamic=is_symbolic)(scope["program"])
+    for given in [arguments, *(random_arguments(seed, growth) for growth in (1, 6) if is_symbolic)]:
+        expected, expected_inputs, expected_traits = observe(scope["program"], given)
+        actual, actual_inputs, actual_traits = observe(optimized, given)
+        try:
+            assert actual_traits == expected_traits, f"{actual_traits} is not {expected_traits}"
+            torch.testing.assert_close(actual, expected, equal_nan=True)
+            torch.testing.assert_close(actual_inputs, expected_inputs, rtol=0, atol=0, equal_nan=True)
+        except AssertionError as error:
+            layouts = {name: _C._describe(value) for name, value in given.items()}
+            raise AssertionError(f"seed {seed}: {error}\n{source}\n{layouts}") from None
+    return sum(stub.kernels_run or 0 for stub in torchtrace.stubs(optimized))
 
 
 def check_all(seeds):

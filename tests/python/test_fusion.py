@@ -21,8 +21,14 @@ def fused(function, *inputs, **tolerances):
     torch.testing.assert_close(
         compiled(*inputs), function(*inputs), check_stride=True, equal_nan=True, **tolerances
     )
-    assert (compiled.python_operations, compiled.unplanned_calls) == (0, 0)
+    assert (compiled.python_operations, compiled.fallbacks) == (0, {})
+    assert compiled.kernels_run == compiled.kernels
     return compiled
+
+
+def eighths(*sizes):
+    """Their products are exact, in whatever order they are added."""
+    return torch.randint(-16, 17, sizes) / 8
 
 
 @pytest.fixture(params=[1, 2])
@@ -71,7 +77,8 @@ def test_many_random_expressions(threads):
     ],
 )
 def test_how_many_passes_are_made(function, kernels):
-    assert fused(function, torch.randn(64, 256), torch.randn(64, 256), torch.randn(256)).kernels == kernels
+    x, y = eighths(2, 64, 256)
+    assert fused(function, x, y, torch.randn(256)).kernels == kernels
 
 
 @pytest.mark.skipif(torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"), reason="x86's order")
@@ -193,7 +200,7 @@ def test_results_are_the_callers_own(size):
     def function(x):
         return (x @ x + 1).relu(), x.sin(), x.sin(), (x * 2)[1]
 
-    x = torch.randn(size, size)
+    x = eighths(size, size)
     compiled = fused(function, x)
     first = compiled(x)
     kept = [tensor.clone() for tensor in first]

@@ -25,7 +25,7 @@ def assert_same(actual, expected):
 
 
 def assert_all_native(compiled):
-    assert (compiled.python_operations, compiled.unplanned_calls) == (0, 0)
+    assert (compiled.python_operations, compiled.fallbacks) == (0, {})
 
 
 def block(x, weight):
@@ -171,21 +171,19 @@ def test_an_int_beyond_64_bits_raises_as_in_eager():
         compiled(torch.ones(2), 2**70)
 
 
-def test_other_inputs_get_plans_of_their_own_once_they_recur():
+def test_other_inputs_get_plans_of_their_own_and_sizes_share_one():
     def function(x):
         return x.reshape(-1).relu() * x.size(0)
 
     compiled = native(function, torch.randn(2, 3))
     inputs = (torch.randn(2, 3), torch.randn(3, 2).t(), torch.randn(4), torch.ones(2, 3, dtype=torch.int64))
-    unplanned = []
-    for _ in range(10):
-        for x in inputs:
-            assert_same(compiled(x), function(x))
-        unplanned.append(compiled.unplanned_calls)
-    assert unplanned[0] == 3 and unplanned[-1] == unplanned[-3]
-    assert compiled.python_operations == 0
+    for x in inputs * 3:
+        assert_same(compiled(x), function(x))
+    assert compiled.plans == 4
     for size in range(100):
         assert_same(compiled(torch.ones(size)), function(torch.ones(size)))
+    assert compiled.plans == 7  # for 0, for 1, and for all the others
+    assert_all_native(compiled)
 
 
 def test_changes_of_mode_are_followed():
@@ -268,7 +266,7 @@ def test_unknown_functions_run_once_a_call_and_never_while_planning():
     seen = []
     compiled = _C.native_backend(with_callback(lambda y: seen.append(y.tolist())), [torch.zeros(1)])
     compiled(torch.ones(1))
-    assert (seen, compiled.python_operations, compiled.unplanned_calls) == ([[2]], 1, 0)
+    assert (seen, compiled.python_operations, compiled.fallbacks) == ([[2]], 1, {})
 
 
 @pytest.mark.parametrize("callback", [lambda y: y.t_(), lambda y: torch.set_grad_enabled(False)])
@@ -280,7 +278,8 @@ def test_a_surprise_finishes_the_call_through_python(callback):
     with torch.enable_grad():
         expected = gm(x)
     assert_same(actual, expected)
-    assert (actual.requires_grad, compiled.unplanned_calls) == (expected.requires_grad, 1)
+    assert actual.requires_grad == expected.requires_grad
+    assert compiled.fallbacks == {"<lambda> did not do as planned": 1}
 
 
 def test_modules_and_attributes_are_looked_up_on_each_call():

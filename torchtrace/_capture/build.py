@@ -11,7 +11,7 @@ from torchtrace import _C
 from torchtrace._backends import aot_foreign
 from torchtrace._base.errors import BackendError
 from torchtrace._capture.pipeline import Options, dump_folder, name_of
-from torchtrace._fx import outputs
+from torchtrace._fx import outputs, symbols
 
 if TYPE_CHECKING:
     from torchtrace._capture.taps import Taps
@@ -21,6 +21,8 @@ current_build: contextvars.ContextVar["Build | None"] = contextvars.ContextVar("
 
 
 def compile_graph(options: Options, gm: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+    if not options.only_runs_graphs:
+        symbols.annotate(gm)
     traced_meta = dict(gm.meta)
     symbolic_metas = [node.meta for node in gm.graph.nodes] if "fake_mode" in gm.meta else []
     build = Build(options, gm)

@@ -49,6 +49,11 @@ class Options:
         return self.backend is registry.native and not (self.passes or self.verify or dump_folder())
 
     @property
+    def only_runs_graphs(self) -> bool:
+        """Whether nothing looks at a graph's example values."""
+        return self.backend in (registry.eager, registry.native) and not (self.passes or dump_folder())
+
+    @property
     def has_built_in_backend(self) -> bool:
         return self.backend in registry.BUILT_IN.values()
 

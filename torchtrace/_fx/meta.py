@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from torch.fx.passes.shape_prop import TensorMetadata
 
     from torchtrace._fx.examples import Examples
+    from torchtrace._fx.symbols import Symbols
 
 # Sizes, strides, dtype, device, requires_grad, is_leaf, is_inference, is_conj, is_neg.
 TensorFacts = tuple[tuple[int, ...], tuple[int, ...], str, str, bool, bool, bool, bool, bool]
@@ -42,6 +43,7 @@ class Notes:
         self.read_frames = read_frames
         self.nodes: list[fx.Node] = []
         self.examples: Examples | None = None
+        self.symbols: Symbols | None = None
 
     def stack_trace(self, node_id: int) -> str:
         lines = []
@@ -70,6 +72,8 @@ class Notes:
         )
 
     def example_value(self, node_id: int) -> Any:
+        if self.symbols is not None:
+            self.symbols.annotate(self)
         if self.examples is None:
             from torchtrace._fx.examples import Examples
 

@@ -162,6 +162,8 @@ class _Collector:
             "backend_seconds": trace["backend_seconds"],
             "code": graph.pop("code"),
             "guards": stub.guards,
+            "kernels_run": stub.kernels_run,
+            "fallbacks": stub.fallbacks,
         }
         self._add_stub(stub, [trace["visits"]], call, fields)
         self._details[stub.name] = {**graph, **self._listings.of_site(site, [trace])}

@@ -61,7 +61,9 @@ def activity(row: Data) -> str:
     parts = [_counted(row["calls"], "call") if row["calls"] else "never run"]
     if "operations" in row:
         seconds = row["trace_seconds"] + row["backend_seconds"]
-        return f"{_counted(row['operations'], 'op')}, {parts[0]}, compiled in {_duration(seconds)}"
+        fallbacks = row.get("fallbacks") or {}  # which an older report lacks
+        parts += [f"{count:,} through Python ({reason})" for reason, count in fallbacks.items()]
+        return ", ".join([_counted(row["operations"], "op"), *parts, f"compiled in {_duration(seconds)}"])
     if row["eager_calls"]:
         reason = f" ({row['eager_reason']})" if row["eager_reason"] else ""
         parts.append(f"{row['eager_calls']:,} in CPython{reason}")

@@ -3,6 +3,7 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -14,11 +15,11 @@ namespace torchtrace::kernels {
 // Longer rows are reduced in pieces, so the reduction ends its kernel.
 constexpr std::int64_t kLongestWholeRow = 8192;
 
-// A buffer that is read or written from `offset` on, in order.
+// A buffer that is read or written in order.
 struct Stream {
   int buffer = -1;
   std::int8_t width = 0;
-  std::int64_t offset = 0;
+  int access = -1;  // if it doesn't start at its first element
 };
 
 // Values are numbered. The first are slots, each with room for a tile, and the rest are the constants.
@@ -30,6 +31,8 @@ struct Instruction {
     Reduce,
     Spread,   // repeats each row's value along the row
     Scatter,  // to memory
+    Iota,
+    Take,  // from memory, at the offsets in another buffer
   };
   Kind kind = Kind::Compute;
   bool is_per_row = false;      // it has one element for each row
@@ -40,29 +43,44 @@ struct Instruction {
   int result_buffer = -1;  // if set, the result is written there instead of in its slot
   std::array<int, 3> operands{};
   Loop loop = nullptr;
-  int source_buffer = -1;  // of Load and Gather
-  int access = -1;         // of those, and of Spread and Scatter
+  int source_buffer = -1;   // of Load, Gather and Take
+  int access = -1;          // of all but Compute and Reduce
+  int offsets_buffer = -1;  // of Take. Its access is the one after the table's.
   Stream prefetched{};
 };
 
-struct Kernel {
-  std::int64_t count = 0;       // of elements
-  std::int64_t row_length = 1;  // of the reductions, if there are any
+template <typename Number>
+struct BasicGeometry {
+  Number count = 0;       // of elements
+  Number row_length = 1;  // of the reductions, if there are any
   // If above 1, the reduction runs down the columns of matrices this wide. It is the last instruction, and
   // its loop is the pointwise one that combines two lines.
-  std::int64_t columns = 1;
-  bool adds_columns = false;  // rather than taking their extremes
-  bool is_cascaded = true;    // partial results down columns move up a level, as in PyTorch's sum
+  Number columns = 1;
+  std::vector<BasicAccess<Number>> accesses{};
+};
+
+// A kernel's geometry on one call.
+struct Tiling : BasicGeometry<std::int64_t> {
   std::int64_t tile_size = 0;
   std::int64_t slot_bytes = 0;
+};
+
+struct Kernel {
+  BasicGeometry<Size> geometry;
+  std::optional<Tiling> tiling{};  // if the geometry has no symbols
+  bool adds_columns = false;       // rather than taking their extremes
+  bool is_cascaded = true;         // partial results down columns move up a level, as in PyTorch's sum
   int slot_count = 0;
+  std::int64_t widest = 1;  // of the slots' elements, in bytes
   std::vector<std::uint64_t> constants{};
-  std::vector<Access> accesses{};
   std::vector<Instruction> instructions{};
   std::string name{};  // for the profiler
 };
 
+// Fills in the tiling, if it is the same on every call.
+void settle_tiling(Kernel& kernel);
+
 // Uses PyTorch's threads if there is enough work. Any number of calls may run at once.
-void run(const Kernel& kernel, void* const* buffers);
+void run(const Kernel& kernel, SymbolValues symbols, void* const* buffers);
 
 }  // namespace torchtrace::kernels

@@ -7,9 +7,24 @@
 
 namespace torchtrace::kernels {
 
-enum class Type : std::uint8_t { Bool, Int64, Float32, Float64 };
+// Arithmetic is done in the first four. The others are only moved, and converted to and from their wide type.
+enum class Type : std::uint8_t {
+  Bool,
+  Int64,
+  Float32,
+  Float64,
+  UInt8,
+  Int8,
+  Int16,
+  Int32,
+  Float16,
+  BFloat16
+};
 
-constexpr std::int64_t size_of(Type type) { return type == Type::Bool ? 1 : type == Type::Float32 ? 4 : 8; }
+constexpr std::int64_t size_of(Type type) {
+  constexpr std::int64_t kSizes[] = {1, 8, 4, 8, 1, 1, 2, 4, 2, 2};
+  return kSizes[static_cast<int>(type)];
+}
 
 // clang-format off
 enum class Op : std::uint8_t {
@@ -25,7 +40,7 @@ enum class Op : std::uint8_t {
   // The result is Bool.
   Equal, NotEqual, Less, LessEqual,
   // In the order of Type.
-  ToBool, ToInt64, ToFloat32, ToFloat64,
+  ToBool, ToInt64, ToFloat32, ToFloat64, ToUInt8, ToInt8, ToInt16, ToInt32, ToFloat16, ToBFloat16,
   // One result for each row.
   Sum, Max, Min,
   RunningSum,          // in the order of PyTorch's softmax, for rows that are not long
@@ -33,15 +48,19 @@ enum class Op : std::uint8_t {
   MeanOf, VarianceOf,  // pointwise, from such an Int64
   // Between a dense tile and strided memory.
   Gather, Scatter,
+  Iota,  // the offsets that a Gather would read, as Int64
+  Take,  // rows of the first operand, which start at the offsets in the second
 };
 // clang-format on
 
 // One dimension of strided memory, in elements.
-struct Run {
-  std::int64_t size;
-  std::int64_t stride;
-  bool operator==(const Run&) const = default;
+template <typename Number>
+struct BasicRun {
+  Number size;
+  Number stride;
+  bool operator==(const BasicRun&) const = default;
 };
+using Run = BasicRun<std::int64_t>;
 
 // What a reduction remembers between the tiles of one long row. It starts as zeros.
 using Carry = std::array<std::byte, 576>;
@@ -57,7 +76,7 @@ struct Tile {
   std::int64_t count;
   const void* upcoming;  // pointwise operations prefetch as much memory from here as they write
 
-  // Reductions: the tile is whole rows, or with a carry a part of one.
+  // Reductions: the tile is whole rows, or with a carry a part of one. Take has rows too.
   std::int64_t row_length;
   Carry* carry;
 
@@ -65,6 +84,7 @@ struct Tile {
   const Run* runs;
   int run_count;
   std::int64_t first;
+  std::int64_t offset;  // what Iota counts from; for Take, the last at which a row can start
 };
 
 using Loop = void (*)(const Tile&);

@@ -6,6 +6,7 @@
 #include <numbers>
 
 #include "targets/cpu/vector/approximations.h"
+#include "targets/cpu/vector/halves.h"
 #include "targets/cpu/vector/pointwise.h"
 #include "targets/cpu/vector/reductions.h"
 #include "targets/cpu/vector/strided.h"
@@ -74,6 +75,11 @@ Loop float_loop(Op op) {
   }
 }
 
+Loop float32_loop(Op op) {
+  if (op == Op::ToBFloat16) return element_loop<std::uint16_t, float>([](float x) { return to_bfloat16(x); });
+  return op == Op::ToFloat16 ? to_float16 : float_loop<float>(op);
+}
+
 // Unsigned, since PyTorch's integers wrap around.
 Loop integer_loop(Op op) {
   using U = std::uint64_t;
@@ -93,6 +99,11 @@ Loop integer_loop(Op op) {
     case Op::Minimum:
     case Op::AtMost: return element_loop<S, S, S>([](S x, S y) { return y < x ? y : x; });
     case Op::Sum: return sum<U>;
+    case Op::Iota: return iota;
+    case Op::ToUInt8:
+    case Op::ToInt8: return element_loop<std::uint8_t, U>([](U x) { return x; });
+    case Op::ToInt16: return element_loop<std::uint16_t, U>([](U x) { return x; });
+    case Op::ToInt32: return element_loop<std::uint32_t, U>([](U x) { return x; });
     case Op::MeanOf: return element_loop<float, U>([](U x) { return std::bit_cast<Moments>(x).mean; });
     case Op::VarianceOf:
       return element_loop<float, U>([](U x) { return std::bit_cast<Moments>(x).variance; });
@@ -109,10 +120,28 @@ Loop bool_loop(Op op) {
   }
 }
 
+// These only move bits, so types of one width share them.
 template <typename T>
-Loop loop_for(Op op, Loop (*of_its_own)(Op)) {
+Loop moving_loop(Op op) {
   switch (op) {
     case Op::Copy: return element_loop<T, T>([](T x) { return x; });
+    case Op::Gather: return gather<T>;
+    case Op::Scatter: return scatter<T>;
+    case Op::Take: return take<T>;
+    default: return nullptr;
+  }
+}
+
+template <typename T>
+Loop narrow_integer_loop(Op op) {
+  if (op == Op::ToInt64) return element_loop<std::int64_t, T>([](T x) { return x; });
+  return moving_loop<std::make_unsigned_t<T>>(op);
+}
+
+template <typename T>
+Loop loop_for(Op op, Loop (*of_its_own)(Op)) {
+  if (const Loop loop = moving_loop<T>(op)) return loop;
+  switch (op) {
     case Op::Where: return element_loop<T, Bool, T, T>([](Bool is_x, T x, T y) { return is_x != 0 ? x : y; });
     case Op::Equal: return element_loop<Bool, T, T>([](T x, T y) { return value_of(x) == value_of(y); });
     case Op::NotEqual: return element_loop<Bool, T, T>([](T x, T y) { return value_of(x) != value_of(y); });
@@ -125,8 +154,6 @@ Loop loop_for(Op op, Loop (*of_its_own)(Op)) {
     case Op::ToFloat64: return element_loop<double, T>([](T x) { return static_cast<double>(value_of(x)); });
     case Op::Max: return reduce<Extremum<T, true>>;
     case Op::Min: return reduce<Extremum<T, false>>;
-    case Op::Gather: return gather<T>;
-    case Op::Scatter: return scatter<T>;
     default: return of_its_own(op);
   }
 }
@@ -137,8 +164,16 @@ Loop FIND_LOOP(Op op, Type operands) {
   switch (operands) {
     case Type::Bool: return loop_for<Bool>(op, bool_loop);
     case Type::Int64: return loop_for<std::int64_t>(op, integer_loop);
-    case Type::Float32: return loop_for<float>(op, float_loop<float>);
+    case Type::Float32: return loop_for<float>(op, float32_loop);
     case Type::Float64: return loop_for<double>(op, float_loop<double>);
+    case Type::UInt8: return narrow_integer_loop<std::uint8_t>(op);
+    case Type::Int8: return narrow_integer_loop<std::int8_t>(op);
+    case Type::Int16: return narrow_integer_loop<std::int16_t>(op);
+    case Type::Int32: return narrow_integer_loop<std::int32_t>(op);
+    case Type::Float16: return op == Op::ToFloat32 ? from_float16 : moving_loop<std::uint16_t>(op);
+    case Type::BFloat16:
+      if (op != Op::ToFloat32) return moving_loop<std::uint16_t>(op);
+      return element_loop<float, std::uint16_t>([](std::uint16_t x) { return from_bfloat16(x); });
   }
   return nullptr;
 }

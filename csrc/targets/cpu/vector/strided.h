@@ -111,4 +111,32 @@ void scatter(const Tile& tile) {
                  });
 }
 
+inline void iota(const Tile& tile) {
+  const Steps steps = strided_steps(tile);
+  for_each_block(tile,
+                 [&](std::int64_t position, std::int64_t offset, std::int64_t length, std::int64_t count) {
+                   auto* result = static_cast<std::int64_t*>(tile.result) + position;
+                   for (std::int64_t run = 0; run < count; ++run, result += length) {
+                     for (std::int64_t i = 0; i < length; ++i)
+                       result[i] = tile.offset + offset + run * steps.outer + i * steps.inner;
+                   }
+                 });
+}
+
+// The indices have been checked, but another thread could have changed them since.
+template <typename T>
+void take(const Tile& tile) {
+  T* const result = static_cast<T*>(tile.result);
+  const T* const table = static_cast<const T*>(tile.operands[0]);
+  const auto* offset = static_cast<const std::int64_t*>(tile.operands[1]) + tile.first / tile.row_length;
+  const auto next_row = [&] { return table + std::clamp<std::int64_t>(*offset++, 0, tile.offset); };
+  if (tile.row_length == 1)
+    return static_cast<void>(std::generate_n(result, tile.count, [&] { return *next_row(); }));
+  for (std::int64_t done = 0, skipped = tile.first % tile.row_length; done < tile.count; skipped = 0) {
+    const std::int64_t length = std::min(tile.row_length - skipped, tile.count - done);
+    copy_bytes(result + done, next_row() + skipped, length * sizeof(T), 1);
+    done += length;
+  }
+}
+
 }  // namespace torchtrace::kernels::CPU_CAPABILITY

@@ -1,0 +1,45 @@
+#include "ir/function.h"
+
+#include <algorithm>
+
+namespace torchtrace::ir {
+
+Value Value::number(c10::ScalarType dtype, std::optional<Size> size) {
+  return {std::make_shared<TensorMeta>(TensorMeta{.dtype = static_cast<std::int8_t>(dtype)}), true, size};
+}
+
+Position position_of(const Function& function, ValueId id, ValueId first) {
+  Position position{id, 0};
+  while (position.root >= first && function.values[position.root].base >= 0) {
+    const Value& view = function.values[position.root];
+    position = {view.base, position.offset + view.offset};
+  }
+  return position;
+}
+
+bool must_run(const Function& function, const Instruction& instruction) {
+  if (instruction.has_effect || !instruction.call) return instruction.has_effect;
+  const auto numbers =
+      std::ranges::count_if(instruction.operands, [&](ValueId id) { return function.values[id].is_number; });
+  return numbers > 0 && numbers > std::ranges::count(instruction.call->parameters,
+                                                     Parameter::Kind::WrappedNumber, &Parameter::kind);
+}
+
+std::vector<bool> find_escaping(const Function& function) {
+  std::vector<bool> escapes(function.values.size());
+  std::vector<int> home(function.values.size(), -1);
+  int stretch = 0;
+  for (const Instruction& instruction : function.instructions) {
+    if (!instruction.is_in_stretch()) ++stretch;
+    for_each_need(instruction, [&](ValueId id) {
+      if (home[id] != stretch) escapes[id] = true;
+    });
+    for (const ValueId id : instruction.results) {
+      if (id >= 0 && instruction.is_in_stretch()) home[id] = stretch;
+    }
+  }
+  for (const ValueId id : function.outputs) escapes[id] = true;
+  return escapes;
+}
+
+}  // namespace torchtrace::ir

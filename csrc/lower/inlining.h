@@ -1,0 +1,21 @@
+// Appends what the probe recorded for one call to a function.
+#pragma once
+
+#include <optional>
+#include <span>
+
+#include "lower/lower.h"
+
+namespace torchtrace {
+
+// Returns the values of the recording's outputs.
+ir::ValueIds inline_call(ir::Function& function, const ir::Function& recording,
+                         std::span<const ir::ValueId> operands, NodeId node);
+
+// The same for a recording of kernels, which continues the stretch whose values start at `first`. Nothing,
+// with the function unchanged, if the call needs real tensors.
+std::optional<ir::ValueIds> inline_into_stretch(ir::Function& function, const ir::Function& recording,
+                                                std::span<const ir::ValueId> operands, NodeId node,
+                                                ir::ValueId first, Stores stores);
+
+}  // namespace torchtrace

@@ -1,0 +1,507 @@
+#include "lower/lower.h"
+
+#include <algorithm>
+#include <set>
+#include <utility>
+
+#include "infer/inference.h"
+#include "infer/lowering.h"
+#include "infer/size_arithmetic.h"
+#include "lower/inlining.h"
+#include "python/native_function.h"
+#include "python/objects.h"
+
+namespace torchtrace {
+namespace {
+
+using ir::ValueId;
+using Kind = Place::Kind;
+
+template <typename Visit>
+void for_each_place(const Place& place, Visit&& visit) {
+  visit(place);
+  for (const Place& item : place.items) for_each_place(item, visit);
+}
+
+bool is_list(const Place& place) {
+  return place.kind == Kind::Sequence && place.object.get() == as_object(&PyList_Type);
+}
+
+// A node as infer() takes it: known constants are written out, and values stand for nodes.
+struct ResolvedCall {
+  Node node;
+  std::vector<Operand> operands;
+  ir::ValueIds values;   // of the operands
+  bool is_known = true;  // false if some argument is just an Object
+};
+
+class Lowerer {
+ public:
+  Lowerer(const Script& script, const Signature& signature, Stores stores, Symbols& symbols)
+      : script_(script), graph_(script.graph), signature_(signature), stores_(stores), symbols_(symbols) {
+    lowered_.places.resize(graph_.size());
+  }
+
+  Lowered run() {
+    for (std::size_t i = 0; i < script_.inputs.size(); ++i) {
+      Place place = place_input(signature_.inputs()[i]);
+      if (place.value >= 0) function_.inputs.push_back(place.value);
+      settle(script_.inputs[i], std::move(place));
+    }
+    first_of_stretch_ = std::ssize(function_.values);
+    for (node_ = 0; node_ < script_.output; ++node_) {
+      if (graph_[node_].kind != Node::Kind::Input) settle(node_, lower_node());
+    }
+    std::ranges::copy(values_used_by(graph_[script_.output]), std::back_inserter(function_.outputs));
+    keep_values_for_exits();
+    function_.instructions.insert(function_.instructions.begin(), sizes_.begin(), sizes_.end());
+    function_.symbols = symbols_.all();
+    return std::move(lowered_);
+  }
+
+ private:
+  // What is known of a tensor or a number beyond the IR.
+  struct Tracked {
+    ValueId original = -1;  // the value that places know it by, if this is a retyping
+    ValueId current = -1;   // its latest retyping, if any
+    ValueId root = -1;      // the first that is known to have its memory, if another
+    NodeId last_use = -1;
+    bool is_outside = false;  // code that we know nothing of has seen it
+  };
+
+  Tracked& tracked(ValueId id) {
+    tracked_.resize(function_.values.size());
+    return tracked_[id];
+  }
+  ValueId original(ValueId id) { return tracked(id).original >= 0 ? tracked(id).original : id; }
+  ValueId current(ValueId id) {
+    return tracked(original(id)).current >= 0 ? tracked(original(id)).current : id;
+  }
+  ValueId root(ValueId id) {
+    return tracked(original(id)).root >= 0 ? tracked(original(id)).root : original(id);
+  }
+  bool is_live(ValueId id) { return tracked(id).last_use > node_; }
+
+  void settle(NodeId id, Place place) {
+    const NodeId last_use = script_.last_use[id];
+    for_each_place(place, [&](const Place& part) {
+      if (part.value >= 0) tracked(part.value).last_use = std::max(tracked(part.value).last_use, last_use);
+      if (part.cell >= 0)
+        lowered_.last_use_of_cell[part.cell] = std::max(lowered_.last_use_of_cell[part.cell], last_use);
+    });
+    lowered_.places[id] = std::move(place);
+  }
+
+  int new_cell() {
+    lowered_.last_use_of_cell.push_back(-1);
+    return static_cast<int>(lowered_.last_use_of_cell.size()) - 1;
+  }
+
+  Place new_object() { return {.kind = Kind::Object, .cell = new_cell()}; }
+
+  Place new_number(PyObject* example, std::optional<Size> size = {}) {
+    return {.kind = Kind::Number,
+            .value = function_.add(ir::Value::number(to_scalar(example)->type(), size)),
+            .cell = new_cell(),
+            .object = Ref::create(example)};
+  }
+
+  void mark_outside(ValueId id) {
+    if (!std::exchange(tracked(root(id)).is_outside, true) || root(id) != id) outside_.insert(id);
+  }
+
+  Place new_outside_tensor(TensorMeta meta) {
+    simplify(meta, symbols_);
+    const ValueId id = function_.add({std::make_shared<TensorMeta>(std::move(meta))});
+    mark_outside(id);
+    return {.kind = Kind::Tensor, .value = id};
+  }
+
+  Place place_input(const Signature::Input& input) {
+    if (input.number) return new_number(input.number, input.size);
+    return input.tensor ? new_outside_tensor(*input.tensor) : new_object();
+  }
+
+  ValueId value_of_size(const Size& size) {
+    const auto [entry, is_new] = size_values_.try_emplace(size.form());
+    if (is_new) {
+      entry->second = function_.add(ir::Value::number(c10::kLong, size));
+      sizes_.push_back({.kind = ir::Instruction::Kind::Size, .results = {entry->second}});
+    }
+    return entry->second;
+  }
+
+  std::optional<Size> size_in(const Place& place) const {
+    if (place.kind == Kind::Size) return symbols_.simplified(place.size);
+    const std::optional<Size> size =
+        place.kind == Kind::Number ? function_.values[place.value].size : std::nullopt;
+    return size ? std::optional(symbols_.simplified(*size)) : std::nullopt;
+  }
+
+  static Place place_of(const Size& size) {
+    return {.kind = size.is_constant() ? Kind::Constant : Kind::Size,
+            .object = make_int(size.hint()),
+            .size = size};
+  }
+
+  Argument resolve(const Place& place, ResolvedCall& call) {
+    const auto operand = [&](ValueId id, Operand description) {
+      call.operands.push_back(description);
+      return Argument::of_node(call.values.emplace_back(id));
+    };
+    const std::optional<Size> size = size_in(place);
+    if (place.kind == Kind::Constant || (size && size->is_constant()))
+      return Argument::of_constant(place.object);
+    switch (place.kind) {
+      case Kind::Tensor:
+        return operand(current(place.value), {.tensor = &function_.meta(current(place.value))});
+      case Kind::Size: return operand(value_of_size(*size), {.number = place.object, .size = size});
+      case Kind::Number: return operand(place.value, {.number = place.object, .size = size});
+      default: call.is_known &= place.kind == Kind::Sequence && !exposed_lists_.contains(place.cell);
+    }
+    Argument sequence{.kind = is_list(place) ? Argument::Kind::List : Argument::Kind::Tuple};
+    for (const Place& item : place.items) sequence.items.push_back(resolve(item, call));
+    return sequence;
+  }
+
+  Argument resolve(const Argument& argument, ResolvedCall& call) {
+    if (argument.kind == Argument::Kind::Node) return resolve(lowered_.places[argument.node], call);
+    Argument resolved{.kind = argument.kind, .constant = argument.constant};
+    resolved.items.reserve(argument.items.size());
+    for (const Argument& item : argument.items) resolved.items.push_back(resolve(item, call));
+    return resolved;
+  }
+
+  ResolvedCall resolve(const Node& node) {
+    ResolvedCall call{.node = {.kind = node.kind, .target = node.target}};
+    call.node.args.reserve(node.args.size());
+    for (const Argument& argument : node.args) call.node.args.push_back(resolve(argument, call));
+    for (const Keyword& keyword : node.kwargs)
+      call.node.kwargs.push_back({keyword.name, resolve(keyword.value, call)});
+    return call;
+  }
+
+  Place lower_node() {
+    const Node& node = graph_[node_];
+    if (node.kind == Node::Kind::GetAttr) return lower_attribute(script_.look_up(node));
+    if (const Place* item = picked_item(node)) return *item;
+    const ResolvedCall call = resolve(node);
+    if (node.kind == Node::Kind::CallModule || !call.is_known) return lower_opaque(call);
+    if (is_mode_setter(node.target) && call.operands.empty()) return lower_mode_change(call);
+    if (const std::optional<Size> size = computed_size(call)) return place_of(*size);
+
+    const std::shared_ptr<const Inference> inference =
+        writes_to_list(node) ? nullptr : infer_if_pytorch(call.node, call.operands);
+    if (!inference || inference->refusal) return lower_opaque(call);
+    symbols_.assume(inference->conditions);
+    return lower_inferred(call, *inference);
+  }
+
+  static std::optional<Size> computed_size(const ResolvedCall& call) {
+    if (symbolic_form(call.node.target) == nullptr || !call.node.kwargs.empty()) return std::nullopt;
+    Sizes sizes;
+    const Operand* operand = call.operands.data();
+    for (const Argument& argument : call.node.args) {
+      if (argument.kind == Argument::Kind::Node && operand->size) {
+        sizes.push_back(*operand++->size);
+      } else if (argument.kind == Argument::Kind::Constant && PyLong_CheckExact(argument.constant.get()) &&
+                 to_scalar(argument.constant)) {
+        sizes.emplace_back(to_scalar(argument.constant)->toLong());
+      } else {
+        return std::nullopt;
+      }
+    }
+    return apply_to_sizes(call.node.target, sizes);
+  }
+
+  // For result[0] or result.values, where the result is a known sequence.
+  const Place* picked_item(const Node& node) const {
+    static PyObject* const getitem = imported("operator", "getitem").release();
+    static PyObject* const getattr = imported("builtins", "getattr").release();
+    if ((node.target.get() != getitem && node.target.get() != getattr) || node.args.size() != 2 ||
+        node.args[0].kind != Argument::Kind::Node || node.args[1].kind != Argument::Kind::Constant) {
+      return nullptr;
+    }
+    const Place& sequence = lowered_.places[node.args[0].node];
+    if (sequence.kind != Kind::Sequence || exposed_lists_.contains(sequence.cell)) return nullptr;
+    PyObject* key = node.args[1].constant;
+    Py_ssize_t index = -1;
+    if (node.target.get() == getitem && PyLong_CheckExact(key)) {
+      index = PyNumber_AsSsize_t(key, nullptr);
+      if (index < 0) index += std::ssize(sequence.items);
+    } else if (const Ref fields = optional_attribute(sequence.object, "__match_args__");
+               fields && node.target.get() == getattr) {
+      index = PySequence_Index(fields, key);
+      if (index < 0) PyErr_Clear();
+    }
+    return index >= 0 && index < std::ssize(sequence.items) ? &sequence.items[index] : nullptr;
+  }
+
+  // As operator.setitem or operator.iadd would. No tensor function takes a list in order to change it.
+  bool writes_to_list(const Node& node) const {
+    if (node.args.empty() || node.args[0].kind != Argument::Kind::Node) return false;
+    if (!is_list(lowered_.places[node.args[0].node])) return false;
+    const Ref module = optional_attribute(node.target, "__module__");
+    return module && str_of(module) == "_operator";
+  }
+
+  ir::ValueIds values_used_by(const Node& node) const {
+    ir::ValueIds values;
+    for_each_use(node, [&](NodeId used) {
+      for_each_place(lowered_.places[used], [&](const Place& place) {
+        if (place.value >= 0) values.push_back(place.value);
+      });
+    });
+    return values;
+  }
+
+  // The values of the result that come after `first_new` are the call's own.
+  Place call_python(Place result, ValueId first_new) {
+    ir::Instruction call{
+        .kind = ir::Instruction::Kind::Python, .operands = values_used_by(graph_[node_]), .node = node_};
+    for (ValueId id = first_new; id < std::ssize(function_.values); ++id) {
+      call.results.push_back(id);
+      if (!function_.values[id].is_number) checked_.push_back(id);
+    }
+    function_.instructions.push_back(std::move(call));
+    return result;
+  }
+
+  void add_exit() {
+    exits_.push_back(function_.instructions.size());
+    function_.instructions.push_back(
+        {.kind = ir::Instruction::Kind::Exit, .node = node_, .checked = std::exchange(checked_, {})});
+    first_of_stretch_ = std::ssize(function_.values);
+  }
+
+  Place lower_attribute(PyObject* example) {
+    const ValueId first_new = std::ssize(function_.values);
+    std::optional<TensorMeta> meta = is_plain_tensor(example) ? describe(example) : std::nullopt;
+    Place result = call_python(meta                 ? new_outside_tensor(*std::move(meta))
+                               : to_scalar(example) ? new_number(example)
+                                                    : new_object(),
+                               first_new);
+    add_exit();
+    return result;
+  }
+
+  Place lower_mode_change(const ResolvedCall& call) {
+    try {
+      if (call.node.target.get() != global<"torch._C", "clear_autocast_cache">())
+        call_with_arguments(call.node.target, call.node, nullptr);
+    } catch (const PythonError& error) {
+      if (!error.matches(PyExc_Exception)) throw;
+      return lower_opaque(call);
+    }
+    Place result = call_python(new_object(), std::ssize(function_.values));
+    add_exit();
+    return result;
+  }
+
+  // The tracer may have left a hint of a node's result.
+  bool is_usable(const std::optional<TensorMeta>& hint) const {
+    if (!hint || signature_.is_generalised()) return false;
+    const Sizes& known = symbols_.all();
+    return std::ranges::all_of(hint->forms, [&](const Polynomial* form) {
+      return std::ranges::none_of(symbols_in({0, form}),
+                                  [&](int symbol) { return known.at(symbol).is_constant(); });
+    });
+  }
+
+  TensorMeta at_own_hints(TensorMeta meta) const {
+    if (!meta.has_symbols()) return meta;
+    const std::vector<std::int64_t> hints = hints_of(symbols_.all());
+    for (int dim = 0; dim < meta.rank(); ++dim) {
+      meta.sizes[dim] = meta.size(dim).at(hints);
+      meta.strides[dim] = meta.stride(dim).at(hints);
+    }
+    Sizes sizes = meta.all_sizes();
+    for (Size& size : sizes) size = settled(size);
+    meta.set_layout(sizes, meta.all_strides());
+    return meta;
+  }
+
+  // It may do anything, so check what it could reach.
+  Place lower_opaque(const ResolvedCall& call) {
+    const Node& node = graph_[node_];
+    ++lowered_.python_operations;
+    lowered_.modes_after[node_] = current_modes();
+    for (const ValueId id : call.values) {
+      if (function_.values[id].is_number) continue;
+      checked_.push_back(id);
+      mark_outside(original(id));
+    }
+    if (node.kind == Node::Kind::CallMethod && str_of(node.target).ends_with('_')) check_outside_tensors();
+    for_each_use(node, [&](NodeId used) {
+      if (is_list(lowered_.places[used])) exposed_lists_.insert(lowered_.places[used].cell);
+    });
+    const ValueId first_new = std::ssize(function_.values);
+    Place result = call_python(
+        is_usable(node.meta) ? new_outside_tensor(at_own_hints(*node.meta)) : new_object(), first_new);
+    add_exit();
+    return result;
+  }
+
+  // Two of these may be one tensor, unknown to us, so a change to one can show in another.
+  void check_outside_tensors() {
+    std::erase_if(outside_, [&](ValueId id) { return !is_live(id); });
+    for (const ValueId id : outside_) checked_.push_back(current(id));
+  }
+
+  // Whether a tensor requires grad shows in its base and its views too. If any of them is still in use, the
+  // run takes the exit, since the function would go on without recording gradients for it.
+  void check_views_of(ValueId changed) {
+    const bool may_share_with_outside = tracked(root(changed)).is_outside;
+    for (ValueId id = 0; id < std::ssize(function_.values); ++id) {
+      if (!is_live(id) || function_.values[id].is_number) continue;
+      const bool may_share =
+          root(id) == root(changed) || (may_share_with_outside && tracked(root(id)).is_outside);
+      if (may_share && function_.meta(current(id)).requires_grad != function_.meta(changed).requires_grad)
+        checked_.push_back(current(id));
+    }
+  }
+
+  void retype_operands(const ResolvedCall& call, const Inference& inference) {
+    ir::ValueIds regraded;
+    bool has_changed_outside = false;
+    for (const auto& [operand, meta] : inference.changed) {
+      const ValueId before = current(call.values[operand]);
+      const ValueId after = function_.add({std::make_shared<TensorMeta>(meta)});
+      function_.instructions.push_back(
+          {.kind = ir::Instruction::Kind::Retype, .operands = {before}, .results = {after}, .node = node_});
+      const ValueId first = original(before);
+      tracked(after).original = first;
+      tracked(first).current = checked_.emplace_back(after);
+      if (meta.requires_grad != function_.meta(before).requires_grad) regraded.push_back(after);
+      has_changed_outside |= tracked(root(after)).is_outside;
+    }
+    if (has_changed_outside) check_outside_tensors();
+    for (const ValueId id : regraded) check_views_of(id);
+  }
+
+  // Batch norm writes to its statistics without saying so.
+  static bool writes_unseen(const Inference& inference, const ir::Function& recording) {
+    return inference.effects.mutates &&
+           std::ranges::any_of(recording.instructions, [](const ir::Instruction& each) {
+             return each.call->op.schema().argumentIndexWithName("running_mean").has_value();
+           });
+  }
+
+  Place lower_inferred(const ResolvedCall& call, const Inference& inference) {
+    const Lowering* lowering = inference.lowering.get();
+    const ValueId first_new = std::ssize(function_.values);
+    if (lowering != nullptr && inference.changed.empty()) {
+      const bool has_kernels = lowering->decomposed && !writes_unseen(inference, *lowering->decomposed);
+      const std::optional<ir::ValueIds> outputs =
+          lowering->as_called.instructions.empty()
+              ? inline_call(function_, lowering->as_called, call.values, node_)
+          : has_kernels ? inline_into_stretch(function_, *lowering->decomposed, call.values, node_,
+                                              first_of_stretch_, stores_)
+                        : std::nullopt;
+      if (outputs) {
+        const ValueId* next = outputs->data();
+        return place_outcome(inference.outcome, call, first_new, &next);
+      }
+    }
+
+    Place result;
+    if (lowering != nullptr) {
+      const ir::ValueIds outputs = inline_call(function_, lowering->as_called, call.values, node_);
+      const ValueId* next = outputs.data();
+      result = place_outcome(inference.outcome, call, first_new, &next);
+    } else {
+      ++lowered_.python_operations;
+      result = place_outcome(inference.outcome, call, first_new, nullptr);
+      result = call_python(std::move(result), first_new);
+    }
+    retype_operands(call, inference);
+    for_each_place(result, [&](const Place& place) {
+      if (place.kind == Kind::Tensor) checked_.push_back(current(place.value));
+    });
+    add_exit();
+    return result;
+  }
+
+  // `outputs` steps through the values of a recording's tensors. Without one, the call makes new values.
+  Place place_outcome(const Outcome& outcome, const ResolvedCall& call, ValueId first_new,
+                      const ValueId** outputs) {
+    if (outcome.kind == Outcome::Kind::Constant || outcome.kind == Outcome::Kind::Size) {
+      const Place known =
+          outcome.kind == Outcome::Kind::Size ? place_of(outcome.size) : Place{.object = outcome.object};
+      if (outputs != nullptr) return known;
+      // It may have been computed from numbers that change.
+      const bool has_free_numbers = std::ranges::any_of(call.operands, &Operand::is_free_number);
+      if (!has_free_numbers && known.kind == Kind::Size) return known;
+      return to_scalar(known.object) ? new_number(known.object) : new_object();
+    }
+    if (outcome.kind == Outcome::Kind::Sequence) {
+      Place sequence{.kind = Kind::Sequence, .cell = new_cell(), .object = outcome.object};
+      for (const Outcome& item : outcome.items)
+        sequence.items.push_back(place_outcome(item, call, first_new, outputs));
+      return sequence;
+    }
+    const ValueId id = outputs != nullptr     ? *(*outputs)++
+                       : outcome.same_as >= 0 ? call.values[outcome.same_as]
+                                              : function_.add({});
+    if (id >= first_new) {
+      // A recording below autograd doesn't show which results have a history.
+      std::shared_ptr<const TensorMeta>& meta = function_.values[id].meta;
+      if (!meta || *meta != outcome.meta) meta = std::make_shared<TensorMeta>(outcome.meta);
+      if (outcome.view_of >= 0) {
+        const ValueId base = root(call.values[outcome.view_of]);
+        tracked(id).root = base;
+      }
+    }
+    return {.kind = Kind::Tensor, .value = original(id)};
+  }
+
+  // A node's value lives until the last exit from which Python would still need it.
+  void keep_values_for_exits() {
+    const auto node_of_exit = [&](std::size_t position) { return function_.instructions[position].node; };
+    for (NodeId id = 0; id < script_.output; ++id) {
+      const auto later = std::ranges::lower_bound(exits_, script_.last_use[id], {}, node_of_exit);
+      if (graph_[id].kind == Node::Kind::Input || later == exits_.begin() || node_of_exit(later[-1]) < id)
+        continue;
+      for_each_place(lowered_.places[id], [&](const Place& place) {
+        if (place.value >= 0) function_.instructions[later[-1]].operands.push_back(place.value);
+      });
+    }
+  }
+
+  const Script& script_;
+  const Graph& graph_;
+  const Signature& signature_;
+  Stores stores_;
+  Symbols& symbols_;
+  const ModesKept modes_;  // lowering follows the graph's changes of mode
+
+  Lowered lowered_;
+  ir::Function& function_ = lowered_.function;
+  NodeId node_ = -1;
+  ValueId first_of_stretch_ = 0;
+  std::vector<Tracked> tracked_;
+  std::set<ValueId> outside_;
+  std::set<int> exposed_lists_;  // the cells of the lists that other code may have changed
+  ir::ValueIds checked_;         // by the coming exit
+  std::vector<std::size_t> exits_;
+  std::vector<ir::Instruction> sizes_;  // they go first, so as to split no stretch
+  std::unordered_map<const Polynomial*, ValueId> size_values_;
+};
+
+}  // namespace
+
+Lowered lower(const Script& script, const Signature& signature, Stores stores) {
+  Symbols symbols = signature.symbols();
+  for (;;) {
+    const int replacement_count = symbols.replacement_count();
+    Assumptions assumed;
+    Lowered lowered = Lowerer(script, signature, stores, symbols).run();
+    symbols.assume(assumed.conditions);
+    // Sizes that turned out to be equal must be spelled alike from the start, or they wouldn't fuse.
+    if (symbols.replacement_count() > replacement_count) continue;
+    lowered.conditions = symbols.conditions();
+    return lowered;
+  }
+}
+
+}  // namespace torchtrace

@@ -1,0 +1,116 @@
+#include "targets/cpu/product.h"
+
+#include <ATen/Context.h>
+#include <ATen/Version.h>
+
+#include <algorithm>
+#include <limits>
+#include <new>
+#include <stdexcept>
+#include <string>
+
+#include "targets/cpu/parallel.h"
+#include "targets/cpu/scratch.h"
+#include "targets/cpu/vector/product.h"
+
+namespace torchtrace::kernels {
+namespace {
+
+struct Processor {
+  void (*multiply)(const Product&, const ProductBlock&, ProductWorkspace&) = nullptr;
+  bool has_avx512 = false;
+  bool is_amd = false;
+  bool has_slow_blas = false;  // MKL, on a processor that it is not tuned for
+  bool has_bfloat16 = false;   // avx512_bf16, which every processor with AMX has too
+};
+
+const Processor& this_processor() {
+  static const Processor processor = [] {
+    Processor found;
+#ifdef TORCHTRACE_X86_LOOPS
+    const std::string capability = at::get_cpu_capability();  // which honours ATEN_CPU_CAPABILITY
+    found.has_avx512 = capability == "AVX512";
+    if (found.has_avx512) found.multiply = multiply_with_avx512;
+    if (capability == "AVX2") found.multiply = multiply_with_avx2;
+    found.is_amd = __builtin_cpu_is("amd");
+    found.has_slow_blas = found.is_amd && at::hasMKL();
+    found.has_bfloat16 = __builtin_cpu_supports("avx512bf16");
+#endif
+    return found;
+  }();
+  return processor;
+}
+
+bool can_multiply(const Product& product) {
+  return this_processor().multiply != nullptr &&
+         (product.dtype == c10::kFloat || product.dtype == c10::kBFloat16 || product.dtype == c10::kHalf) &&
+         product.left.column_stride == 1 &&
+         (product.right.row_stride == 1 || product.right.column_stride == 1);
+}
+
+// With few rows a product waits for memory, and the libraries lose time by copying the weight. With many it
+// waits for arithmetic, and they lose only where they leave some of the processor unused.
+std::int64_t most_rows_to_win(c10::ScalarType dtype, bool is_transposed) {
+  constexpr std::int64_t kAny = std::numeric_limits<std::int64_t>::max();
+  const Processor& processor = this_processor();
+  if (dtype == c10::kFloat) {
+    if (!processor.has_slow_blas) return is_transposed ? 16 : 0;
+    if (processor.has_avx512) return kAny;  // MKL runs at the speed of AVX2 there
+    return is_transposed ? 128 : 16;
+  }
+  if (!processor.has_bfloat16) return kAny;
+  if (!processor.is_amd) return 4;  // AMX
+  if (dtype == c10::kHalf) return kAny;
+  return processor.has_avx512 ? 16 : 4;
+}
+
+}  // namespace
+
+bool beats_library(const Product& product) {
+  if (!can_multiply(product) || product.depth * product.columns < (1 << 14)) return false;
+  // Vectors run along the contiguous side of the weight, which has to be long enough to pay for a tile.
+  const bool is_transposed = product.right.row_stride == 1;
+  if (product.depth < (is_transposed ? 128 : 32) || product.columns < (is_transposed ? 16 : 128))
+    return false;
+  // A contiguous weight is summed in short slices. With very many, the error would outgrow the library's.
+  if (!is_transposed && product.depth > 8192) return false;
+  // For one row of float32, BLAS too reads the weight as it is.
+  const bool wins_one_row = product.dtype != c10::kFloat || (is_transposed && this_processor().has_slow_blas);
+  return product.rows >= (wins_one_row ? 1 : 2) &&
+         product.rows <= most_rows_to_win(product.dtype, is_transposed);
+}
+
+void run(const Product& product) {
+  if (!can_multiply(product)) throw std::logic_error("the product kernel was given what it can't multiply");
+  if (product.rows == 0 || product.columns == 0) return;
+
+  // Threads share out cells: a band of rows by a few columns. Each then reads its own part of the weight.
+  const std::int64_t cell_width = product.right.row_stride == 1 ? 16 : 64;
+  const std::int64_t bands = (product.rows - 1) / ProductBlock::kMaxRows + 1;
+  const std::int64_t cells_per_band = (product.columns - 1) / cell_width + 1;
+  // Multiply-adds that are worth waking a thread for. Fetching a weight takes as long as using it 8 times.
+  constexpr std::int64_t kWorthAThread = 1 << 19;
+  const std::int64_t cell_work = (product.rows / bands + 8) * (product.depth + 1) * cell_width;
+  const std::int64_t grain = kWorthAThread / cell_work + 1;
+
+  parallel_for(bands * cells_per_band, grain, [&](std::int64_t cell, std::int64_t end) {
+    thread_local Scratch scratch;
+    auto& workspace = *new (scratch.at_least(sizeof(ProductWorkspace))) ProductWorkspace;
+    while (cell < end) {
+      const std::int64_t band = cell / cells_per_band;
+      const std::int64_t across = cell % cells_per_band;
+      const std::int64_t cells =
+          std::min({end - cell, cells_per_band - across, ProductBlock::kMaxColumns / cell_width});
+      const std::int64_t first_row = product.rows * band / bands;
+      const ProductBlock block = {
+          .first_row = first_row,
+          .rows = product.rows * (band + 1) / bands - first_row,
+          .first_column = across * cell_width,
+          .columns = std::min(cells * cell_width, product.columns - across * cell_width)};
+      this_processor().multiply(product, block, workspace);
+      cell += cells;
+    }
+  });
+}
+
+}  // namespace torchtrace::kernels

@@ -1,0 +1,35 @@
+// The matrix product of a linear layer. It reads the weight as it is, and keeps nothing of it.
+#pragma once
+
+#include <c10/core/ScalarType.h>
+
+#include <cstdint>
+
+namespace torchtrace::kernels {
+
+// Strides are in elements.
+struct Matrix {
+  const void* data;
+  std::int64_t row_stride;
+  std::int64_t column_stride;
+};
+
+// result[rows, columns] = left[rows, depth] @ right[depth, columns] + bias[columns]
+struct Product {
+  c10::ScalarType dtype;
+  std::int64_t rows, depth, columns;
+  Matrix left, right;
+  const void* bias;  // contiguous, or null
+  void* result;      // contiguous
+};
+
+// Whether run can do this, and should be faster than at::addmm. It goes by the processor, the dtype, the
+// sizes and the strides, never by timing or the pointers, so that a program repeats its results.
+bool beats_library(const Product& product);
+
+// Adds in float32 and rounds once, to the same bits on any number of PyTorch's threads. It needs AVX2 or
+// AVX-512; float32, bfloat16 or float16; a column stride of 1 in `left`, and either stride 1 in `right`.
+// Otherwise it throws. Any number of calls may run at once.
+void run(const Product& product);
+
+}  // namespace torchtrace::kernels
