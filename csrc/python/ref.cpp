@@ -23,6 +23,15 @@ PythonError::PythonError() {
 #endif
 }
 
+bool PythonError::matches(PyObject* type) const {
+  if (PyErr_GivenExceptionMatches(exception_, type) == 0) return false;
+  if (type != PyExc_Exception || !Ref::steal(PyException_GetTraceback(exception_))) return true;
+  // There is no depth left to ask in, and a handler would have had none to run in.
+  if (PyErr_GivenExceptionMatches(exception_, PyExc_RecursionError) != 0) return true;
+  return call_python(imported("torchtrace._base.errors", "is_from_signal_handler"), exception_).get() !=
+         Py_True;
+}
+
 void PythonError::restore() const {
 #if PY_VERSION_HEX >= 0x030C0000
   PyErr_SetRaisedException(Py_NewRef(exception()));

@@ -46,7 +46,9 @@ class PythonError : public std::exception {
   explicit PythonError(Ref exception) : exception_(std::move(exception)) {}
 
   PyObject* exception() const { return exception_; }
-  bool matches(PyObject* type) const { return PyErr_GivenExceptionMatches(exception_, type) != 0; }
+  // Like KeyboardInterrupt, what a signal handler raised is no `Exception` here: it says nothing about the
+  // call that it interrupted, and must not be caught as that call's failure.
+  bool matches(PyObject* type) const;
   // Makes the exception pending again, for the return into CPython.
   void restore() const;
   // "TypeName: message".
