@@ -84,6 +84,13 @@ Ref run_with_extras(Positional args) {
 PyObject* run_written_code(PyObject* function, PyObject* argument) {
   return at_boundary([&] {
     require_stack_room();  // the frames may have been traced on a thread with a larger stack
+    // CPython has counted this call as a level of recursion, and will count the frame as another.
+    struct Refund {
+      Refund() { Py_LeaveRecursiveCall(); }
+      ~Refund() {
+        if (Py_EnterRecursiveCall("") != 0) PyErr_Clear();
+      }
+    } const refund;
     return call_unhooked(function, &argument, 1, nullptr);
   });
 }
