@@ -9,6 +9,7 @@
 #include "python/native_function.h"
 #include "rewrite/list_edits.h"
 #include "rewrite/runtime.h"
+#include "trace/deferred.h"
 #include "trace/keys.h"
 #include "trace/rules.h"
 
@@ -173,6 +174,7 @@ void Rebuilder::create(Value* value) {
     case Kind::Set: create_set(static_cast<Set*>(value)); break;
     default:
       if (is_stand_in(value)) cannot_rebuild(value);
+      if (is_pending_text(value)) prepare_copies(recipe->args);
       if (value->type == &PyList_Type || (value->type == &PyDict_Type && recipe == nullptr)) {
         writer_.emit(value->kind == Kind::List ? Op::BuildList : Op::BuildDict, 0);
       } else if (recipe != nullptr) {
@@ -294,6 +296,16 @@ void Rebuilder::prepare(Value* value) {
   load(value);
   writer_.emit(Op::PopTop);
   fill_pending();
+}
+
+// What else is unfilled has to wait, since it may hold the object that is being made. Nothing holds these.
+void Rebuilder::prepare_copies(const Args& args) {
+  Values unfilled = std::exchange(unfilled_, {});
+  Values unkeyed = std::exchange(unkeyed_, {});
+  for (Value* value : args.positional) prepare(value);
+  for (const auto& keyword : args.keywords) prepare(keyword.second);
+  unfilled_ = std::move(unfilled);
+  unkeyed_ = std::move(unkeyed);
 }
 
 std::vector<Effect> Rebuilder::gather_effects() {

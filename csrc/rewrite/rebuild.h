@@ -46,6 +46,7 @@ class Rebuilder {
   void fill_objects();
   void fill_pending();
   void prepare(Value* value);
+  void prepare_copies(const Args& args);
   void begin_call(PyObject* function);
   void call(const Recipe& recipe);
   void call_from(const Effect& effect);
