@@ -1,6 +1,7 @@
 // Facts about real objects that CPython has no stable way to ask for. None of these runs Python code.
 #pragma once
 
+#include <cmath>
 #include <optional>
 #include <vector>
 
@@ -8,11 +9,18 @@
 
 namespace torchtrace {
 
+// Whether classmethod binds through the __get__ of what it wraps.
+constexpr bool kClassMethodsChain = PY_VERSION_HEX < 0x030D0000;
+
 // What the MRO holds under `name`, borrowed, or null.
 inline PyObject* find_in_mro(PyTypeObject* type, PyObject* name) { return _PyType_Lookup(type, name); }
 
 // A class's own namespace.
 Ref namespace_of(PyTypeObject* type);
+
+inline bool is_nan(PyObject* object) {
+  return PyFloat_Check(object) && std::isnan(PyFloat_AS_DOUBLE(object));
+}
 
 bool has_instance_dict(PyTypeObject* type);
 

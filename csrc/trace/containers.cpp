@@ -4,6 +4,7 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/keys.h"
+#include "trace/lifetimes.h"
 
 namespace torchtrace {
 namespace {
@@ -81,7 +82,7 @@ void store_loaded(Dict* dict, const Key& key, Dict::Entry entry) {
 
 Value* read_entry(Trace& trace, Dict* dict, Value* key) {
   Source source = {.kind = Source::Kind::DictItem, .base = dict->source};
-  if (key->kind == Value::Kind::Constant && key->is_pinned) {
+  if (key->kind == Value::Kind::Constant && key->is_pinned && !(key->is_outside() && is_nan(key->real))) {
     source.object = key->real;
   } else {
     source.operands = {key->source};
@@ -117,6 +118,7 @@ const Values& items_of(Trace& trace, Value* sequence) {
 
 Values& writable_items(Trace& trace, List* list) {
   items_of(trace, list);
+  if (list->is_outside()) check_replaced_items(trace, list);
   note_write(trace, list);
   return list->items;
 }
@@ -159,7 +161,10 @@ Value* dict_get(Trace& trace, Dict* dict, Value* key) {
 
 void dict_store(Trace& trace, Dict* dict, Value* key, Value* value) {
   const Key hashed = key_for(trace, key);
-  if (dict->is_outside()) trace.mark_written(dict);
+  if (dict->is_outside()) {
+    check_replaced_item(trace, dict, resolve(key));
+    trace.mark_written(dict);
+  }
   const std::size_t entry_count = dict->entries.size();
   if (dict->is_loaded) {
     store_loaded(dict, hashed, {key, value});

@@ -3,7 +3,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
-#include "trace/protocols.h"
+#include "trace/lifetimes.h"
 #include "trace/tensors.h"
 
 namespace torchtrace {
@@ -78,6 +78,7 @@ Value* load_field(Trace& trace, Value* owner, PyObject* descriptor) {
 }
 
 void store_field(Trace& trace, Value* owner, PyObject* descriptor, Value* value) {
+  if (owner->is_outside()) check_replaced_field(trace, owner, descriptor);
   if (auto* field = find_field(owner, descriptor)) {
     field->second = value;
   } else {

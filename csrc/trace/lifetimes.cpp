@@ -52,6 +52,29 @@ Value* trace_dereference(const Invocation& call) {
   return target;
 }
 
+bool has_finalizer(PyObject* object) { return object != nullptr && Py_TYPE(object)->tp_finalize != nullptr; }
+
+// (dict, key)
+Ref item_has_finalizer(Positional args) { return make_bool(has_finalizer(PyDict_GetItem(args[0], args[1]))); }
+
+// (list or deque)
+Ref any_has_finalizer(Positional args) {
+  return make_bool(std::ranges::any_of(referents(args[0]), has_finalizer));
+}
+
+// (owner, descriptor)
+Ref field_has_finalizer(Positional args) {
+  const Ref field = Ref::steal(Py_TYPE(args[1])->tp_descr_get(args[1], args[0], nullptr));
+  if (!field) PyErr_Clear();
+  return make_bool(has_finalizer(field));
+}
+
+// The guards ask again, so that what is replaced may be anything else without a recompile.
+void check_replaced(Trace& trace, PyObject* question, const Values& place) {
+  if (trace.settings.may_break && trace.pin(trace.read_call(question, place)) == Py_True)
+    unsupported("letting go of an object that has a finalizer");
+}
+
 const BuiltinTable table = {
     {"weakref", "ref", trace_new_reference, 1, 1},
     {"weakref", "ref.__call__", trace_dereference, 1, 1},
@@ -65,6 +88,21 @@ std::vector<PyObject*> find_mortals(std::span<PyObject* const> state) {
     return Py_REFCNT(object) == std::ranges::count(state, object) && is_death_noticed(object, kSearchDepth);
   });
   return mortals;
+}
+
+void check_replaced_item(Trace& trace, Dict* dict, Value* key) {
+  if (key->kind == Value::Kind::Constant)
+    check_replaced(trace, native_function<item_has_finalizer, 2>("item_has_finalizer"), {dict, key});
+}
+
+void check_replaced_items(Trace& trace, List* list) {
+  check_replaced(trace, native_function<any_has_finalizer, 1>("any_has_finalizer"), {list});
+}
+
+void check_replaced_field(Trace& trace, Value* owner, PyObject* descriptor) {
+  if (owner->kind != Value::Kind::Tensor)
+    check_replaced(trace, native_function<field_has_finalizer, 2>("field_has_finalizer"),
+                   {owner, trace.known(descriptor)});
 }
 
 void check_mortals(Trace& trace) {

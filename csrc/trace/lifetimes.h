@@ -13,4 +13,9 @@ std::vector<PyObject*> find_mortals(std::span<PyObject* const> state);
 // Ends the trace once its frames have let go of a mortal, which then dies before the next instruction.
 void check_mortals(Trace& trace);
 
+// Break the graph before an outside object lets go of something that has a finalizer, which must run at once.
+void check_replaced_item(Trace& trace, Dict* dict, Value* key);
+void check_replaced_items(Trace& trace, List* list);
+void check_replaced_field(Trace& trace, Value* owner, PyObject* descriptor);
+
 }  // namespace torchtrace

@@ -219,7 +219,7 @@ bool Trace::varies(const Unread* constant) const {
 void Trace::guard_same(SourceId source, const Value* first) {
   Guard& later = guards[std::max(source, first->source)];
   const SourceId earlier = std::min(source, first->source);
-  if (first->is_pinned) {
+  if (first->is_pinned && first->kind != Value::Kind::Constant) {  // a constant is pinned by value
     guards[source].identity = first->real;
   } else if (later.same_as == kNoSource) {
     later.same_as = earlier;
@@ -282,6 +282,7 @@ PyObject* Trace::pin(Value* value) {
   value->is_pinned = true;
   if (value->kind == Value::Kind::Constant) {
     guards[value->source].constant = value->real;
+    value->identity_matters |= is_nan(value->real);  // a container finds one by identity alone
   } else {
     guards.watch(value->real);
     guards[value->source].identity = value->real;
@@ -307,7 +308,8 @@ void Trace::guard_aliasing() {
     const bool is_constant = value->kind == Value::Kind::Constant;
     const bool is_immutable =
         is_constant || value->kind == Value::Kind::Tuple || value->kind == Value::Kind::Method;
-    const bool is_told_apart = value->identity_matters && (!is_constant || has_compared_ids_of_constants);
+    const bool is_told_apart =
+        value->identity_matters && (!is_constant || has_compared_ids_of_constants || is_nan(value->real));
     if (value->is_outside() && value->kind != Value::Kind::Unread && (!is_immutable || is_told_apart))
       objects.push_back(value.get());
     if (is_constant && is_told_apart) pin(value.get());  // it may be the very object that a literal is
