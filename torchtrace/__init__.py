@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 # The extension first, since this explains one that can't be loaded. Then the rules and the stand-ins' list,
 # before the program can patch what they refer to.
 from torchtrace._base import extension as _extension  # noqa: F401
+from torchtrace._tracing import callees as _callees  # noqa: F401
 from torchtrace._tracing import rules as _rules  # noqa: F401
 from torchtrace._tracing import standins as _standins  # noqa: F401
 

@@ -124,6 +124,12 @@ Value* call_bound(Trace& trace, Value* method, Value* owner, Values args) {
 
 Value* lookup(Trace& trace, Value* owner, PyObject* name) {
   PyTypeObject* type = type_of(owner);
+  // A module or a class is guarded by its identity, which it keeps when it is given another class.
+  if (type == &PyModule_Type ||
+      (PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) == 0 &&
+       (as_class(owner) != nullptr || PyType_IsSubtype(type, &PyModule_Type) != 0))) {
+    resolve(get_field(trace, owner, "__class__"_py));
+  }
   Value* getattribute = type_attribute(trace, type, "__getattribute__"_py);
   try {
     const Lookup native = native_lookup(owner, getattribute);
@@ -217,7 +223,10 @@ Value* trace_class_method_get(const Invocation& call) {
   Value* cls = call.size() > 2 ? call[2] : call.trace.class_of(call[1]);
   const bool is_native = type_of(call[0]) == &PyClassMethodDescr_Type;
   Value* function = is_native ? call[0] : get_field(call.trace, call[0], "__func__"_py);
-  return type_of(function) != &PyProperty_Type ? make_method(call.trace, function, cls) : nullptr;
+  if (is_native || !kClassMethodsChain ||
+      type_attribute(call.trace, type_of(function), "__get__"_py) == nullptr)
+    return make_method(call.trace, function, cls);
+  return as_class(cls) != nullptr ? bind(call.trace, function, cls, as_class(cls)) : nullptr;
 }
 
 Value* trace_property_get(const Invocation& call) {

@@ -120,7 +120,8 @@ Value* inline_call(Trace& trace, Value* function, const Args& args, bool is_dire
     frame.stack = Values();
     return result;
   }
-  auto* generator = trace.make<Generator>(&PyGen_Type);
+  // What a stand-in makes must not pass for a generator.
+  auto* generator = trace.make<Generator>(frame.owner == Owner::StandIn ? &PyCallIter_Type : &PyGen_Type);
   generator->frame = &frame;
   generator->handled_exception = trace.none();
   return generator;
@@ -215,12 +216,28 @@ Value* call_c_function(Trace& trace, PyObject* function, const Args& args) {
   graph_break(Reason::UnknownCall, name_of(function));
 }
 
+// The graph calls a method by its name, which would find the tensor's own attribute.
+void refuse_shadowed_method(Trace& trace, PyObject* callable, const Args& args) {
+  if (args.positional.empty() || as<Tensor>(args.positional[0]) == nullptr) return;
+  PyObject* name = nullptr;
+  if (Py_IS_TYPE(callable, &PyMethodDescr_Type)) name = PyDescr_NAME(callable);
+  if (PyFunction_Check(callable)) name = reinterpret_cast<PyFunctionObject*>(callable)->func_name;
+  if (name == nullptr || find_in_mro(type_of(args.positional[0]), name) != callable ||
+      str_of(name).starts_with("__"))
+    return;
+  if (dict_get(trace, instance_dict(trace, args.positional[0]), trace.known(name)) != nullptr)
+    graph_break(Reason::TensorOperation, name_of(callable) + " of a tensor that has its own " + str_of(name));
+}
+
 Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
   PyObject* callable = callee->real;
   switch (const Role role = role_of(trace, callable)) {
     case Role::Ordinary: return nullptr;
     case Role::Operation:
-    case Role::Question: return call_torch(trace, trace.pin(callee), args, role == Role::Question);
+    case Role::Question:
+      if (!has_stock_callees(trace, trace.pin(callee))) return nullptr;
+      refuse_shadowed_method(trace, callable, args);
+      return call_torch(trace, callable, args, role == Role::Question);
     case Role::Reading: {
       Value* setting = trace_reading({trace, trace.pin(callee), args, 0, false});
       return setting != nullptr && is_constant_type(setting->type) ? setting : nullptr;

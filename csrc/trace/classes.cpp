@@ -129,7 +129,11 @@ Value* trace_subclass_check(const Invocation& call) {
 Value* trace_abstract_check(const Invocation& call) {
   Value* derived = call.datum != 0 ? call.trace.class_of(call[1]) : resolve(call[1]);
   if (as_class(call[0]) == nullptr || as_class(derived) == nullptr) return nullptr;
-  if (is_subtype(call.trace, as_class(derived), as_class(call[0]))) return call.trace.boolean(true);
+  // A hook is asked before inheritance is.
+  const bool has_hook = type_of(type_attribute(call.trace, as_class(call[0]), "__subclasshook__"_py)) !=
+                        &PyClassMethodDescr_Type;
+  if (!has_hook && is_subtype(call.trace, as_class(derived), as_class(call[0])))
+    return call.trace.boolean(true);
   if (call.datum != 0 && may_claim_another_class(call.trace, call[1])) return nullptr;
   return call.trace.read_call(global<"_abc", "_abc_subclasscheck">(), {resolve(call[0]), derived});
 }

@@ -4,6 +4,7 @@
 #include "python/frame_hook.h"
 #include "python/native_function.h"
 #include "trace/protocols.h"
+#include "trace/rules.h"
 
 namespace torchtrace {
 namespace {
@@ -53,6 +54,33 @@ Value* fold_on_each_call(Trace& trace, PyObject* function, const Args& args) {
   }
   Value* result = trace.read_call(function, args.positional);
   return result != nullptr && is_constant_type(result->type) ? as_variable(result) : nullptr;
+}
+
+thread_local bool has_met_a_method = false;
+
+// Enum members and classes count as plain data, but a method that the program gave them may read anything.
+std::optional<Ref> refuse_methods(PyObject* function, Positional arguments) {
+  const HookScope unhooked(nullptr);
+  if (arguments.empty() ||
+      !(PyType_Check(arguments[0]) || PyObject_TypeCheck(arguments[0], (global_type<"enum", "Enum">()))) ||
+      owner_of(decode(PyFunction_GET_CODE(function))) != Owner::User) {
+    return std::nullopt;
+  }
+  has_met_a_method = true;
+  throw_python(PyExc_RuntimeError, "this method has to be traced");
+}
+
+// Null if it would run such a method. Our own functions are trusted with classes.
+Ref call_if_pure(Trace& trace, PyObject* function, PyObject* positional, PyObject* keywords) {
+  has_met_a_method = false;
+  try {
+    const HookScope watch(PyFunction_Check(function) ? nullptr : refuse_methods);
+    Ref result = steal_or_throw(PyObject_Call(function, positional, keywords));
+    return has_met_a_method ? Ref() : result;
+  } catch (const PythonError& error) {
+    if (!has_met_a_method) raise(trace, error);
+    return {};
+  }
 }
 
 Ref list_of(Positional items) { return steal_or_throw(PySequence_List(tuple_of(items))); }
@@ -151,9 +179,8 @@ Value* try_fold(Trace& trace, PyObject* function, const Args& args) {
     if (!keywords) keywords = steal_or_throw(PyDict_New());
     check(PyDict_SetItem(keywords, name, plain));
   }
-  const Ref result = Ref::steal(PyObject_Call(function, positional, keywords));
-  if (!result) raise(trace, PythonError());
-  return from_plain(trace, result);
+  const Ref result = call_if_pure(trace, function, positional, keywords);
+  return result ? from_plain(trace, result) : nullptr;
 }
 
 Value* fold(Trace& trace, PyObject* function, const Args& args) {

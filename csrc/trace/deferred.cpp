@@ -55,9 +55,14 @@ Value* frozen(Trace& trace, Value* value) {
   descend(trace);
   value = resolve(value);
   if (Tensor* tensor = as<Tensor>(value)) return snapshot(trace, tensor);
-  if (value->kind == Value::Kind::Constant || as_class(value) != nullptr || is_enum_member(value) ||
-      is_pending_text(value))
-    return value;
+  if (value->kind == Value::Kind::Constant || is_pending_text(value)) return value;
+  if (as_class(value) != nullptr || is_enum_member(value)) {
+    const auto folds = [&](PyObject* show) { return try_fold(trace, show, {{value}}) != nullptr; };
+    return folds(as_object(&PyUnicode_Type)) && folds(global<"builtins", "repr">()) &&
+                   folds(global<"builtins", "format">())
+               ? value
+               : nullptr;
+  }
   if (value->type == &PyDict_Type) {
     Dict* copy = make_dict(trace);
     for (const auto [key, item] : entries_of(trace, require<Dict>(value))) {

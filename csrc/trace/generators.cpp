@@ -1,4 +1,5 @@
 // Generators: frames that are suspended at a StartGenerator, Yield or YieldFrom.
+#include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/interpreter.h"
 
@@ -52,7 +53,11 @@ Resumption resume(Trace& trace, Generator* generator, Value* value, Value* excep
     const auto early = wake(trace, frame, value, exception);
     const Resumption outcome = early ? *early : run(trace, exception);
     leave(outcome.has_returned ? State::Finished : State::Suspended);
-    return outcome;
+    // Many iterators in C have no end of their own, and ask their source again on the next call.
+    const bool has_nothing_now =
+        frame.owner == Owner::StandIn &&
+        outcome.value->real.get() == global<"torchtrace._tracing.standins.intrinsics", "MISSING">();
+    return has_nothing_now ? Resumption{trace.none(), true} : outcome;
   } catch (const TracedException& raised) {
     // The map or zip that a stand-in models could go on after an error, but the stand-in can't.
     leave(frame.owner == Owner::StandIn ? State::Running : State::Finished);

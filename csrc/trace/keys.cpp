@@ -41,6 +41,7 @@ PyObject* compare_proxy(PyObject* self, PyObject* other, int op) {
   try {
     Value* left = value_of_key(trace, self);
     Value* right = value_of_key(trace, other);
+    if (op == Py_LT) return make_bool(is_true(trace, compare(trace, op, left, right))).release();
     const bool is_equal = without_effects(trace, [&] {
       return is_same(trace, left, right) || is_true(trace, compare(trace, Py_EQ, left, right));
     });
@@ -82,8 +83,7 @@ Py_hash_t traced_hash(Trace& trace, Value* value) {
   return PyObject_Hash(number);
 }
 
-Ref make_proxy(Trace& trace, Value* value) {
-  const Py_hash_t hash = traced_hash(trace, value);
+Ref make_proxy(Trace& trace, Py_hash_t hash) {
   Ref proxy = steal_or_throw(PyType_GenericAlloc(proxy_type(), 0));
   reinterpret_cast<Proxy*>(proxy.get())->trace = &trace;
   reinterpret_cast<Proxy*>(proxy.get())->hash = hash;
@@ -149,7 +149,8 @@ Ref key_object(Trace& trace, Value* value, std::size_t place = 0) {
     trace.pin(value);
     key = Ref::create(identity_of(value));
   } else {
-    key = is_compared_by_identity(trace, value) ? Ref::create(identity_of(value)) : make_proxy(trace, value);
+    key = is_compared_by_identity(trace, value) ? Ref::create(identity_of(value))
+                                                : make_proxy(trace, traced_hash(trace, value));
   }
   trace.budget.count_bytes(kBytesPerKey);
   trace.keyed_by_identity[trace.keep(key)] = value;
@@ -171,7 +172,30 @@ Value* trace_hash(const Invocation& call) {
   return is_address_of_outside ? as_variable(trace_reading(call)) : nullptr;
 }
 
-const BuiltinTable table = {{"builtins", "hash", trace_hash, 1, 1}};
+// The real sort does the work, so the comparisons are CPython's own, in its order.
+Value* trace_order(const Invocation& call) {
+  Trace& trace = call.trace;
+  std::vector<Ref> proxies;
+  std::unordered_map<PyObject*, long long> positions;
+  for (Value* rank : collect(trace, call[0])) {
+    PyObject* proxy = trace.keep(make_proxy(trace, 0));
+    trace.budget.count_bytes(kBytesPerKey);
+    trace.keyed_by_identity[proxy] = rank;
+    positions[proxy] = std::ssize(proxies);
+    proxies.push_back(Ref::create(proxy));
+  }
+  const Ref sorted = make_list(proxies);
+  comparing_keys([&] { return check(PyList_Sort(sorted)); });
+  Values order;
+  for (Py_ssize_t at = 0; at < std::ssize(proxies); ++at)
+    order.push_back(trace.integer(positions[PyList_GET_ITEM(sorted.get(), at)]));
+  return trace.list(std::move(order));
+}
+
+const BuiltinTable table = {
+    {"builtins", "hash", trace_hash, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "order", trace_order, 1, 1},
+};
 
 }  // namespace
 

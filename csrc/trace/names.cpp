@@ -32,8 +32,7 @@ Value* loaded_module(Trace& trace, PyObject* name) {
 
 }  // namespace
 
-Dict* globals_of(Trace& trace) {
-  PyObject* globals = trace.frame->globals;
+Dict* named_globals(Trace& trace, PyObject* globals) {
   return named_dict(trace, globals, [&]() -> std::string {
     const Frame* root = trace.frame;
     while (root->caller != nullptr) root = root->caller;
@@ -41,6 +40,8 @@ Dict* globals_of(Trace& trace) {
     return root->globals == globals || name == nullptr ? "G" : "vars(" + str_of(name) + ")";
   });
 }
+
+Dict* globals_of(Trace& trace) { return named_globals(trace, trace.frame->globals); }
 
 Value* load_global(Trace& trace, PyObject* name) {
   PyObject* globals = trace.frame->globals;

@@ -5,6 +5,7 @@
 
 namespace torchtrace {
 
+Dict* named_globals(Trace& trace, PyObject* globals);
 // Those of the current frame.
 Dict* globals_of(Trace& trace);
 Value* load_global(Trace& trace, PyObject* name);

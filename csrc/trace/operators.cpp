@@ -316,7 +316,11 @@ Value* unary_op(Trace& trace, UnaryOperator op, Value* operand) {
 }
 
 Value* binary_op(Trace& trace, int op, Value* left, Value* right) {
-  if (Value* result = try_directly(trace, binary_operator(op), left, right)) return result;
+  // A tensor's `@=` falls back on `@`.
+  const bool is_rebound = op >= kInPlace && as<Tensor>(left) != nullptr &&
+                          !has_stock_method(trace, left, binary_operator(op % kInPlace).method);
+  if (Value* result = is_rebound ? nullptr : try_directly(trace, binary_operator(op), left, right))
+    return result;
   if (op >= kInPlace) {
     const Operator& in_place = binary_operator(op);
     if (yields_to_right(trace, in_place, left, right))

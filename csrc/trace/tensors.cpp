@@ -6,7 +6,7 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
-#include "trace/rules.h"
+#include "trace/names.h"
 #include "trace/sizes.h"
 #include "trace/subgraphs.h"
 #include "trace/torch_function.h"
@@ -56,6 +56,15 @@ Value* trace_size_numel(const Invocation& call) {
   return torchtrace::call(call.trace, call.trace.known(global<"math", "prod">()), call.args);
 }
 
+// PyTorch's own code takes other paths when it is compiled, some with other results, so it is not told.
+Value* trace_is_compiling(const Invocation& call) {
+  const Frame* asker = call.trace.frame;
+  while (asker->caller != nullptr && asker->code->object->co_name == "is_compiling"_py) asker = asker->caller;
+  const Ref is_pytorch =
+      call_python(global<"torchtrace._tracing.rules", "is_pytorch">(), asker->code->object->co_filename);
+  return call.trace.boolean(is_pytorch.get() != Py_True);
+}
+
 const BuiltinTable table = {
     {"torch", "Size",
      [](const Invocation& call) {
@@ -80,8 +89,9 @@ const BuiltinTable table = {
      trace_mode_change, 0, 2},
     {"torchtrace._C", "set_inference_mode", trace_mode_change, 3, 3},
     {"torch._C", "_log_api_usage_once", [](const Invocation& call) { return call.trace.none(); }},
-    {"torch.compiler", "is_compiling is_dynamo_compiling",
-     [](const Invocation& call) { return call.trace.boolean(true); }, 0, 0},
+    {"torch.compiler", "is_compiling", trace_is_compiling, 0, 0},
+    {"torch.compiler", "is_dynamo_compiling", [](const Invocation& call) { return call.trace.boolean(true); },
+     0, 0},
     {"torch",
      "Size.__mul__ Size.__rmul__ Size.__repr__ promote_types can_cast _C._is_autocast_available "
      "_C._get_privateuse1_backend_name",
@@ -158,12 +168,27 @@ bool is_foreign_to_tensors(Trace& trace, Value* value) {
       [&](PyObject* name) { return type_attribute(trace, type_of(value), name) != nullptr; });
 }
 
+bool has_stock_callees(Trace& trace, PyObject* function) {
+  if (!PyFunction_Check(function)) return true;
+  const Ref lookups = call_python(global<"torchtrace._tracing.callees", "lookups_of">(), function);
+  return lookups.get() != Py_None && std::ranges::all_of(tuple_items(lookups), [&](PyObject* lookup) {
+           const auto parts = tuple_items(lookup);
+           PyObject* space = parts[0];
+           PyObject* name = parts[1];
+           Value* found = PyType_Check(space)
+                              ? type_attribute(trace, as_type(space), name)
+                              : dict_get(trace, named_globals(trace, space), trace.known(name));
+           return found != nullptr && trace.pin(found) == parts[2];
+         });
+}
+
 bool has_stock_method(Trace& trace, Value* tensor, PyObject* name) {
   Value* method = type_attribute(trace, type_of(tensor), name);
   if (method == nullptr) return true;
   PyObject* real = trace.pin(resolve(method));
   return real != nullptr &&
-         (!PyFunction_Check(real) || owner_of(decode(PyFunction_GET_CODE(real))) == Owner::Library);
+         real == PyDict_GetItem(global<"torchtrace._tracing.callees", "STOCK_METHODS">(), name) &&
+         has_stock_callees(trace, real);
 }
 
 }  // namespace torchtrace

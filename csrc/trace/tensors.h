@@ -26,6 +26,9 @@ bool overrides_torch_functions(Trace& trace, Value* value);
 bool is_tensor_or_number(Value* value);
 // Whether a tensor's operators give NotImplemented for it.
 bool is_foreign_to_tensors(Trace& trace, Value* value);
+// Whether all that one of PyTorch's functions looks up when it runs is still PyTorch's own, which this
+// guards.
+bool has_stock_callees(Trace& trace, PyObject* function);
 // Whether the tensor's class has the method that PyTorch gave it, or none.
 bool has_stock_method(Trace& trace, Value* tensor, PyObject* name);
 

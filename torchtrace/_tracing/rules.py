@@ -40,6 +40,7 @@ def _folder(file: str | None, *parts: str) -> str:
 
 
 _PACKAGE = os.path.dirname(_folder(__file__))
+_PYTORCH = _folder(torch.__file__, "")
 
 # The first prefix that matches decides.
 _OWNERS = (
@@ -48,7 +49,7 @@ _OWNERS = (
     (os.path.join(_PACKAGE, ""), Owner.LIBRARY),
     (_folder(torch.__file__, "nn", "modules", "module.py"), Owner.PLUMBING),
     (_folder(torch.__file__, "nn", "modules", ""), Owner.USER),
-    (_folder(torch.__file__, ""), Owner.LIBRARY),
+    (_PYTORCH, Owner.LIBRARY),
     (_folder(os.__file__, "site-packages", ""), Owner.USER),
     (_folder(os.__file__, ""), Owner.LIBRARY),
     ("<frozen ", Owner.LIBRARY),
@@ -59,6 +60,10 @@ _OWNERS = (
 @functools.lru_cache(maxsize=4096)
 def owner_of(filename: str) -> int:
     return next((owner for prefix, owner in _OWNERS if filename.startswith(prefix)), Owner.USER)
+
+
+def is_pytorch(filename: str) -> bool:
+    return filename.startswith(_PYTORCH)
 
 
 def _names(text: str) -> frozenset[str]:
@@ -93,7 +98,7 @@ _NOT_OPERATIONS = _names("""
 """)
 # Tensor's other methods in Python are inlined.
 _PYTHON_METHODS = _names("norm split stft istft unflatten unique unique_consecutive")
-_PYTHON_NAMESPACES = ("torch.nn.functional", "torch.functional", "torch.masked._ops")
+PYTHON_NAMESPACES = ("torch.nn.functional", "torch.functional", "torch.masked._ops")
 _C_NAMESPACES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
 _READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda_getDeviceCount")
 
@@ -129,7 +134,7 @@ def _role_of_function(function: types.FunctionType) -> Role:
     if (module, name) == ("torch._dynamo.mutation_guard", "tag"):
         return Role.IGNORED
     is_public_operation = (
-        function.__module__ in _PYTHON_NAMESPACES
+        function.__module__ in PYTHON_NAMESPACES
         and owner_of(function.__code__.co_filename) == Owner.LIBRARY
         and vars(sys.modules[function.__module__]).get(name) is function
         and not name.startswith("_")

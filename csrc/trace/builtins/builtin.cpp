@@ -133,7 +133,7 @@ Value* call_builtin(Trace& trace, Value* callee, const Args& args, bool is_direc
   if (stand_in == nullptr) return nullptr;
   Value* result = call(trace, trace.known(stand_in), args);
   // A generator that stands in for zip or its like must answer to that type.
-  if (result->kind == Value::Kind::Generator && result->type == &PyGen_Type && PyType_Check(callable) &&
+  if (result->kind == Value::Kind::Generator && result->type == &PyCallIter_Type && PyType_Check(callable) &&
       as_type(callable)->tp_iternext != nullptr) {
     result->type = as_type(callable);
   }

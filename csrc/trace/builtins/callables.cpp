@@ -9,6 +9,8 @@
 namespace torchtrace {
 namespace {
 
+constexpr int kMostArguments = 255;
+
 Value* trace_partial(const Invocation& call) {
   Trace& trace = call.trace;
   if (type_of(call[0]) == as_type(call.callee)) return nullptr;  // CPython flattens these; see the stand-in
@@ -110,6 +112,20 @@ bool may_have_new_hash(Trace& trace, Value* key) {
          type_of(type_attribute(trace, key->type, "__hash__"_py)) == &PyFunction_Type;
 }
 
+// The guards make each distinct call once, but the cache evicts by order of use. So a call that is repeated
+// after another of the same function is made again.
+void keep_order_of_use(Trace& trace, SourceId call) {
+  const Source source = trace.guards[call].source;
+  for (SourceId id = trace.guards.size() - 1; id > call; --id) {
+    const Source& later = trace.guards[id].source;
+    if (later.kind != Source::Kind::Call || later.base != source.base ||
+        later.operands[0] != source.operands[0])
+      continue;
+    if (later.operands != source.operands) trace.read(source);
+    return;
+  }
+}
+
 // A result that lru_cache holds is outside state like any other.
 Value* trace_lru_cache(const Invocation& call) {
   Trace& trace = call.trace;
@@ -138,8 +154,27 @@ Value* trace_lru_cache(const Invocation& call) {
       raise(trace, error);
     }
   }
-  if (Value* result = trace.read_call(native_function<memoized, 2>("memoized"), operands)) return result;
-  graph_break(Reason::FirstUse, "a call that lru_cache has not seen");
+  Value* result = trace.read_call(native_function<memoized, 2>("memoized"), operands);
+  if (result == nullptr) graph_break(Reason::FirstUse, "a call that lru_cache has not seen");
+  keep_order_of_use(trace, result->source);
+  return result;
+}
+
+// itemgetter, attrgetter and methodcaller only keep their arguments, of which `datum` must be names.
+Value* trace_getter(const Invocation& call) {
+  const auto names = call.args.positional | std::views::take(call.datum);
+  if (!std::ranges::all_of(names, [](Value* name) { return type_of(name) == &PyUnicode_Type; }))
+    return nullptr;
+  return make_object(call.trace, as_type(call.callee), call.callee, call.args);
+}
+
+Value* trace_made_from(const Invocation& call) {
+  if (resolve(call[0])->is_outside()) return call.trace.none();
+  const Args& args = resolve(call[0])->attributes().recipe.args;
+  Dict* keywords = make_dict(call.trace);
+  for (const auto& [name, value] : args.keywords)
+    dict_set(call.trace, keywords, call.trace.known(name), value);
+  return call.trace.tuple({call.trace.tuple(args.positional), keywords});
 }
 
 // pybind11's methods and static functions
@@ -155,6 +190,10 @@ const BuiltinTable table = {
     {"functools", "partial.__get__",
      [](const Invocation& call) -> Value* { return is_none(call[1]) ? call[0] : nullptr; }, 2, 3},
     {"types", "FunctionType.__call__ MethodType.__call__ BuiltinFunctionType.__call__", trace_call_self, 1},
+    {"operator", "itemgetter", trace_getter, 1, kMostArguments, 0},
+    {"operator", "attrgetter", trace_getter, 1, kMostArguments, kMostArguments},
+    {"operator", "methodcaller", trace_getter, 1, Builtin::kAnyArguments, 1},
+    {"torchtrace._tracing.standins.intrinsics", "made_from", trace_made_from, 1, 1},
     {"builtins", "staticmethod.__call__", trace_call_wrapped, 1},
     {"functools", "_lru_cache_wrapper.__call__", trace_lru_cache, 1},
     {"torchtrace._tracing.standins.intrinsics", "InstanceMethod.__get__", trace_instance_method_get, 2, 3},

@@ -20,10 +20,6 @@ Value* trace_is_constant(const Invocation& call) {
   return call.trace.boolean(as<Constant>(call[0]) != nullptr);
 }
 
-Value* trace_is_plain(const Invocation& call) {
-  return call.trace.boolean(static_cast<bool>(to_plain(call.trace, call[0])));
-}
-
 Value* trace_read(const Invocation& call) {
   if (!resolve(call[1])->is_outside()) return nullptr;
   return trace_reading({call.trace, call.trace.pin(resolve(call[0])), call.args.without_first(), 0, false});
@@ -52,7 +48,6 @@ const BuiltinTable table = {
     {"torchtrace._tracing.standins.intrinsics", "unsupported", trace_unsupported, 1, 1},
     {"torchtrace._tracing.standins.intrinsics", "evaluate", trace_evaluate, 1},
     {"torchtrace._tracing.standins.intrinsics", "is_constant", trace_is_constant, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "is_plain", trace_is_plain, 1, 1},
     {"torchtrace._tracing.standins.intrinsics", "read", trace_read, 2},
 };
 

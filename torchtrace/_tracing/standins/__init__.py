@@ -53,8 +53,9 @@ _LISTED: dict[str, list[object]] = {
     "ordering": [sorted, list.sort, functools.cmp_to_key, *_members(bisect, heapq)],
     "objects": [
         *(functools.partial, functools.cached_property.__get__),
-        *_members(operator, named="itemgetter attrgetter methodcaller abs concat"),
-        *_members(operator.itemgetter, operator.attrgetter, types.GenericAlias, named="__call__"),
+        *_members(operator, named="abs concat"),
+        *_members(operator.itemgetter, operator.attrgetter, operator.methodcaller, named="__call__"),
+        types.GenericAlias.__call__,
         *_members(types.SimpleNamespace, types.MethodType, named="__init__ __eq__ __ne__"),
         *_members(*_DICTS, types.SimpleNamespace, set, frozenset, named="__reduce__"),
         *_members(object, BaseException, named="__getstate__ __reduce_ex__ add_note with_traceback"),

@@ -1,6 +1,5 @@
 """PyTorch's context managers that are written in C."""
 
-import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 from torchtrace import _C
-from torchtrace._tracing.standins.intrinsics import stands_in_for, unsupported
+from torchtrace._tracing.standins.intrinsics import CallIterator, stands_in_for, unsupported
 
 
 @stands_in_for(torch.device.__enter__)
@@ -40,6 +39,6 @@ def enter_inference_mode(self: Any, /) -> None:
 
 @stands_in_for(torch.inference_mode.__exit__)
 def exit_inference_mode(self: Any, /, *exception: Any) -> None:
-    if not isinstance(self._inference_mode_context, types.GeneratorType):
+    if type(self._inference_mode_context) is not CallIterator:
         unsupported("leaving an inference_mode() that was entered before a break")
     next(self._inference_mode_context, None)

@@ -18,6 +18,7 @@ Keys, Values, Items = type(Dict().keys()), type(Dict().values()), type(Dict().it
 OrderedKeys, OrderedValues = type(OrderedDict().keys()), type(OrderedDict().values())
 OrderedItems = type(OrderedDict().items())
 ListIterator, TupleIterator, RangeIterator = type(iter([0])), type(iter((0,))), type(iter(range(0)))
+CallIterator = type(iter(int, 0))  # also the type that a stand-in's generator has in a trace
 InstanceMethod = type(vars(torch._C.Graph)["inputs"])
 
 
@@ -53,8 +54,13 @@ def is_constant(value: Any) -> bool:
     raise NotImplementedError
 
 
-def is_plain(value: Any) -> bool:
-    """Whether it is made of constants and built-in containers, so that `evaluate` can take it."""
+def order(ranks: list[Any], /) -> list[int]:
+    """The positions of the ranks, as the real sort arranges them."""
+    raise NotImplementedError
+
+
+def made_from(value: Any, /) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+    """The arguments of the call that made an object in the trace. None for an outside one."""
     raise NotImplementedError
 
 

@@ -1,6 +1,10 @@
 """Lazy iterators, and the functions that consume one.
 
-The real ones call iter() on their arguments at once, so most of these are a function around a generator.
+The real ones call iter() on their arguments at once, so most of these are a function around a generator. That
+takes items with `next`, since a `for` would call __iter__ again.
+
+Many have no end of their own, and ask an ended source again on each call. Their generators yield `MISSING`,
+which the tracer takes for StopIteration, and stay suspended.
 """
 
 import functools
@@ -96,9 +100,11 @@ def max_(*args: Any, key: Any = None, default: Any = MISSING) -> Any:
 
 
 def _enumerate(items: Items, index: int) -> Items:
-    while (item := next(items, MISSING)) is not MISSING:  # a `for` would call __iter__ again
-        yield index, item
-        index += 1
+    while True:
+        while (item := next(items, MISSING)) is not MISSING:
+            yield index, item
+            index += 1
+        yield MISSING
 
 
 @stands_in_for(enumerate)
@@ -119,47 +125,63 @@ def _check_all_ended(iterators: list[Items], ended: int) -> None:
             evaluate(_zip_strictly, [0] * position + [1])
 
 
+def _next_row(iterators: list[Items], strict: bool) -> Any:
+    row: list[Any] = []
+    for items in iterators:
+        if (item := next(items, MISSING)) is MISSING:
+            if strict:
+                _check_all_ended(iterators, len(row))
+            return MISSING
+        row.append(item)
+    return tuple(row)
+
+
 def _zip(iterators: list[Items], strict: bool) -> Items:
     while iterators:
-        row: list[Any] = []
-        for items in iterators:
-            item = next(items, MISSING)
-            if item is MISSING:
-                if strict:
-                    _check_all_ended(iterators, len(row))
-                return
-            row.append(item)
-        yield tuple(row)
+        yield _next_row(iterators, strict)
 
 
 @stands_in_for(zip)
 def zip_(*iterables: Any, strict: bool = False) -> Items:
-    return _zip([iter(iterable) for iterable in iterables], strict)
+    return _zip([iter(iterable) for iterable in iterables], bool(strict))
+
+
+def _mapped(function: Function, rows: Items) -> Items:
+    while True:
+        row = next(rows, MISSING)
+        yield row if row is MISSING else function(*row)
 
 
 @stands_in_for(map)
 def map_(function: Function, iterable: Any, /, *others: Any) -> Items:
-    return (function(*row) for row in zip_(iterable, *others))
-
-
-@stands_in_for(filter)
-def filter_(test: Function | None, iterable: Any, /) -> Items:
-    return (item for item in iterable if (item if test is None else test(item)))
-
-
-@stands_in_for(itertools.filterfalse)
-def filterfalse(test: Function | None, iterable: Any, /) -> Items:
-    return (item for item in iterable if not (item if test is None else test(item)))
+    return _mapped(function, zip_(iterable, *others))
 
 
 @stands_in_for(itertools.starmap)
 def starmap(function: Function, iterable: Any, /) -> Items:
-    return (function(*row) for row in iterable)
+    return _mapped(function, iter(iterable))
+
+
+def _filtered(test: Function | None, items: Items, wanted: bool) -> Items:
+    while True:
+        item = next(items, MISSING)
+        if item is MISSING or bool(item if test is None else test(item)) is wanted:
+            yield item
+
+
+@stands_in_for(filter)
+def filter_(test: Function | None, iterable: Any, /) -> Items:
+    return _filtered(test, iter(iterable), True)
+
+
+@stands_in_for(itertools.filterfalse)
+def filterfalse(test: Function | None, iterable: Any, /) -> Items:
+    return _filtered(test, iter(iterable), False)
 
 
 @stands_in_for(itertools.compress)
 def compress(data: Any, selectors: Any) -> Items:
-    return (item for item, is_selected in zip_(data, selectors) if is_selected)
+    return _mapped(lambda item, _: item, _filtered(lambda pair: pair[1], zip_(data, selectors), True))
 
 
 @stands_in_for(itertools.chain)
@@ -172,64 +194,89 @@ def chain_from_iterable(cls: type, iterables: Any, /) -> Items:
     return (item for iterable in iterables for item in iterable)
 
 
-@stands_in_for(itertools.count)
-def count(start: Any = 0, step: Any = 1) -> Items:
+def _count(start: Any, step: Any) -> Items:
     while True:
         yield start
         start = start + step
 
 
+@stands_in_for(itertools.count)
+def count(start: Any = 0, step: Any = 1) -> Items:
+    if type(start) not in (int, float) or type(step) not in (int, float):
+        unsupported("counting with these values")
+    return _count(start, step)
+
+
 @stands_in_for(itertools.repeat)
-def repeat(object: Any, times: int | None = None) -> Items:
-    return (object for _ in (count() if times is None else range(times)))
+def repeat(object: Any, times: int = MISSING) -> Items:
+    return (object for _ in (_count(0, 1) if times is MISSING else range(times)))
 
 
-@stands_in_for(itertools.cycle)
-def cycle(iterable: Any, /) -> Items:
+def _cycle(items: Items) -> Items:
     seen = []
-    for item in iterable:
+    while (item := next(items, MISSING)) is not MISSING:
         seen.append(item)
         yield item
     while seen:
         yield from seen
 
 
+@stands_in_for(itertools.cycle)
+def cycle(iterable: Any, /) -> Items:
+    return _cycle(iter(iterable))
+
+
+def _accumulate(items: Items, function: Function, total: Any) -> Items:
+    if total is not MISSING:
+        yield total
+    while True:
+        if (item := next(items, MISSING)) is not MISSING:
+            item = total = item if total is MISSING else function(total, item)
+        yield item
+
+
 @stands_in_for(itertools.accumulate)
 def accumulate(iterable: Any, func: Function | None = None, *, initial: Any = None) -> Items:
-    total = MISSING
-    for item in iterable if initial is None else chain((initial,), iterable):
-        total = item if total is MISSING else (func or operator.add)(total, item)
-        yield total
+    function = operator.add if func is None else func
+    return _accumulate(iter(iterable), function, MISSING if initial is None else initial)
+
+
+def _pairwise(items: Items) -> Items:
+    previous = next(items, MISSING)
+    while previous is not MISSING and (item := next(items, MISSING)) is not MISSING:
+        yield previous, item
+        previous = item
 
 
 @stands_in_for(itertools.pairwise)
 def pairwise(iterable: Any, /) -> Items:
-    previous = MISSING
-    for item in iterable:
-        if previous is not MISSING:
-            yield previous, item
-        previous = item
+    return _pairwise(iter(iterable))
+
+
+def _takewhile(test: Function, items: Items) -> Items:
+    while (item := next(items, MISSING)) is MISSING or test(item):
+        yield item
 
 
 @stands_in_for(itertools.takewhile)
 def takewhile(test: Function, iterable: Any, /) -> Items:
-    for item in iterable:
-        if not test(item):
-            return
-        yield item
+    return _takewhile(test, iter(iterable))
 
 
 @stands_in_for(itertools.dropwhile)
 def dropwhile(test: Function, iterable: Any, /) -> Items:
-    is_dropping = True
-    for item in iterable:
-        is_dropping = is_dropping and test(item)
-        if not is_dropping:
-            yield item
+    has_begun = False
+
+    def is_kept(item: Any) -> bool:
+        nonlocal has_begun
+        has_begun = has_begun or not test(item)
+        return has_begun
+
+    return _filtered(is_kept, iter(iterable), True)
 
 
 def _islice(items: Items, start: int, stop: int | None, step: int) -> Items:
-    for index in count() if stop is None else range(max(start, stop)):
+    for index in _count(0, 1) if stop is None else range(max(start, stop)):
         item = next(items, MISSING)
         if item is MISSING:
             return
@@ -246,18 +293,30 @@ def islice(iterable: Any, /, *bounds: int | None) -> Items:
     return _islice(iter(iterable), start, span.stop, step)
 
 
+def _zip_longest(iterators: list[Items | None], fillvalue: Any) -> Items:
+    active = len(iterators)
+    while active:
+        row = []
+        for position, items in enumerate(iterators):
+            item = MISSING if items is None else next(items, MISSING)
+            if item is MISSING and items is not None:
+                iterators[position] = None
+                active -= 1
+                if not active:
+                    return
+            row.append(fillvalue if item is MISSING else item)
+        yield tuple(row)
+
+
 @stands_in_for(itertools.zip_longest)
 def zip_longest(*iterables: Any, fillvalue: Any = None) -> Items:
-    iterators = [chain(iterable) for iterable in iterables]  # a generator stays exhausted
-    while True:
-        row = [next(items, MISSING) for items in iterators]
-        if all(item is MISSING for item in row):
-            return
-        yield tuple(fillvalue if item is MISSING else item for item in row)
+    return _zip_longest([iter(iterable) for iterable in iterables], fillvalue)
 
 
 @stands_in_for(itertools.product)
 def product(*iterables: Any, repeat: int = 1) -> Items:
+    if repeat < 1:
+        unsupported("a product that is repeated less than once")
     rows: list[tuple[Any, ...]] = [()]
     for pool in [tuple(iterable) for iterable in iterables] * repeat:
         rows = [(*row, item) for row in rows for item in pool]
@@ -289,12 +348,15 @@ def tee(iterable: Any, n: int = 2, /) -> tuple[Items, ...]:
     seen: list[Any] = []
 
     def branch() -> Items:
-        for index in count():
-            if index == len(seen):
-                if (item := next(items, MISSING)) is MISSING:
-                    return
+        index = 0
+        while True:
+            if index == len(seen) and (item := next(items, MISSING)) is not MISSING:
                 seen.append(item)
-            yield seen[index]
+            if index == len(seen):
+                yield MISSING
+            else:
+                yield seen[index]
+                index += 1
 
     if n < 0:
         unsupported("a negative number of branches")
@@ -332,42 +394,53 @@ def groupby(iterable: Any, key: Function | None = None) -> Items:
 
     def group(group_key: Any, own_turn: int) -> Items:
         nonlocal pending
-        while turn == own_turn and is_pending_in(group_key):
-            item, pending = pending, MISSING
+        while turn == own_turn:
+            item = MISSING
+            if is_pending_in(group_key):
+                item, pending = pending, MISSING
             yield item
 
-    current = MISSING
-    while True:
-        turn += 1
-        while is_pending_in(current):
-            pending = MISSING
-        if pending is MISSING:
-            return
-        current = pending_key
-        yield current, group(current, turn)
+    def groups() -> Items:
+        nonlocal pending, turn
+        current = MISSING
+        while True:
+            turn += 1
+            while is_pending_in(current):
+                pending = MISSING
+            if pending is MISSING:
+                yield MISSING
+            else:
+                current = pending_key
+                yield current, group(current, turn)
+
+    return groups()
 
 
 def _backwards(sequence: Any, size: int) -> Items:
     for index in range(size - 1, -1, -1):
-        if index >= len(sequence):
+        try:
+            item = sequence[index]
+        except (IndexError, StopIteration):
             return
-        yield sequence[index]
+        yield item
 
 
 @stands_in_for(reversed)
 def reversed_(sequence: Any, /) -> Any:
     if not hasattr(type(sequence), "__getitem__") and not hasattr(type(sequence), "__reversed__"):
         unsupported("reversing what is not a sequence")
-    if type(sequence) in (list, range) or not hasattr(type(sequence), "__reversed__"):
+    if type(sequence) is range or not hasattr(type(sequence), "__reversed__"):
         return _backwards(sequence, len(sequence))
     return type(sequence).__reversed__(sequence)
 
 
 def _until(function: Function, sentinel: Any) -> Items:
-    while not ((item := function()) is sentinel or item == sentinel):
+    while not ((item := function()) is sentinel or sentinel == item):
         yield item
 
 
 @stands_in_for(iter)
 def iter_(function: Function, sentinel: Any, /) -> Items:
+    if not callable(function):
+        unsupported("iter() with a sentinel, of what is not callable")
     return _until(function, sentinel)

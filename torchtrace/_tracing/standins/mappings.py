@@ -26,22 +26,24 @@ from torchtrace._tracing.standins.intrinsics import (
 )
 
 
-def _pairs(source: Any) -> Iterator[tuple[Any, Any]]:
-    if isinstance(source, dict) and type(source).__iter__ is dict.__iter__:
+def _pairs(source: Any, is_ordered: bool) -> Iterator[tuple[Any, Any]]:
+    reads_storage = not is_ordered and isinstance(source, dict) and type(source).__iter__ is dict.__iter__
+    if type(source) is dict or reads_storage:
         yield from [*dict.items(source)]
     elif hasattr(source, "keys"):
-        for key in [*source.keys()]:
+        for key in source.keys() if is_ordered else [*source.keys()]:
             yield key, source[key]
     else:
-        for pair in source:
+        for pair in source.items() if is_ordered and hasattr(source, "items") else source:
             if len(items := [*pair]) != 2:
                 unsupported("a dict from something other than pairs")
             yield items[0], items[1]
 
 
-def _store_all(self: Any, store: Callable[..., None], source: Any, keywords: dict[str, Any]) -> None:
+def _store_all(self: Any, source: Any, keywords: dict[str, Any], *, is_ordered: bool) -> None:
+    store: Callable[..., None] = operator.setitem if is_ordered else dict.__setitem__
     if source is not MISSING:
-        for key, value in _pairs(source):
+        for key, value in _pairs(source, is_ordered):
             store(self, key, value)
     for key, value in keywords.items():
         store(self, key, value)
@@ -49,12 +51,12 @@ def _store_all(self: Any, store: Callable[..., None], source: Any, keywords: dic
 
 @stands_in_for(dict.update, dict.__init__)
 def update(self: Any, source: Any = MISSING, /, **keywords: Any) -> None:
-    _store_all(self, dict.__setitem__, source, keywords)
+    _store_all(self, source, keywords, is_ordered=False)
 
 
 @stands_in_for(OrderedDict.update, OrderedDict.__init__)
 def update_ordered(self: Any, source: Any = MISSING, /, **keywords: Any) -> None:
-    _store_all(self, operator.setitem, source, keywords)
+    _store_all(self, source, keywords, is_ordered=True)
 
 
 @stands_in_for(DefaultDict.__init__)
@@ -73,8 +75,8 @@ def missing(self: Any, key: Any, /) -> Any:
     return value
 
 
-@stands_in_for(*methods("pop", dict, OrderedDict))
-def pop(self: Any, /, key: Any, default: Any = MISSING) -> Any:
+@stands_in_for(dict.pop)
+def pop(self: Any, key: Any, default: Any = MISSING, /) -> Any:
     value = dict.get(self, key, MISSING)
     if value is not MISSING:
         dict.__delitem__(self, key)
@@ -84,14 +86,26 @@ def pop(self: Any, /, key: Any, default: Any = MISSING) -> Any:
     return default
 
 
-@stands_in_for(*methods("popitem", dict, OrderedDict))
-def pop_item(self: Any, /, last: bool = True) -> tuple[Any, Any]:
+@stands_in_for(OrderedDict.pop)
+def pop_ordered(self: Any, /, key: Any, default: Any = MISSING) -> Any:
+    return pop(self, key, default)
+
+
+def _pop_at(self: Any, position: int, complaint: str) -> tuple[Any, Any]:
     if not dict.__len__(self):
-        raise KeyError(
-            "dictionary is empty" if isinstance(self, OrderedDict) else "popitem(): dictionary is empty"
-        )
-    key = [*dict.keys(self)][-1 if last else 0]
+        raise KeyError(complaint)
+    key = [*dict.keys(self)][position]
     return key, pop(self, key)
+
+
+@stands_in_for(dict.popitem)
+def pop_item(self: Any, /) -> tuple[Any, Any]:
+    return _pop_at(self, -1, "popitem(): dictionary is empty")
+
+
+@stands_in_for(OrderedDict.popitem)
+def pop_item_ordered(self: Any, /, last: bool = True) -> tuple[Any, Any]:
+    return _pop_at(self, -1 if last else 0, "dictionary is empty")
 
 
 @stands_in_for(dict.setdefault)
@@ -134,7 +148,8 @@ def copy(self: Any, /) -> dict[Any, Any]:
 @stands_in_for(OrderedDict.copy)
 def copy_ordered(self: Any, /) -> Any:
     made = type(self)()
-    update_ordered(made, self)
+    for key in dict.keys(self):
+        made[key] = self[key]
     return made
 
 
@@ -143,12 +158,17 @@ def copy_default(self: Any, /) -> Any:
     return type(self)(self.default_factory, self)
 
 
-@stands_in_for(*methods("fromkeys", dict, OrderedDict))
-def from_keys(cls: type, /, iterable: Any, value: Any = None) -> Any:
+@stands_in_for(*methods("fromkeys", dict))
+def from_keys(cls: type, iterable: Any, value: Any = None, /) -> Any:
     made = cls()
     for key in iterable:
         made[key] = value
     return made
+
+
+@stands_in_for(*methods("fromkeys", OrderedDict))
+def from_keys_ordered(cls: type, /, iterable: Any, value: Any = None) -> Any:
+    return from_keys(cls, iterable, value)
 
 
 @stands_in_for(dict.__or__)

@@ -5,13 +5,13 @@ import functools
 import operator
 import types
 import typing
-from collections.abc import Callable
 from typing import Any
 
 from torchtrace._tracing.standins.intrinsics import (
     DefaultDict,
     OrderedDict,
     evaluate,
+    made_from,
     read,
     stands_in_for,
     unsupported,
@@ -42,26 +42,25 @@ def _one_or_all(values: list[Any]) -> Any:
     return values[0] if len(values) == 1 else tuple(values)
 
 
-@stands_in_for(operator.itemgetter)
-def item_getter(first: Any, /, *others: Any) -> Callable[[Any], Any]:
-    return lambda container: _one_or_all([container[key] for key in (first, *others)])
+def _arguments_of(getter: Any) -> Any:
+    made = made_from(getter)
+    return read(type(getter).__reduce__, getter)[1] if made is None else made[0]
 
 
-@stands_in_for(operator.attrgetter)
-def attribute_getter(first: str, /, *others: str) -> Callable[[Any], Any]:
-    paths = [path.split(".") for path in (first, *others)]
-    return lambda owner: _one_or_all([functools.reduce(getattr, path, owner) for path in paths])
+@stands_in_for(operator.itemgetter.__call__)
+def get_items(self: Any, container: Any, /) -> Any:
+    return _one_or_all([container[key] for key in _arguments_of(self)])
 
 
-@stands_in_for(operator.itemgetter.__call__, operator.attrgetter.__call__)
-def call_getter(self: Any, target: Any, /) -> Any:
-    cls, args = read(type(self).__reduce__, self)
-    return cls(*args)(target)
+@stands_in_for(operator.attrgetter.__call__)
+def get_attributes(self: Any, owner: Any, /) -> Any:
+    return _one_or_all([functools.reduce(getattr, path.split("."), owner) for path in _arguments_of(self)])
 
 
-@stands_in_for(operator.methodcaller)
-def method_caller(name: str, /, *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
-    return lambda owner: getattr(owner, name)(*args, **kwargs)
+@stands_in_for(operator.methodcaller.__call__)
+def call_method(self: Any, owner: Any, /) -> Any:
+    (name, *args), keywords = made_from(self) or unsupported("a methodcaller that exists already")
+    return getattr(owner, name)(*args, **keywords)
 
 
 @stands_in_for(operator.abs)

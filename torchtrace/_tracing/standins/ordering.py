@@ -3,36 +3,30 @@
 import bisect
 import functools
 import heapq
+import operator
 from collections.abc import Callable
 from typing import Any
 
-from torchtrace._tracing.standins.intrinsics import evaluate, is_plain, stands_in_for, unsupported
+from torchtrace._tracing.standins.intrinsics import evaluate, is_constant, order, stands_in_for, unsupported
 
 Key = Callable[[Any], Any] | None
+Comparison = Callable[[Any, Any], Any]
 
 
-def _merge_sorted(pairs: list[tuple[Any, Any]]) -> list[tuple[Any, Any]]:
-    if len(pairs) < 2:
-        return pairs
-    left, right = _merge_sorted(pairs[: len(pairs) // 2]), _merge_sorted(pairs[len(pairs) // 2 :])
-    merged = []
-    while left and right:
-        merged.append((right if right[0][0] < left[0][0] else left).pop(0))
-    return merged + left + right
-
-
-def _order(ranks: list[Any], reverse: bool) -> list[int]:
-    return sorted(range(len(ranks)), key=ranks.__getitem__, reverse=reverse)
+def _order_of_constants(ranks: list[Any]) -> list[int]:
+    return sorted(range(len(ranks)), key=ranks.__getitem__)
 
 
 @stands_in_for(sorted)
 def sorted_(iterable: Any, /, *, key: Any = None, reverse: bool = False) -> list[Any]:
     items = [*iterable]
+    if type(reverse) not in (bool, int):
+        unsupported("this value of reverse")
     ranks = items if key is None else [key(item) for item in items]
-    if is_plain(ranks):  # the real sort also gives NaNs their places
-        return [items[position] for position in evaluate(_order, ranks, reverse)]
     direction = -1 if reverse else 1
-    return [item for _, item in _merge_sorted([*zip(ranks, items, strict=True)][::direction])][::direction]
+    items, ranks = items[::direction], ranks[::direction]
+    positions = evaluate(_order_of_constants, ranks) if all(map(is_constant, ranks)) else order(ranks)
+    return [items[position] for position in positions][::direction]
 
 
 @stands_in_for(list.sort)
@@ -51,6 +45,12 @@ class _Compared:
 
     def __gt__(self, other: "_Compared") -> Any:
         return self.compare(self.obj, other.obj) > 0
+
+    def __le__(self, other: "_Compared") -> Any:
+        return self.compare(self.obj, other.obj) <= 0
+
+    def __ge__(self, other: "_Compared") -> Any:
+        return self.compare(self.obj, other.obj) >= 0
 
     def __eq__(self, other: Any) -> Any:
         return self.compare(self.obj, other.obj) == 0
@@ -100,21 +100,21 @@ def _checked_heap(heap: Any, least_size: int = 0) -> list[Any]:
     return heap
 
 
-def _rise(heap: list[Any], at: int, top: int) -> None:
-    while at > top and heap[at] < heap[parent := (at - 1) // 2]:
+def _rise(heap: list[Any], at: int, top: int, precedes: Comparison = operator.lt) -> None:
+    while at > top and precedes(heap[at], heap[parent := (at - 1) // 2]):
         heap[at], heap[parent] = heap[parent], heap[at]
         at = parent
 
 
-def _settle(heap: list[Any], top: int) -> None:
-    """Sink an item all the way along the smaller children, then let it rise to its place."""
+def _settle(heap: list[Any], top: int, precedes: Comparison = operator.lt) -> None:
+    """Sink an item all the way along the children that come first, then let it rise to its place."""
     at = top
     while (child := 2 * at + 1) < len(heap):
-        if child + 1 < len(heap) and not heap[child] < heap[child + 1]:
+        if child + 1 < len(heap) and not precedes(heap[child], heap[child + 1]):
             child += 1
         heap[at], heap[child] = heap[child], heap[at]
         at = child
-    _rise(heap, at, top)
+    _rise(heap, at, top, precedes)
 
 
 @stands_in_for(heapq.heappush)
@@ -147,6 +147,23 @@ def heapify(heap: Any, /) -> None:
         _settle(heap, top)
 
 
-@stands_in_for(heapq.nsmallest)
-def smallest(n: int, iterable: Any, key: Key = None) -> list[Any]:
-    return sorted_(iterable, key=key)[:n] if n > 0 else []
+def _is_larger(left: Any, right: Any) -> Any:
+    return right < left
+
+
+def _for_max_heaps(name: str) -> object:
+    """nsmallest uses these, which are public from Python 3.14."""
+    return getattr(heapq, f"{name}_max", None) or getattr(heapq, f"_{name}_max")
+
+
+@stands_in_for(_for_max_heaps("heapify"))
+def heapify_max(heap: Any, /) -> None:
+    for top in reversed(range(len(_checked_heap(heap)) // 2)):
+        _settle(heap, top, _is_larger)
+
+
+@stands_in_for(_for_max_heaps("heapreplace"))
+def heap_replace_max(heap: Any, item: Any, /) -> Any:
+    largest, heap[0] = _checked_heap(heap, 1)[0], item
+    _settle(heap, 0, _is_larger)
+    return largest

@@ -4,8 +4,9 @@ To the tracer a deque is a list with a `maxlen`, so list's own methods work on i
 """
 
 import operator
+import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 from torchtrace._tracing.standins.intrinsics import (
@@ -48,9 +49,9 @@ def count(self: Any, wanted: Any, /) -> int:
 
 
 @stands_in_for(*methods("index", *_TYPES))
-def index(self: Any, wanted: Any, start: int = 0, stop: int | None = None, /) -> int:
+def index(self: Any, wanted: Any, start: int = 0, stop: int = sys.maxsize, /) -> int:
     items = _stored(self)
-    for position in range(len(items))[start:stop]:
+    for position in range(len(items))[operator.index(start) : operator.index(stop)]:
         if items[position] is wanted or items[position] == wanted:
             return position
     _raise_absent(self, "index", wanted)
@@ -89,9 +90,21 @@ def repeat_in_place(self: Any, times: int, /) -> Any:
     return self
 
 
-@stands_in_for(*methods("__reversed__", list, deque))
-def backwards(self: Any, /) -> Any:
-    return reversed(_stored(self))
+def _list_backwards(sequence: Any, size: int) -> Iterator[Any]:
+    while 0 < size <= list.__len__(sequence):
+        size -= 1
+        yield list.__getitem__(sequence, size)
+
+
+@stands_in_for(list.__reversed__)
+def list_backwards(self: Any, /) -> Any:
+    return _list_backwards(self, list.__len__(self))
+
+
+@stands_in_for(deque.__reversed__)
+def deque_backwards(self: Any, /) -> Any:
+    items = _stored(self)
+    return (items.pop() for _ in self)  # The forward iterator breaks the graph if the deque changes.
 
 
 @stands_in_for(deque)

@@ -1,0 +1,226 @@
+"""Signals, recursion, patched functions and library corners."""
+
+import collections
+import enum
+import functools
+import itertools
+import math
+import operator
+import signal
+import types
+import warnings
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from harness import case, opaque_call, outcome
+from torch import nn
+
+
+def interrupted(error, seconds, fn, *args):
+    """How the call ends if a signal handler raises `error` after that much processor time."""
+
+    def handler(*_):
+        raise error
+
+    before = signal.signal(signal.SIGVTALRM, handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, seconds)
+    try:
+        fn(*args)
+        return "returned"
+    except error:
+        return "raised"
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, before)
+
+
+@case("any")
+def timeout_in_the_first_call_is_raised(opt):
+    """An exception from a signal handler ends the first call."""
+
+    def f(x):
+        for _ in range(30_000):
+            x = F.layer_norm(F.pad(x, (0, 1)), (x.shape[0] + 1,))
+        return x
+
+    return interrupted(TimeoutError, 0.05, opt(f), torch.ones(20_000))
+
+
+@case("any")
+def recursion_with_a_break_reaches_the_usual_depth(opt):
+    """Recursion that fits the default limit in eager fits it with a break at each level."""
+
+    def f(x, depth):
+        opaque_call()
+        return x if depth == 0 else f(x, depth - 1) + 1
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return outcome(opt(f), torch.ones(2), 850)
+
+
+@case("any")
+def patched_attention_is_used(opt):
+    """MultiheadAttention calls the scaled_dot_product_attention that is in place at the call."""
+    g, x = opt(nn.MultiheadAttention(4, 2)), torch.randn(3, 1, 4)
+    before = g(x, x, x, need_weights=False)[0]
+    with mock.patch.object(F, "scaled_dot_product_attention", lambda query, *_, **__: query * 0):
+        return [before, g(x, x, x, need_weights=False)[0]]
+
+
+@case("any")
+def patch_ends_with_its_block(opt):
+    """A function that is first called after a patch of torch.relu has ended uses the real one."""
+    x = torch.arange(-2.0, 2.0)
+    with mock.patch("torch.relu", torch.abs):
+        patched = opt(lambda t: F.relu(t))(x)
+    return [patched, opt(lambda t: F.relu(t) + 1)(x)]
+
+
+@case("any")
+def finalizer_runs_when_an_attribute_lets_go(opt):
+    """Code after the last reference is overwritten sees what __del__ did."""
+    counts = {"open": 1}
+
+    class Handle:
+        def __del__(self):
+            counts["open"] -= 1
+
+    owner = types.SimpleNamespace(handle=Handle())
+
+    def f(x):
+        owner.handle = None
+        return x + counts["open"]
+
+    return opt(f)(torch.ones(2))
+
+
+@case("any")
+def cached_function_keeps_its_order_of_use(opt):
+    """An lru_cache evicts the entry that was used longest ago."""
+    computed = []
+
+    @functools.lru_cache(2)
+    def scale(n):
+        computed.append(n)
+        return n * 2
+
+    scale(1), scale(2)
+    opt(lambda x: x * scale(1) * scale(2) * scale(1))(torch.ones(2))
+    scale(3), scale(1)
+    return computed
+
+
+@case("any")
+def enum_text_follows_state(opt):
+    """An enum's __str__ that reads a setting gives the current text on each call."""
+    settings = {"language": "en"}
+
+    class Mode(enum.Enum):
+        TRAIN = 1
+
+        def __str__(self):
+            return settings["language"]
+
+    g = opt(lambda x: (x + 1, str(Mode.TRAIN)))
+    first = g(torch.ones(2))
+    settings["language"] = "fr"
+    return [first, g(torch.ones(2))]
+
+
+@case("any")
+def pairwise_takes_its_iterator_at_once(opt):
+    """itertools.pairwise calls __iter__ when it is made."""
+
+    class Schedule:
+        def __init__(self):
+            self.times = [1, 2, 3]
+
+        def __iter__(self):
+            return iter(self.times)
+
+    def f(x, schedule):
+        steps = itertools.pairwise(schedule)
+        schedule.times = [10, 20, 30]
+        return [x * (end - start) for start, end in steps]
+
+    return opt(f)(torch.ones(2), Schedule())
+
+
+@case("any")
+def ended_zip_asks_again(opt):
+    """Each pass over an ended zip takes another item from its first iterator."""
+
+    def f(x):
+        items = iter([1, 2, 3, 4])
+        pairs = zip(items, [0], strict=False)
+        list(pairs), list(pairs)
+        return x * sum(items)
+
+    return opt(f)(torch.ones(2))
+
+
+@case("any")
+def deque_changed_while_reversed_raises(opt):
+    """Popping from a deque while iterating backwards over it raises."""
+
+    def f(x):
+        window = collections.deque([1, 2, 3])
+        for item in reversed(window):
+            window.pop()
+            x = x + item
+        return x
+
+    return outcome(opt(f), torch.ones(2))
+
+
+@case("any")
+def classmethod_binds_through_a_descriptor(opt):
+    """classmethod over a decorator object binds as this Python does."""
+
+    class Doubled:
+        def __init__(self, function):
+            self.function = function
+
+        def __call__(self, *args):
+            return self.function(*args)
+
+        def __get__(self, owner, kind=None):
+            return lambda x: self.function(owner, x) * 2
+
+    class Layer:
+        @classmethod
+        @Doubled
+        def apply(cls, x):
+            return x + 1
+
+    return opt(lambda x: Layer.apply(x))(torch.ones(2))
+
+
+@case("any")
+def sorting_scores_with_a_nan(opt):
+    """Pairs of a score and a tensor are sorted into CPython's order when one score is NaN."""
+
+    def f(x):
+        scores = (3.0, math.nan, 1.0, 2.0, 0.0)
+        return sorted([(score, x * i) for i, score in enumerate(scores)])[0][1]
+
+    return opt(f)(torch.ones(2))
+
+
+@case("any")
+def dict_method_rejects_keywords(opt):
+    """A plain dict's popitem takes no `last`."""
+    return outcome(opt(lambda x, table: x * table.popitem(last=False)[1]), torch.ones(2), {"a": 2, "b": 3})
+
+
+@case("any")
+def item_getter_is_of_its_class(opt):
+    """An itemgetter that the function makes is an instance of operator.itemgetter."""
+
+    def f(x):
+        key = operator.itemgetter(0)
+        return x + 1 if isinstance(key, operator.itemgetter) else x - 1
+
+    return opt(f)(torch.ones(2))

@@ -1,0 +1,245 @@
+"""Behaviour of PyTorch and Python that a capture has to keep, though it is easy to assume otherwise."""
+
+import abc
+import collections
+import heapq
+import itertools
+import math
+import types
+import warnings
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from harness import case, outcome
+from torch import nn
+
+
+@case("any")
+def encoder_zeroes_padded_positions(opt):
+    """In evaluation without gradients, the rows that a padding mask hides come out as zeros."""
+    warnings.simplefilter("ignore")
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 2).eval()
+    padding = torch.tensor([[False, False, False, False], [False, False, True, True]])
+    with torch.no_grad():
+        return opt(encoder)(torch.randn(2, 4, 8), src_key_padding_mask=padding).mean(1)
+
+
+@case("any")
+def always_called_hook_runs_when_forward_raises(opt):
+    """A forward hook with always_call runs even though the module raised."""
+
+    class NeedsMatrix(nn.Module):
+        def forward(self, x):
+            if x.dim() != 2:
+                raise ValueError("not a matrix")
+            return x
+
+    layer, events = NeedsMatrix(), []
+    layer.register_forward_pre_hook(lambda *_: events.append("enter"))
+    layer.register_forward_hook(lambda *_: events.append("leave"), always_call=True)
+
+    def f(x):
+        try:
+            return layer(x)
+        except ValueError:
+            return x + 1
+
+    return opt(f)(torch.ones(3)), events
+
+
+@case("any")
+def attention_function_replaced_under_a_stock_module(opt):
+    """A module uses whichever attention function is installed at the time of the call."""
+    layer, x = nn.MultiheadAttention(8, 2), torch.randn(3, 1, 8)
+    g = opt(lambda t: layer(t, t, t, need_weights=False)[0])
+    stock = F.scaled_dot_product_attention
+    seen = [g(x)]
+    with mock.patch.object(F, "scaled_dot_product_attention", lambda *a, **k: stock(*a, **k) * 2):
+        seen.append(g(x))
+    return [*seen, g(x)]
+
+
+@case("any")
+def patch_reaches_a_function_optimized_after_it(opt):
+    """What one function did before a patch has no bearing on another that first runs under it."""
+    x = torch.randn(5)
+    before = opt(lambda t: F.relu(t) + 1)(x)
+    with mock.patch.object(torch, "relu", torch.tanh):
+        return before, opt(lambda t: F.relu(t) * 2)(x)
+
+
+@case("any")
+def counting_wrapper_under_a_stock_module(opt):
+    """A wrapper that counts projections sees each of them, on every call."""
+    layer, x, calls, stock = nn.MultiheadAttention(8, 2), torch.randn(3, 1, 8), [], F.linear
+
+    def counting(*args):
+        calls.append(args[1].numel())
+        return stock(*args)
+
+    with mock.patch.object(F, "linear", counting):
+        g = opt(lambda t: layer(t, t, t)[0])
+        for _ in range(4):
+            g(x)
+    return calls
+
+
+@case("any")
+def attention_maps_recorded_by_a_wrapper(opt):
+    """What a wrapper around softmax keeps can be read afterwards."""
+    layer, maps, stock = nn.MultiheadAttention(8, 2), [], F.softmax
+
+    def recording(*args, **kwargs):
+        maps.append(stock(*args, **kwargs))
+        return maps[-1]
+
+    with mock.patch.object(F, "softmax", recording), torch.no_grad():
+        opt(lambda t: layer(t, t, t)[0])(torch.randn(3, 1, 8))
+    return [outcome(each.sum) for each in maps]
+
+
+@case("any")
+def subclass_binds_an_operator_to_another_tensor_method(opt):
+    """With `*` bound to matmul in the class, `*` multiplies matrices, for intermediate results too."""
+
+    class Matrix(torch.Tensor):
+        __mul__ = torch.Tensor.matmul
+
+    return opt(lambda m: (m + 1) * m)(torch.randn(3, 3).as_subclass(Matrix)).as_subclass(torch.Tensor)
+
+
+@case("any")
+def division_operator_rebound_to_another_tensor_method(opt):
+    """`/` follows the method that the tensor class has at the time of the call."""
+    g, x = opt(lambda t: t / 2 + 1), torch.arange(3.0)
+    before = g(x)
+    with mock.patch.object(torch.Tensor, "__truediv__", torch.Tensor.floor_divide):
+        return before, g(x)
+
+
+@case("any")
+def method_replaced_under_a_reflected_operator(opt):
+    """`1 / x` goes through the tensor's reciprocal method, whichever that is."""
+    g, x = opt(lambda t: 1 / t), torch.arange(3.0)
+    before = g(x)
+    with mock.patch.object(torch.Tensor, "reciprocal", lambda t: torch.reciprocal(t + 0.5)):
+        return before, g(x)
+
+
+@case("any")
+def instance_method_that_wraps_the_class_method(opt):
+    """A wrapper stored on one tensor runs once for each call."""
+    x = torch.arange(4.0)
+    x.nonzero = lambda: torch.Tensor.nonzero(x) * 2
+    return opt(lambda t: t.nonzero() + 1)(x)
+
+
+@case("whole")
+def module_object_given_another_class(opt):
+    """A property of a module's new class hides the module's own variable."""
+
+    class Live(types.ModuleType):
+        gain = property(lambda self: 10)
+
+    settings = types.ModuleType("settings")
+    settings.gain = 2
+    g, x = opt(lambda t: t * settings.gain), torch.ones(3)
+    seen = [g(x), g(x)]
+    settings.__class__ = Live
+    return [*seen, g(x)]
+
+
+@case("any")
+def subclass_hook_turns_down_a_real_subclass(opt):
+    """The hook of an abstract class is asked before inheritance is."""
+
+    class Scaler(abc.ABC):  # noqa: B024
+        @classmethod
+        def __subclasshook__(cls, other):
+            return hasattr(other, "scale")
+
+    class Unfinished(Scaler):
+        pass
+
+    return opt(lambda x, stage: x * 2 if isinstance(stage, Scaler) else x + 5)(torch.ones(2), Unfinished())
+
+
+@case("any")
+def nan_is_found_in_a_tuple_only_by_identity(opt):
+    """Another NaN with the same bits is not the one in the tuple."""
+    missing = (None, math.nan)
+    g = opt(lambda x, value: x * 2 if value in missing else x + 5)
+    return g(torch.ones(2), math.nan), g(torch.ones(2), float("nan"))
+
+
+@case("any")
+def sorting_records_with_a_nan_score(opt):
+    """Scores that can't all be ordered end up where the built-in sort leaves them."""
+    scores = (3.0, math.nan, 1.0, 2.0, 0.5)
+    records = [(score, types.SimpleNamespace(shift=shift)) for shift, score in enumerate(scores)]
+    return opt(lambda x: x + sorted(records)[0][1].shift)(torch.ones(2))
+
+
+@case("any")
+def smallest_loss_beside_a_nan(opt):
+    """Asking for the one smallest value gives what min() does."""
+    return opt(lambda x, losses: x * heapq.nsmallest(1, losses)[0])(torch.ones(2), [3.0, math.nan, 1.0, 0.5])
+
+
+@case("any")
+def ordered_dict_reads_through_an_overridden_getitem(opt):
+    """Copying a dict subclass into an OrderedDict gives the values that subscripting it does."""
+
+    class Percent(dict):
+        def __getitem__(self, key):
+            return super().__getitem__(key) / 100
+
+    return opt(lambda x, rates: x * collections.OrderedDict(rates)["keep"])(torch.ones(2), Percent(keep=80))
+
+
+@case("any")
+def map_goes_on_when_its_source_is_refilled(opt):
+    """A map has no end of its own: it asks its source again each time."""
+
+    class Inbox:
+        def __init__(self):
+            self.items = []
+
+        def __iter__(self):
+            return self
+
+        def __next__(self):
+            if not self.items:
+                raise StopIteration
+            return self.items.pop()
+
+    def f(x):
+        inbox, results = Inbox(), []
+        doubled = map(lambda t: t * 2, inbox)
+        for step in range(2):
+            inbox.items.append(x + step)
+            results.extend(doubled)
+        return results
+
+    return opt(f)(torch.ones(2))
+
+
+@case("any")
+def cycle_takes_its_iterator_when_it_is_made(opt):
+    """Rebinding what a source iterates over doesn't reach a cycle that already exists."""
+
+    class Schedule:
+        def __init__(self, rates):
+            self.rates = rates
+
+        def __iter__(self):
+            return iter(self.rates)
+
+    def f(x):
+        schedule = Schedule([1, 2])
+        rates = itertools.cycle(schedule)
+        schedule.rates = [7, 8]
+        return x * next(rates)
+
+    return opt(f)(torch.ones(2))
