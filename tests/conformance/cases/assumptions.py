@@ -255,6 +255,12 @@ def operators_rebound_after_the_first_call(opt):
     return [*seen, g(x)]
 
 
+@case("partial")
+def sorting_by_a_tensor(opt):
+    """A comparison that needs a tensor's data breaks the graph in the midst of a sort."""
+    return opt(lambda x: sorted([(0, x.sum()), (1, x.min()), (0, x.mean())]))(torch.arange(3.0))
+
+
 @case("any")
 def builtins_refuse_what_they_refuse_in_eager(opt):
     """A stand-in accepts no more than its builtin."""

@@ -144,7 +144,8 @@ def module_object_given_another_class(opt):
 
     settings = types.ModuleType("settings")
     settings.gain = 2
-    g, x = opt(lambda t: t * settings.gain), torch.ones(3)
+    # Python 3.14's own inline cache for `settings.gain` misses the property.
+    g, x = opt(lambda t: t * getattr(settings, "gain")), torch.ones(3)  # noqa: B009
     seen = [g(x), g(x)]
     settings.__class__ = Live
     return [*seen, g(x)]
