@@ -19,8 +19,6 @@ import torchtrace
 PROMPT_LENGTHS = (5, 12, 8, 20)
 NEW_TOKENS = 16
 ROUNDS = 5
-# The native backend plans for a size once it has come 8 times, and each round brings every size.
-ROUNDS_TO_SETTLE = 10
 
 
 def compare(name: str, model: Any) -> None:
@@ -33,16 +31,12 @@ def compare(name: str, model: Any) -> None:
         return [model.generate(ids, attention_mask=torch.ones_like(ids), **settings) for ids in prompts]
 
     torch.testing.assert_close(generate("native"), generate("eager"))
-    rounds = [
-        [seconds(lambda kind=kind: generate(kind)) for kind in forwards]
-        for _ in range(ROUNDS_TO_SETTLE + ROUNDS)
-    ]
+    rounds = [[seconds(lambda kind=kind: generate(kind)) for kind in forwards] for _ in range(ROUNDS)]
+    eager, native = (
+        len(prompts) * NEW_TOKENS / statistics.median(each) for each in zip(*rounds, strict=True)
+    )
     print(f"{name}: {len(torchtrace.stubs(forwards['native']))} graphs")
-    for stage, timed in (("at first", rounds[:ROUNDS]), ("settled", rounds[-ROUNDS:])):
-        eager, native = (
-            len(prompts) * NEW_TOKENS / statistics.median(column) for column in zip(*timed, strict=True)
-        )
-        print(f"  {stage:10}tokens/s: eager {eager:.0f}, native {native:.0f}  {native / eager:.2f}x")
+    print(f"  tokens/s: eager {eager:.0f}, native {native:.0f}  {native / eager:.2f}x")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,13 @@
 # Defines vector_loops: the fused kernels' loops and the matrix product, compiled once for each instruction set.
 add_library(vector_loops INTERFACE)
 
+set_property(SOURCE csrc/targets/cpu/vector/pairs.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off)
+
 function(add_loops set capability)
-  add_library(${set}_loops OBJECT csrc/targets/cpu/vector/loops.cpp)
+  add_library(${set}_loops OBJECT csrc/targets/cpu/vector/loops.cpp csrc/targets/cpu/vector/pairs.cpp)
   target_link_libraries(${set}_loops PRIVATE torch_headers)
   target_compile_definitions(${set}_loops PRIVATE
-    FIND_LOOP=find_${set}_loop CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
+    FIND_LOOP=find_${set}_loop FIND_PAIR=find_${set}_pair CPU_CAPABILITY=${capability} CPU_CAPABILITY_${capability})
   target_compile_options(${set}_loops PRIVATE -O3 -fno-math-errno -fno-trapping-math -Wno-psabi ${ARGN})
   # GCC 12 mistakes the deliberately undefined vectors of its own AVX-512 headers.
   target_compile_options(${set}_loops PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized -Wno-uninitialized>)

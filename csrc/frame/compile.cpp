@@ -52,11 +52,6 @@ Ref called_code(const Site& site, std::span<PyObject* const> arguments) {
   return Ref::create(PyFunction_GET_CODE(function));
 }
 
-bool is_interruption(const PythonError& error) {
-  return call_python(global<"torchtrace._base.errors", "is_from_signal_handler">(), error.exception())
-             .get() == Py_True;
-}
-
 bool may_pass(Reason reason) { return reason == Reason::OperationRaises || reason == Reason::FirstUse; }
 
 std::string resume_reason(const Break& at, Op op, Way way) {
@@ -122,8 +117,7 @@ class Compilation {
     } catch (const PythonError& error) {
       if (error.matches(PyExc_RecursionError))
         return;  // the frame itself may need less depth than tracing it
-      if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError) || is_interruption(error))
-        throw;
+      if (!error.matches(PyExc_Exception) || error.matches(PyExc_MemoryError)) throw;
       return fail(error.what());
     } catch (const std::logic_error& error) {
       return fail(error.what());

@@ -26,6 +26,7 @@ class Generator {
   }
 
   GeneratedKernel finish() {
+    join_pairs();
     const std::vector<int> last_use = last_uses();
     GeneratedKernel generated{.may_overwrite = overwritable(last_use)};
     assign_prefetches();
@@ -162,7 +163,49 @@ class Generator {
       }
     }
     if (reaches_memory) instruction.result_buffer = primitive.result;
+    if (instruction.kind == Kind::Compute)
+      computed_[static_cast<int>(kernel_.instructions.size())] = &primitive;
     made_[primitive.result] = {emit(instruction), instruction.is_per_row};
+  }
+
+  // Arithmetic is bound by loads and stores, so an operation whose only use is another runs in that one's
+  // loop.
+  void join_pairs() {
+    std::vector<Instruction> all = std::exchange(kernel_.instructions, {});
+    std::vector<int> uses(all.size());
+    for (const Instruction& instruction : all) {
+      for (const int operand : std::span(instruction.operands).first(instruction.operand_count)) {
+        if (operand >= 0) ++uses[operand];
+      }
+    }
+    std::vector<bool> is_joined(all.size());
+    int last_write = -1;  // no read of memory may move past it
+    for (int position = 0; position < std::ssize(all); ++position) {
+      Instruction& second = all[position];
+      for (int side = 0; side < 2 && second.operand_count == 2 && computed_.contains(position); ++side) {
+        const int operand = second.operands[side];
+        if (operand <= last_write || uses[operand] != 1 || !computed_.contains(operand) ||
+            all[operand].operand_count != 2)
+          continue;
+        const Primitive& first = *computed_[operand];
+        const kernels::Loop loop =
+            find_loop(kernels::Pair{first.op, computed_[position]->op, side == 1, first.operand_type});
+        if (loop == nullptr) continue;
+        second.operands = {all[operand].operands[0], all[operand].operands[1], second.operands[1 - side]};
+        second.operand_count = 3;
+        second.loop = loop;
+        is_joined[operand] = true;
+      }
+      if (second.result_buffer >= 0) last_write = position;
+    }
+    std::vector<int> moved(all.size());
+    for (std::size_t position = 0; position < all.size(); ++position) {
+      if (is_joined[position]) continue;
+      for (int& operand : std::span(all[position].operands).first(all[position].operand_count)) {
+        if (operand >= 0) operand = moved[operand];
+      }
+      moved[position] = emit(all[position]);
+    }
   }
 
   std::vector<int> last_uses() const {
@@ -263,6 +306,7 @@ class Generator {
   kernels::Kernel kernel_;
   std::vector<Access>& accesses_ = kernel_.geometry.accesses;
   std::unordered_map<BufferId, const Primitive*> last_writers_;
+  std::unordered_map<int, const Primitive*> computed_;  // by the instruction at each position
   std::unordered_map<BufferId, Made> made_;
   std::unordered_map<BufferId, std::vector<int>> loads_;
 };

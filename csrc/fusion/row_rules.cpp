@@ -168,7 +168,8 @@ void layer_norm(Recipe& r) {
   const std::size_t first_dim = x.sizes.size() - r.sizes(1).size();
   const auto [mean, variance] = moments_of({r, dims_from(first_dim, x), x}, x);
   const Expr scale = rsqrt(variance + r.constant(4).toDouble());
-  const Expr normalized = (x - mean) * scale;
+  const Expr normalized =
+      is_half(x.dtype) ? apply(Op::MultiplyAdd, {x, scale, -scale * mean}) : (x - mean) * scale;
   const Expr weight = r.has(2) ? r.argument(2) : 1.0;
   r.give(apply(Op::MultiplyAdd, {normalized, weight, r.has(3) ? r.argument(3) : 0.0}));
   r.give(mean);

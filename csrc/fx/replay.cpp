@@ -3,17 +3,11 @@
 #include <algorithm>
 
 #include "fx/fx.h"
-#include "graph/evaluation.h"
+#include "graph/interpreter.h"
 #include "python/objects.h"
 
 namespace torchtrace {
 namespace {
-
-struct Step {
-  Node node;
-  Ref keyword_names{};         // null without keywords
-  std::vector<NodeId> dead{};  // the values that nothing needs after this step
-};
 
 // Makes tuples and slices of constants once. Lists and dicts are made for each call, which may change them.
 void fold_constants(Argument& argument) {
@@ -27,101 +21,29 @@ void fold_constants(Argument& argument) {
   argument = Argument::of_constant(make_structure(argument, values));
 }
 
-std::vector<Step> plan(Graph graph) {
-  std::vector<Step> steps(graph.nodes().size());
-  std::vector<bool> needed(steps.size());
-  for (NodeId id = graph.size() - 1; id >= 0; --id) {
-    Step& step = steps[id];
-    step.node = std::move(graph[id]);
-    if (!needed[id]) step.dead.push_back(id);
-    for_each_use(step.node, [&](NodeId used) {
-      if (!needed[used]) step.dead.push_back(used);
-      needed[used] = true;
-    });
-    // Keywords become trailing arguments, as vectorcall wants them.
-    std::vector<Ref> names;
-    for (Keyword& keyword : std::exchange(step.node.kwargs, {})) {
-      names.push_back(std::move(keyword.name));
-      step.node.args.push_back(std::move(keyword.value));
-    }
-    if (!names.empty()) step.keyword_names = torchtrace::make_tuple(names);
-    for (Argument& argument : step.node.args) fold_constants(argument);
-  }
-  return steps;
-}
-
-// The state of one call, so that threads and recursive calls can share the steps.
-class Run {
- public:
-  Run(const std::vector<Step>& steps, PyObject* owner)
-      : steps_(steps), owner_(owner), values_(steps.size()) {}
-
-  Ref operator()(std::span<PyObject* const> inputs) {
-    auto next_input = inputs.begin();
-    for (std::size_t id = 0; id < steps_.size(); ++id) {
-      const Step& step = steps_[id];
-      switch (step.node.kind) {
-        case Node::Kind::Input:
-          if (next_input == inputs.end()) throw_python(PyExc_TypeError, "too few inputs for the graph");
-          values_[id] = Ref::create(*next_input++);
-          break;
-        case Node::Kind::GetAttr: values_[id] = follow_path(owner_, step.node.target); break;
-        case Node::Kind::Output: return evaluate(step.node.args.at(0));
-        default: values_[id] = call(step);
-      }
-      for (const NodeId dead : step.dead) values_[dead] = {};
-    }
-    return none();
-  }
-
- private:
-  Ref evaluate(const Argument& argument) const {
-    return evaluate_argument(argument, [this](NodeId id) { return values_[id]; });
-  }
-
-  Ref call(const Step& step) {
-    const Node& node = step.node;
-    for (const Argument& argument : node.args) owned_.push_back(evaluate(argument));
-    borrowed_.assign(owned_.begin(), owned_.end());
-    const std::size_t positional =
-        borrowed_.size() - (step.keyword_names ? tuple_items(step.keyword_names).size() : 0);
-    const Ref callee = node.kind == Node::Kind::CallModule ? follow_path(owner_, node.target) : node.target;
-    const auto vectorcall =
-        node.kind == Node::Kind::CallMethod ? PyObject_VectorcallMethod : PyObject_Vectorcall;
-    Ref result = steal_or_throw(vectorcall(callee, borrowed_.data(), positional, step.keyword_names));
-    owned_.clear();
-    return result;
-  }
-
-  const std::vector<Step>& steps_;
-  PyObject* owner_;
-  std::vector<Ref> values_;
-  std::vector<Ref> owned_;  // the arguments of the current call
-  std::vector<PyObject*> borrowed_;
-};
-
 struct Replay {
   PyObject base;
-  std::vector<Step>* steps;
+  GraphInterpreter* interpreter;
 };
 
-std::vector<Step>*& steps_of(PyObject* replay) { return reinterpret_cast<Replay*>(replay)->steps; }
+GraphInterpreter*& interpreter_of(PyObject* replay) { return reinterpret_cast<Replay*>(replay)->interpreter; }
 
 PyObject* call_replay(PyObject* self, PyObject* args, PyObject* /*kwargs*/) {
   return at_boundary([&] {
     PyObject* owner = nullptr;
     PyObject* inputs = nullptr;
     if (PyArg_ParseTuple(args, "OO!", &owner, &PyTuple_Type, &inputs) == 0) throw PythonError();
-    return Run(*steps_of(self), owner)(tuple_items(inputs));
+    const GraphInterpreter& interpreter = *interpreter_of(self);
+    return interpreter.run_from(0, interpreter.input_values(tuple_items(inputs)), owner);
   });
 }
 
 // A target may be a closure that leads back to the GraphModule. Like a tuple, a replay needs no tp_clear.
 int traverse_replay(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  if (steps_of(self) == nullptr) return 0;
-  for (const Step& step : *steps_of(self)) {
-    if (const int status = traverse_node(step.node, visit, arg)) return status;
+  if (interpreter_of(self) == nullptr) return 0;
+  for (const Node& node : interpreter_of(self)->graph.nodes()) {
+    if (const int status = traverse_node(node, visit, arg)) return status;
   }
   return 0;
 }
@@ -129,7 +51,7 @@ int traverse_replay(PyObject* self, visitproc visit, void* arg) {
 void destroy_replay(PyObject* self) {
   const Ref type = Ref::steal(as_object(Py_TYPE(self)));
   PyObject_GC_UnTrack(self);
-  delete steps_of(self);
+  delete interpreter_of(self);
   PyObject_GC_Del(self);
 }
 
@@ -156,9 +78,13 @@ PyObject* replay_of_module(PyObject* /*self*/, PyObject* graph_module) {
 }  // namespace
 
 Ref make_replay(Graph graph) {
-  auto steps = std::make_unique<std::vector<Step>>(plan(std::move(graph)));
+  for (NodeId id = 0; id < graph.size(); ++id) {
+    for (Argument& argument : graph[id].args) fold_constants(argument);
+    for (Keyword& keyword : graph[id].kwargs) fold_constants(keyword.value);
+  }
+  auto interpreter = std::make_unique<GraphInterpreter>(std::move(graph));
   Ref replay = steal_or_throw(PyType_GenericAlloc(replay_type(), 0));
-  steps_of(replay) = steps.release();
+  interpreter_of(replay) = interpreter.release();
   return replay;
 }
 

@@ -61,6 +61,7 @@ class Namer {
       case Kind::TensorSize: return dimension_name(base(), "size", source.index);
       case Kind::TensorStride: return dimension_name(base(), "stride", source.index);
       case Kind::Call:
+        if (tested(id) != id) return name(tested(id), depth + 1);
         if (sign_of(source) == nullptr) return base() + "(" + operand_names(source, depth) + ")";
         return operand_name(source, 0, depth) + " " + sign_of(source) + " " + operand_name(source, 1, depth);
     }
@@ -69,7 +70,7 @@ class Namer {
 
   std::string equation(SourceId id) const {
     const Guard& guard = guards_[id];
-    if (sign_of(guard.source) == nullptr) return name(id) + " == " + brief(guard.constant);
+    if (sign_of(guards_[tested(id)].source) == nullptr) return name(id) + " == " + brief(guard.constant);
     return guard.constant.get() == Py_True ? name(id) : "(" + name(id) + ") == " + brief(guard.constant);
   }
 
@@ -80,6 +81,14 @@ class Namer {
 
  private:
   static constexpr int kCallWeight = 8;  // operands fan out, so calls may nest less deeply than paths
+
+  // The comparison whose truth a branch asks for, or else the source itself.
+  SourceId tested(SourceId id) const {
+    const Source& source = guards_[id].source;
+    const bool is_truth = source.kind == Kind::Call && source.operands.size() == 1 &&
+                          guards_[source.base].source.object == as_object(&PyBool_Type);
+    return is_truth && guards_[source.operands[0]].type == &PyBool_Type ? source.operands[0] : id;
+  }
 
   // Null unless the source applies one of Python's binary operators.
   const char* sign_of(const Source& source) const {

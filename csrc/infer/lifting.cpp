@@ -43,12 +43,19 @@ class Lifting {
   }
 
   Stack run(c10::function_ref<Stack(const OperatorCall&)> simulate) {
+    if (call_.op.hasTag(at::Tag::inplace_view) && !has_symbols(call_.tensor(0)))
+      refuse("reshapes a tensor by symbols");
     const Stack results = simulate(example_);
+    if (call_.op.hasTag(at::Tag::inplace_view)) {
+      const at::Tensor view = lift_views({example_.args[0]})[0].toTensor();
+      call_.tensor(0).unsafeGetTensorImpl()->set_sizes_and_strides(view.sym_sizes(), view.sym_strides(),
+                                                                   view.sym_storage_offset());
+      return {call_.args[0]};
+    }
     for (const Pair& pair : pairs_) {
       if (pair.example.sizes() != c10::IntArrayRef(pair.meta.sizes) ||
-          pair.example.strides() != c10::IntArrayRef(pair.meta.strides) ||
-          call_.op.hasTag(at::Tag::inplace_view))
-        refuse("reshapes an argument");
+          pair.example.strides() != c10::IntArrayRef(pair.meta.strides))
+        refuse("resizes an argument");
     }
     if (call_.facts->form == OperatorFacts::Form::View) return lift_views(results);
     if (std::optional<Stack> lifted = lift_by_rule(results)) return *std::move(lifted);
@@ -100,8 +107,8 @@ class Lifting {
   Stack lift_views(const Stack& results) const {
     const Views views = call_.facts->views != nullptr ? call_.facts->views(call_) : Views();
     const at::Tensor& base = call_.tensor(0);
-    const std::int64_t shift =
-        example_.tensor(0).storage_offset() - to_size(base.sym_storage_offset()).hint();
+    // The example of a tensor with symbols starts its storage.
+    const std::int64_t shift = has_symbols(base) ? -to_size(base.sym_storage_offset()).hint() : 0;
     std::size_t count = 0;
     return map_tensors(results, [&](const at::Tensor& example) {
       if (count == views.size()) refuse("has no rule for symbolic sizes");

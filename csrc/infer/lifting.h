@@ -9,7 +9,7 @@ namespace torchtrace {
 bool has_symbols(const OperatorCall& call);
 
 // The results of `simulate` for the call at its hints, with symbols again. Without a rule that applies, the
-// arguments' sizes are assumed to stay as they are. Throws Refused if the call changes an argument's layout.
+// arguments' sizes are assumed to stay as they are. Throws Refused if the call resizes an argument.
 Stack lift(const OperatorCall& call, c10::function_ref<Stack(const OperatorCall&)> simulate);
 
 }  // namespace torchtrace

@@ -1,7 +1,5 @@
 #include "lower/script.h"
 
-#include <numeric>
-
 #include "python/objects.h"
 
 namespace torchtrace {
@@ -22,18 +20,10 @@ void call_subgraph_directly(Node& node) {
 }  // namespace
 
 Script::Script(Graph source, PyObject* module)
-    : graph(std::move(source)), owner(Ref::create(module)), last_use(graph.size()) {
-  std::iota(last_use.begin(), last_use.end(), 0);
-  for (NodeId id = 0; id < graph.size() && output < 0; ++id) {
+    : GraphInterpreter(std::move(source)), owner(Ref::create(module)) {
+  for (NodeId id = 0; id < output; ++id) {
     Node& node = graph[id];
     call_subgraph_directly(node);
-    for_each_use(node, [&](NodeId used) {
-      if (used < 0 || used >= id)
-        throw_python(PyExc_ValueError, "a node of the graph is used before it is defined");
-      last_use[used] = id;
-    });
-    if (node.kind == Node::Kind::Input) inputs.push_back(id);
-    if (node.kind == Node::Kind::Output && node.args.size() == 1) output = id;
     if (!owner && (node.kind == Node::Kind::GetAttr || node.kind == Node::Kind::CallModule)) {
       throw_python(PyExc_ValueError, "the graph refers to " + repr_of(node.target) + " but has no module");
     }

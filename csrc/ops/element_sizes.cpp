@@ -78,8 +78,6 @@ ResultSizes arange(const OperatorCall& call) {
   return {{ceil_divide(length, std::abs(step))}};
 }
 
-ResultSizes linspace(const OperatorCall& call) { return {{size_in(*call.named("steps"))}}; }
-
 ResultSizes eye(const OperatorCall& call) {
   const c10::IValue* columns = call.named("m");
   return {{size_in(call.args[0]), size_in(columns != nullptr ? *columns : call.args[0])}};

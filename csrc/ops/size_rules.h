@@ -26,7 +26,6 @@ ResultSizes like_first(const OperatorCall& call);
 ResultSizes copy(const OperatorCall& call);
 ResultSizes as_given(const OperatorCall& call);  // by the argument `size`
 ResultSizes arange(const OperatorCall& call);
-ResultSizes linspace(const OperatorCall& call);
 ResultSizes eye(const OperatorCall& call);
 ResultSizes concatenate(const OperatorCall& call);
 ResultSizes stack(const OperatorCall& call);

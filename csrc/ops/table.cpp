@@ -38,7 +38,6 @@ constexpr OperatorRow kRows[] = {
     {"empty empty_strided new_empty new_empty_strided new_ones new_zeros ones rand randint randn zeros", as_given},
     {"_to_copy empty_like lift_fresh_copy ones_like rand_like randint_like randn_like zeros_like", like_first},
     {"arange", arange},
-    {"linspace logspace", linspace},
     {"eye", eye},
 
     // Moving elements.

@@ -52,7 +52,7 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
   }
   if (!plan) {
     note({Fallback::Cause::Program, fault_.empty() ? "a mode or a transform intercepts operations" : fault_});
-    return interpret(script_, arguments);
+    return script_.interpret(arguments);
   }
   RunResult result = run_plan(script_, *plan, arguments, symbols);
   account_.kernels_run += result.kernels_run;

@@ -26,37 +26,6 @@ bool is_number_like(PyObject* object, const Place& place) {
   return Py_TYPE(object) == Py_TYPE(place.object.get()) && to_scalar(object).has_value();
 }
 
-Ref call_node(const Script& script, const Node& node, const ValueOf& value_of) {
-  switch (node.kind) {
-    case Node::Kind::GetAttr: return script.look_up(node);
-    case Node::Kind::CallModule: return call_with_arguments(script.look_up(node), node, value_of);
-    case Node::Kind::CallMethod: return call_with_arguments(nullptr, node, value_of);
-    default: return call_with_arguments(node.target, node, value_of);
-  }
-}
-
-// Calls the nodes from `first` on. `values` has those of the earlier nodes that are still needed.
-Ref interpret_from(const Script& script, NodeId first, std::vector<Ref> values) {
-  const ValueOf value_of = [&](NodeId id) { return values[id]; };
-  for (NodeId id = first; id < script.output; ++id) {
-    const Node& node = script.graph[id];
-    if (node.kind == Node::Kind::Input) continue;
-    values[id] = call_node(script, node, value_of);
-    const auto release_if_dead = [&](NodeId used) {
-      if (script.last_use[used] == id) values[used] = {};
-    };
-    for_each_use(node, release_if_dead);
-    release_if_dead(id);
-  }
-  return evaluate_argument(script.graph[script.output].args[0], value_of);
-}
-
-std::vector<Ref> input_values(const Script& script, std::span<PyObject* const> arguments) {
-  std::vector<Ref> values(script.graph.size());
-  for (std::size_t i = 0; i < arguments.size(); ++i) values[script.inputs[i]] = Ref::create(arguments[i]);
-  return values;
-}
-
 // As in "torch.sort at model.py:12".
 std::string mention(const Node& node) {
   const Ref name = optional_attribute(node.target, "__name__");
@@ -86,7 +55,7 @@ class Run {
       const Step* const first = step;
       if (step->instruction->kind == ir::Instruction::Kind::Python) {
         const NodeId node = step->instruction->node;
-        Ref result = call_node(script_, script_.graph[node], value_of);
+        Ref result = script_.call(node, value_of, script_.owner);
         has_had_effect_ |= script_.graph[node].kind != Node::Kind::GetAttr;
         last_node_ = node;
         if (!store(places_[node], result)) return leave_plan(std::move(result));
@@ -232,7 +201,7 @@ class Run {
 
   // `result` is the value of the last node, if that didn't fit its place.
   RunResult leave_plan(Ref result = {}) {
-    std::vector<Ref> values = input_values(script_, arguments_);
+    std::vector<Ref> values = script_.input_values(arguments_);
     if (last_node_ >= 0) values[last_node_] = std::move(result);
     for (NodeId id = 0; id <= last_node_; ++id) {
       if (!values[id] && script_.last_use[id] > last_node_) values[id] = load(places_[id]);
@@ -241,7 +210,8 @@ class Run {
     cells_.clear();
     if (!fallback_)
       fallback_ = {Fallback::Cause::Program, mention(script_.graph[last_node_]) + " did not do as planned"};
-    return {interpret_from(script_, last_node_ + 1, std::move(values)), std::move(fallback_), kernels_run_};
+    return {script_.run_from(last_node_ + 1, std::move(values), script_.owner), std::move(fallback_),
+            kernels_run_};
   }
 
   const Script& script_;
@@ -263,10 +233,6 @@ class Run {
 RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments,
                    SymbolValues symbols) {
   return Run(script, plan, arguments, symbols).run();
-}
-
-Ref interpret(const Script& script, std::span<PyObject* const> arguments) {
-  return interpret_from(script, 0, input_values(script, arguments));
 }
 
 }  // namespace torchtrace

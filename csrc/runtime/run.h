@@ -31,7 +31,4 @@ struct RunResult {
 RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments,
                    SymbolValues symbols);
 
-// Calls every node through Python.
-Ref interpret(const Script& script, std::span<PyObject* const> arguments);
-
 }  // namespace torchtrace

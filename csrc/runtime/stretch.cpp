@@ -146,6 +146,7 @@ class StretchRun {
         stores_made_ = call.earlier_stores;
         has_had_effect_ |= call.earlier_stores > 0 || call.call().facts->is_random;
         call_library(call, job.out_overload);
+        stores_made_ = schedule_.epilogue.stores.size();
       }
       for (const int block : job.released_blocks) holders_[block].reset();
       for (const ir::ValueId value : job.released_values) registers_.values[value] = {};
@@ -285,7 +286,8 @@ class StretchRun {
   std::byte* arena_;
   std::uint64_t* numbers_;
   void** addresses_;  // of each buffer, once it has its place
-  std::size_t stores_made_ = 0;
+  // For an error. Outside a library call it is not known, and none may pass for not made.
+  std::size_t stores_made_ = schedule_.epilogue.stores.size();
   bool has_had_effect_ = false;
 };
 

@@ -21,6 +21,10 @@ std::int64_t constant_term(const Size& size) {
   return last.factors.empty() ? last.coefficient : 0;
 }
 
+// As the end of x[1:] is. Subtracting from it could overflow.
+constexpr std::int64_t kHuge = std::int64_t{1} << 61;
+bool is_huge(const Size& size) { return size.is_constant() && (size.hint() > kHuge || size.hint() < -kHuge); }
+
 void assume(Condition condition) {
   if (condition.is_certain()) return;
   // In lowest terms, so that repeats are recognised. Rounding the constant down keeps an inequality exact.
@@ -80,6 +84,7 @@ Assumptions::~Assumptions() { collector = outer_; }
 
 bool is_equal(const Size& left, const Size& right) {
   if (left == right) return true;
+  if (is_huge(left) || is_huge(right)) return is_at_most(left, right) && is_at_most(right, left);
   const bool answer = left.hint() == right.hint();
   assume({left - right, answer ? Relation::Zero : Relation::NotZero});
   return answer;
@@ -87,6 +92,14 @@ bool is_equal(const Size& left, const Size& right) {
 
 bool is_at_most(const Size& left, const Size& right) {
   const bool answer = left.hint() <= right.hint();
+  if (left.is_constant() && right.is_constant()) return answer;
+  if (is_huge(left) || is_huge(right)) {
+    const Size& other = is_huge(left) ? right : left;
+    const bool is_bound_positive = (is_huge(left) ? left : right).hint() > 0;
+    const bool keeps_clear = is_bound_positive ? is_less(other, kHuge) : is_less(-kHuge, other);
+    if (!keeps_clear) fixed(other - other.hint());
+    return answer;
+  }
   assume({answer ? right - left : left - right - 1, Relation::NotNegative});
   return answer;
 }

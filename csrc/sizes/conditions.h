@@ -47,7 +47,7 @@ class Assumptions {
 // These throw std::logic_error if they need a condition and nothing collects it.
 bool is_equal(const Size& left, const Size& right);
 bool is_at_most(const Size& left, const Size& right);
-inline bool is_less(const Size& left, const Size& right) { return is_at_most(left + 1, right); }
+inline bool is_less(const Size& left, const Size& right) { return !is_at_most(right, left); }
 bool are_equal(std::span<const Size> left, std::span<const Size> right);
 
 // The hint, assuming that the size keeps it.

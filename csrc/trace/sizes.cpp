@@ -212,9 +212,11 @@ void assume(Trace& trace, std::span<const Condition> conditions) {
 }
 
 void note_cause(Trace& trace, SourceId source) {
-  const std::shared_ptr<const Origin> origin =
-      comes_from_size(trace, source) ? current_origin(trace) : nullptr;
-  if (origin) trace.guards.causes[source] = str_of(origin->filename) + ":" + std::to_string(origin->line);
+  const Frame* frame = comes_from_size(trace, source) ? trace.frame : nullptr;
+  if (frame == nullptr) return;
+  while (frame->owner != Owner::User && frame->caller != nullptr) frame = frame->caller;
+  trace.guards.causes[source] =
+      str_of(frame->code->object->co_filename) + ":" + std::to_string(frame->line());
 }
 
 NodeId size_node(Trace& trace, SourceId id) {

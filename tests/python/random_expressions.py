@@ -48,11 +48,13 @@ a.all()
 (a > 0).sum(d); (a > b).sum(); a.long().sum(-1, True); a.cumsum(d)
 (a * 1).add_(b); (a + 0).relu_(); a.clone().copy_(b); a.clone().zero_(); a.add_(1); a.mul_(b); a.fill_(n)
 a.bfloat16(); a.half(); a.long().int(); a.long().byte(); a.long().short(); a.clamp(0, 9).nan_to_num().byte()
-a[..., 1:].add_(b[..., :-1]); a[1:].copy_(b[1:] * 2); a[..., ::2].zero_(); a[0].mul_(n); a.masked_fill_(b > 0, n)
+a[..., 1:].add_(b[..., :-1]); a[1:].copy_(b[1:] * 2); a[..., ::2].zero_(); a[0].mul_(n)
+a.masked_fill_(b > 0, n)
 a.__setitem__(slice(1, None), a[1:].sub_(b[:-1])) or a; a.mT.add_(1); a[:-1].copy_(a[1:].clone()); a.copy_(b)
 a.add_(a.roll(1, d)); a.sub_(a.amax(-1, True) + 0); a.roll(2, d); a.roll((1, -1), (0, -1)); a.roll(-3)
 a.repeat(2, *[1] * a.dim()); a.repeat(*[2] * a.dim()); a.tril(); a.triu(1); a + torch.arange(a.shape[-1])
-a.index_select(d, torch.arange(a.shape[d]).flip(0)); a.gather(d, (b > 0).long()); F.embedding((b > 0).int(), a)
+a.index_select(d, torch.arange(a.shape[d]).flip(0)); a.gather(d, (b > 0).long())
+F.embedding((b > 0).int(), a)
 a.index_add_(0, torch.tensor([0]), b[:1].clone()); a * a.shape[d]; a[..., : a.shape[-1] // 2]
 """
 

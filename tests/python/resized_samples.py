@@ -6,6 +6,7 @@ An operator is "general" if one graph served two sizes. Like operator_samples.py
 """
 
 import argparse
+import collections
 import contextlib
 import json
 import warnings
@@ -66,11 +67,12 @@ def compare(op, target, args, kwargs):
         return result, sizes_of(result)
 
     torchtrace.reset()
-    optimized, served = torchtrace.optimize(dynamic=True)(call), set()
+    optimized, served = torchtrace.optimize(dynamic=True)(call), collections.defaultdict(set)
     for each_args, each_kwargs in resizings_of(args, kwargs):
         expected = observe(call, each_args, each_kwargs)
         if not served and isinstance(expected, type):
             return False
+        calls = {stub.name: stub.calls for stub in torchtrace.stubs()}
         actual = observe(optimized, each_args, each_kwargs)
         shapes = [tuple(tensor.shape) for tensor in tensors_in((each_args, each_kwargs))]
         if isinstance(expected, type) or isinstance(actual, type):
@@ -83,10 +85,11 @@ def compare(op, target, args, kwargs):
         if "empty" not in op.name and "resize" not in op.name:  # those return uninitialized memory
             values = [tensors_in((side.result, side.inputs)) for side in (actual, expected)]
             torch.testing.assert_close(*values, equal_nan=True)
-        served.add(str(shapes))
+        ran = tuple(stub.name for stub in torchtrace.stubs() if stub.calls > calls.get(stub.name, 0))
+        served[ran].add(str(shapes))
     stubs = torchtrace.stubs()
     assert not any(stub.fallbacks for stub in stubs), [stub.fallbacks for stub in stubs]
-    return 0 < len(stubs) < len(served) and all(stub.kind == "compiled" for stub in stubs)
+    return any(len(ran) == 1 and len(shapes) > 1 for ran, shapes in served.items())
 
 
 def survey(variant, operators, count):
@@ -116,6 +119,8 @@ def main():
     torch.set_num_threads(1)
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     operators = [op for op in database.op_db if not options.only or op.full_name in options.only]
+    # Its offsets no longer rise once they are repeated, and then eager leaves rows uninitialized.
+    operators = [op for op in operators if op.name != "nn.functional.embedding_bag"]
     print(json.dumps({variant: survey(variant, operators, options.samples) for variant in options.variants}))
 
 

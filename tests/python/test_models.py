@@ -1,5 +1,7 @@
 """Real architectures are captured whole, and match eager in outputs and gradients."""
 
+import copy
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -62,6 +64,41 @@ def test_one_graph_with_eagers_outputs_and_gradients(name):
     assert [stub.calls for stub in torchtrace.stubs(optimized)] == [2]
 
 
+def results_of(run, kwargs):
+    return [leaf for leaf in tree_leaves(run(**kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def error_of(results, exact):
+    return torch.cat([(result - want).flatten() for result, want in zip(results, exact, strict=True)]).norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", [*models.MODELS, *OTHERS])
+@torch.no_grad()
+def test_fused_at_any_size_and_as_accurate_as_eager(name, dtype):
+    model, _, kwargs = {**models.MODELS, **OTHERS}[name]()
+    exact_model = copy.deepcopy(model.to(dtype)).double()
+    optimized = torchtrace.optimize(nopython=True)(model)
+    for batch, length in [(2, 16), (3, 11), (5, 7)]:
+        inputs = {
+            key: torch.randn(batch, *value.shape[1:], dtype=dtype)
+            if value.is_floating_point()
+            else torch.randint(3, 1000, (batch, length))
+            for key, value in kwargs.items()
+        }
+        actual, expected = results_of(optimized, inputs), results_of(model, inputs)
+        assert [(t.dtype, t.shape, t.stride()) for t in actual] == [
+            (t.dtype, t.shape, t.stride()) for t in expected
+        ]
+        exact = results_of(
+            exact_model,
+            {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()},
+        )
+        assert error_of(actual, exact) <= 4 * error_of(expected, exact)
+    assert [(stub.calls, stub.fallbacks) for stub in torchtrace.stubs(optimized)] == [(1, {}), (2, {})]
+    assert all(stub.kernels_run > 0 for stub in torchtrace.stubs(optimized))
+
+
 def test_generation_needs_four_graphs_for_any_prompt():
     model, _, _ = models.text_model("llama", models.CAUSAL, **GROUPED)
     prompts = [torch.randint(3, 1000, (1, length)) for length in (5, 9, 3, 14)]
@@ -74,6 +111,7 @@ def test_generation_needs_four_graphs_for_any_prompt():
     torch.testing.assert_close(generate(), expected)
     assert len(torchtrace.stubs()) <= 4
     assert sum(stub.calls for stub in torchtrace.stubs()) == 24
+    assert all(stub.kernels_run > 0 and not stub.fallbacks for stub in torchtrace.stubs())
 
 
 @pytest.mark.slow
@@ -81,3 +119,10 @@ def test_pretrained_example():
     example = Path(__file__).parents[2] / "examples" / "distilgpt2.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert "logits match" in done.stdout and "__compiled_fn_1" in done.stdout
+
+
+@pytest.mark.slow
+def test_sentences_of_mixed_lengths_share_their_graphs():
+    example = Path(__file__).parents[2] / "examples" / "sentences.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
+    assert re.search("200 embeddings match eager's, from [123] graphs", done.stdout)

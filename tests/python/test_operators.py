@@ -13,13 +13,31 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def check(*arguments):
-    script = Path(__file__).with_name("operator_samples.py")
-    run = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True, check=False)
+def survey(script, *arguments):
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
+    run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr
-    for variant, report in json.loads(run.stdout).items():
+    reports = json.loads(run.stdout)
+    for variant, report in reports.items():
         assert report["wrong"] == {}, variant
+    return reports
+
+
+def check(*arguments):
+    for variant, report in survey("operator_samples.py", *arguments).items():
         assert len(report["not_captured"]) <= 0.05 * report["operators"], (variant, report["not_captured"])
+
+
+def test_a_few_samples_at_other_sizes():
+    assert len(survey("resized_samples.py", "traced", "--samples", "3")["traced"]["general"]) > 400
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "variant", ["traced", "inside", "strided", "gradients", "in_place", "inference", "autocast"]
+)
+def test_all_samples_at_other_sizes(variant):
+    assert survey("resized_samples.py", variant)[variant]["general"]
 
 
 def test_a_few_samples_of_each_operator():

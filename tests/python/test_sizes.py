@@ -109,8 +109,53 @@ def test_asking_for_such_a_size_breaks_and_is_right(ask):
     assert [optimized(x) for x in inputs] == [fn(x) for x in inputs]
 
 
-def test_static_programs_do_not_import_sympy():
-    script = "import sys, torch, torchtrace; f = torchtrace.optimize()(lambda x, k: x[x > 0] * k)\n"
-    script += "[f(torch.ones(3), k) for k in range(4)]; print('sympy' in sys.modules)"
+def test_a_guard_on_a_size_names_its_line():
+    def fn(x):
+        y = x[:4] * 2
+        return y + 1 if x.shape[0] % 3 == 0 else y
+
+    optimized, first = torchtrace.optimize(dynamic=True)(fn), fn.__code__.co_firstlineno
+    for size in (6, 7, 3):
+        torch.testing.assert_close(optimized(torch.ones(size)), fn(torch.ones(size)))
+    sliced = f"L['x'].size(0) >= 4 (for {__file__}:{first + 1})"
+    branched = f"(L['x'].size(0) % 3) == 0 (for {__file__}:{first + 2})"
+    assert {sliced, branched} <= set(torchtrace.stubs()[0].guards)
+    assert sliced in str(torchtrace.report()) and branched in str(torchtrace.report())
+
+
+def test_the_limit_warning_names_the_line_that_fixes_a_size(monkeypatch):
+    monkeypatch.setattr(torchtrace.config, "recompile_limit", 3)
+    fn = torchtrace.optimize(dynamic=True)(lambda x: torch.stack(x.unbind()))
+    with pytest.warns(UserWarning, match=r"L\['x'\].size\(0\) == \d \(for .*test_sizes.py:\d+\)"):
+        for size in range(2, 7):
+            fn(torch.ones(size))
+
+
+def test_one_plan_serves_every_size_from_the_first_call():
+    def fn(x, y):
+        return torch.cat([x, y[1:]]).view(-1, 2).softmax(0) * x.shape[0], (x[:, None] * y).sum(1)
+
+    compiled = []
+
+    def backend(gm, inputs):
+        compiled.append(torchtrace.lookup_backend("native")(gm, inputs))
+        return compiled[-1]
+
+    optimized = torchtrace.optimize(backend, dynamic=True)(fn)
+    for size in range(3, 80):
+        x, y = torch.randn(size, 4), torch.randn(2 * size + 1, 4)
+        torch.testing.assert_close(optimized(x, y), fn(x, y))
+    (graph,) = compiled
+    assert (graph.plans, graph.fallbacks) == (1, {})
+    assert graph.kernels_run >= 77
+
+
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_changing_sizes_and_numbers_do_not_import_sympy(backend):
+    script = f"import sys, torch, torchtrace; optimize = torchtrace.optimize({backend!r})\n"
+    script += "layer = torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)\n"
+    script += "f = optimize(lambda x, k: (x[x > 0] * k, layer(x)[:, :k].view(len(x), -1)))\n"
+    script += "[f(torch.ones(k, k + 3, 8), k) for k in range(2, 6)]; assert len(torchtrace.stubs()) == 2\n"
+    script += "print('sympy' in sys.modules or 'torch._dynamo' in sys.modules)"
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert done.stdout.strip() == "False"

@@ -146,6 +146,7 @@ class Worker {
             element(instruction.source_buffer, walk(instruction, range.first, tile), instruction);
         break;
       case Kind::Scatter:
+        if (tiling_.bridged_rows) return store_rows(instruction, range, tile.operands[0]);
         tile.result = element(instruction.result_buffer, walk(instruction, range.first, tile), instruction);
         break;
       case Kind::Spread:
@@ -181,6 +182,15 @@ class Worker {
     tile.run_count = std::max<int>(access.runs.size(), 1);
     tile.first = first;
     return access.offset;
+  }
+
+  void store_rows(const Instruction& instruction, Range range, const void* values) const {
+    const Run row = *tiling_.bridged_rows;
+    std::byte* const target = element(instruction.result_buffer,
+                                      tiling_.accesses[instruction.access].offset + range.first, instruction);
+    for (std::int64_t done = 0; done < range.count * instruction.width;
+         done += row.stride * instruction.width)
+      std::memcpy(target + done, static_cast<const std::byte*>(values) + done, row.size * instruction.width);
   }
 
   void aim_at_rows(const Instruction& instruction, std::int64_t first, Tile& tile) const {

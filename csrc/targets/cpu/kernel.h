@@ -63,6 +63,9 @@ struct BasicGeometry {
 struct Tiling : BasicGeometry<std::int64_t> {
   std::int64_t tile_size = 0;
   std::int64_t slot_bytes = 0;
+  // If set, tiles run on through the gaps between rows, and only the rows themselves are stored: `size`
+  // elements out of each `stride`.
+  std::optional<Run> bridged_rows{};
 };
 
 struct Kernel {

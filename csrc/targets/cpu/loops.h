@@ -93,9 +93,22 @@ using Loop = void (*)(const Tile&);
 // type.
 Loop find_loop(Op op, Type operands);
 
-// What find_loop chooses from: vector/loops.cpp, compiled once for each.
+// second(first(x, y), z), or second(z, first(x, y)).
+struct Pair {
+  Op first;
+  Op second;
+  bool is_on_right;
+  Type type;
+};
+// A loop over x, y and z that gives the bits of the two loops. Null if there is none.
+Loop find_loop(const Pair& pair);
+
+// What find_loop chooses from: vector/loops.cpp and vector/pairs.cpp, compiled once for each.
 Loop find_portable_loop(Op op, Type operands);
 Loop find_avx2_loop(Op op, Type operands);
 Loop find_avx512_loop(Op op, Type operands);
+Loop find_portable_pair(const Pair& pair);
+Loop find_avx2_pair(const Pair& pair);
+Loop find_avx512_pair(const Pair& pair);
 
 }  // namespace torchtrace::kernels

@@ -28,6 +28,33 @@ std::int64_t choose_tile_size(const Tiling& tiling) {
                   unit * std::max<std::int64_t>(1, unit >= kTileSize / 2 ? 1 : kTileSize / unit));
 }
 
+// The windows of a stencil are rows with short gaps. Computing through the gaps lets tiles read them in
+// place.
+bool bridge_gaps(const Kernel& kernel, Tiling& tiling) {
+  using Kind = Instruction::Kind;
+  const auto is_pointwise = [](const Instruction& each) {
+    return each.kind == Kind::Scatter ||
+           ((each.kind == Kind::Load || each.kind == Kind::Compute) && each.result_buffer < 0);
+  };
+  if (tiling.row_length != 1 || !std::ranges::all_of(kernel.instructions, is_pointwise)) return false;
+  const auto runs = tiling.accesses[kernel.instructions.back().access].runs;
+  if (runs.size() != 2 || runs[0].stride != 1) return false;
+  const Run row{runs[0].size, runs[1].stride};
+  const auto is_uniform = [](const BoundAccess& access) {
+    return access.runs.size() == 1 && access.runs[0].stride == 0;
+  };
+  const auto fits = [&](const BoundAccess& access) { return access.runs == runs || is_uniform(access); };
+  if (row.stride < row.size || row.stride > row.size + row.size / 4 || row.stride > 4 * kTileSize ||
+      !std::ranges::all_of(tiling.accesses, fits))
+    return false;
+
+  tiling.count = (runs[1].size - 1) * row.stride + row.size;
+  for (BoundAccess& access : tiling.accesses) access.runs = {{tiling.count, is_uniform(access) ? 0 : 1}};
+  tiling.tile_size = row.stride * std::max<std::int64_t>(1, kTileSize / row.stride);
+  tiling.bridged_rows = row;
+  return true;
+}
+
 bool has_symbols(const Access& access) {
   const auto is_symbolic = [](const auto& run) {
     return !run.size.is_constant() || !run.stride.is_constant();
@@ -45,7 +72,9 @@ void tile(const Kernel& kernel, SymbolValues symbols, Tiling& tiling) {
   tiling.columns = geometry.columns.at(symbols);
   tiling.accesses.clear();
   for (const Access& access : geometry.accesses) tiling.accesses.push_back(bind(access, symbols));
-  tiling.tile_size = choose_tile_size(tiling);
+  tiling.bridged_rows.reset();
+  if (kernel.instructions.back().kind != Instruction::Kind::Scatter || !bridge_gaps(kernel, tiling))
+    tiling.tile_size = choose_tile_size(tiling);
   tiling.slot_bytes = (tiling.tile_size * kernel.widest + kLine - 1) / kLine * kLine;
 }
 

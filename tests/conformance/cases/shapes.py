@@ -162,3 +162,18 @@ def general_graph_meets_invalid_sizes(opt):
         outcome(g, torch.randn(n), torch.randn(m))
         for n, m in [(4, 4), (6, 6), (8, 1), (4, 6), (5, 5), (8, 8)]
     ]
+
+
+@case("whole", max_graphs=2)
+def lengths_change_under_inference_mode(opt):
+    g = opt(nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.1), nn.LayerNorm(4)).eval())
+    with torch.inference_mode():
+        return [g(torch.randn(1, length, 4)) for length in range(3, 12)]
+
+
+@case("whole", max_graphs=2)
+def lengths_change_through_a_gru_and_pooling(opt):
+    gru, pool = nn.GRU(4, 4, batch_first=True), nn.MaxPool1d(2)
+    g = opt(lambda x: pool(gru(x)[0].mT).mean(-1))
+    with torch.no_grad():
+        return [g(torch.randn(2, length, 4)) for length in range(4, 14)]
