@@ -17,6 +17,7 @@ namespace torchtrace {
 namespace {
 
 thread_local Probe* active_probe = nullptr;
+thread_local KernelHandler* active_handler = nullptr;
 
 // Two switches for the whole process, which stay thrown while any thread probes. Guarded by the GIL.
 class ProcessSwitches {
@@ -117,6 +118,13 @@ class Raised {
 
 }  // namespace
 
+KernelHandler::Scope::Scope(KernelHandler& handler) : outer_(std::exchange(active_handler, &handler)) {
+  c10::impl::tls_set_dispatch_key_included(kBelowAutograd, true);
+  c10::impl::tls_set_dispatch_key_excluded(kBelowAutograd, false);
+}
+
+KernelHandler::Scope::~Scope() { active_handler = outer_; }
+
 bool Probe::is_available() {
   static const bool registered = [] {
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
@@ -172,6 +180,8 @@ void Probe::on_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Sta
 }
 
 void Probe::on_kernel(const c10::OperatorHandle& op, c10::DispatchKeySet /*keys*/, Stack* stack) {
+  if (active_probe == nullptr && active_handler != nullptr)
+    return active_handler->handle(pop_call(op, *stack), *stack);
   push_results(current_probe().handle_kernel(pop_call(op, *stack)), *stack);
 }
 

@@ -14,6 +14,27 @@
 
 namespace torchtrace {
 
+// Takes the place of the kernels, at the dispatch key that is otherwise a probe's.
+class KernelHandler {
+ public:
+  virtual ~KernelHandler() = default;
+  // Pushes the results.
+  virtual void handle(OperatorCall call, Stack& stack) = 0;
+
+  // While it lives, the handler gets this thread's calls. Needs Probe::is_available().
+  class Scope {
+   public:
+    explicit Scope(KernelHandler& handler);
+    ~Scope();
+    Scope(const Scope&) = delete;
+    Scope& operator=(const Scope&) = delete;
+
+   private:
+    KernelHandler* outer_;
+    c10::impl::ForceDispatchKeyGuard outer_keys_;
+  };
+};
+
 class Probe {
  public:
   Probe(std::span<const at::Tensor> operands, bool has_symbols);

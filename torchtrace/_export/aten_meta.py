@@ -16,18 +16,11 @@ if TYPE_CHECKING:
 
 
 class Layout(NamedTuple):
-    sizes: torch.Size
-    strides: tuple[int, ...]
+    sizes: list[int]
+    strides: list[int]
     offset: int
     dtype: torch.dtype
     device: torch.device
-
-
-def layout_of(value: Any) -> Any:
-    """A `Layout` for a tensor, a list for several results, and anything else as it is."""
-    if isinstance(value, torch.Tensor):
-        return Layout(value.shape, value.stride(), int(value.storage_offset()), value.dtype, value.device)
-    return [layout_of(item) for item in value] if type(value) in (tuple, list) else value
 
 
 class AtenMeta(LazyMeta):
@@ -44,15 +37,18 @@ class AtenNotes:
         self._layouts: list[Any] = []
         self._origins: list[dict[str, Any]] = []
 
-    def describe(self, node: fx.Node, value: Any, origin: dict[str, Any], **entries: Any) -> None:
-        """`origin` is the meta of the torch-level node that `node` comes from."""
+    def describe(self, node: fx.Node, layout: Any, origin: dict[str, Any], **entries: Any) -> None:
+        """`layout` is a `Layout` for a tensor, a list for several results, and anything else as it is.
+
+        `origin` is the meta of the torch-level node that `node` comes from.
+        """
         meta = AtenMeta(entries)
         meta.notes = self  # type: ignore[assignment]
         meta.node_id = len(self._layouts)
         meta.lazy_keys = ("stack_trace", "nn_module_stack", "val")
-        if isinstance(value, (torch.Tensor, tuple, list)) and not isinstance(value, torch.Size):
+        if isinstance(layout, (Layout, list)):
             meta.lazy_keys += ("tensor_meta",)
-        self._layouts.append(layout_of(value))
+        self._layouts.append(layout)
         self._origins.append(origin)
         node.meta = meta
 
@@ -66,8 +62,10 @@ class AtenNotes:
         from torch.fx.passes.shape_prop import TensorMetadata
 
         def metadata(of: Layout) -> TensorMetadata:
-            order = memory_format_of(of.sizes, of.strides)
-            return TensorMetadata(of.sizes, of.dtype, False, of.strides, order, False, {})
+            sizes, strides = torch.Size(of.sizes), tuple(of.strides)
+            return TensorMetadata(
+                sizes, of.dtype, False, strides, memory_format_of(sizes, strides), False, {}
+            )
 
         return _map(metadata, self._layouts[node_id])
 
