@@ -102,6 +102,9 @@ void KernelLog::require_pure(const OperatorCall& call) {
   if (schema.is_mutable())
     fail(name() + " writes to its arguments, and PyTorch has no functional form of it");
   if (call.op.hasTag(at::Tag::data_dependent_output)) fail(name() + " reads a tensor's data into Python");
+  // A checkpoint rewinds the generator before it recomputes, and no operator shows that.
+  if (is_backward_ && c10::GradMode::is_enabled() && call.facts->is_random)
+    fail("the backward pass recomputes " + name() + ", which draws random numbers");
   if (has_data_dependent_shape(call)) fail("the shape of " + name() + " depends on a tensor's data");
 }
 

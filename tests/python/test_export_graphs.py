@@ -18,6 +18,7 @@ import torch.nn.functional as F
 from torch import fx, nn
 from torch.testing import assert_close
 from torch.utils import _pytree as pytree
+from torch.utils.checkpoint import checkpoint
 
 import torchtrace
 from torchtrace import TorchTraceError
@@ -373,6 +374,30 @@ def test_joint_graph_of_shared_regions_and_a_custom_function():
     )
     fn = torchtrace.optimize(passes=[torchtrace.passes.deduplicate])(lambda x: Tripled.apply(model(x)))
     check_joint_graph(fn, model, (X,))
+
+
+@pytest.mark.parametrize("depth", [1, 2])
+def test_joint_graph_of_a_checkpoint_draws_its_numbers_once(depth):
+    model = nn.Sequential(nn.Linear(3, 8), nn.Dropout(), nn.Tanh())
+
+    def fn(x, depth=depth):
+        return checkpoint(lambda x: fn(x, depth - 1), x, use_reentrant=False) if depth else model(x)
+
+    joint = torchtrace.joint_graph(fn, (X,))
+    torch.manual_seed(1)
+    got = joint(*model.parameters(), X, torch.ones(2, 8))
+    torch.manual_seed(1)
+    assert_close(got[1:3], torch.autograd.grad(fn(X).sum(), list(model.parameters())))
+
+
+def test_a_backward_pass_that_recomputes_random_numbers_is_refused():
+    @torchtrace.allow_in_graph
+    def hidden(x):
+        return checkpoint(F.dropout, x, use_reentrant=False)
+
+    with pytest.raises(TorchTraceError, match=r"(?s)recomputes.*test_export_graphs\.py"):
+        torchtrace.joint_graph(lambda x: hidden(x), (X.clone().requires_grad_(),))
+    assert_close(traced(torch.sin, X)(X), X.sin())
 
 
 def test_exporting_is_not_itself_captured():

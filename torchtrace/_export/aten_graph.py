@@ -13,7 +13,8 @@ from torchtrace import _C
 from torchtrace._base.errors import TorchTraceError
 from torchtrace._capture import record
 from torchtrace._export.aten_meta import AtenNotes, Layout
-from torchtrace._fx.subgraphs import with_direct_calls
+from torchtrace._fx import transforms
+from torchtrace._fx.subgraphs import call_body, with_direct_calls
 
 aten = torch.ops.aten
 
@@ -145,7 +146,25 @@ class _Builder:
 
 
 def _substitute(target: Any) -> Any:
+    """What to call for a node's target."""
+    if (
+        target is transforms.checkpoint
+    ):  # recomputing would draw other random numbers in each run of the graph
+        return lambda body, args, free, /, **options: _Body(body).forward(*args, *free)
+    if any(target is each for each in (*transforms.TARGETS, call_body)):
+        return lambda body, /, *args, **kwargs: target(_Body(body), *args, **kwargs)
     return _one_hot if target is torch._C._nn.one_hot else target
+
+
+class _Body(fx.Interpreter):
+    """A subgraph, with the same substitutes."""
+
+    def forward(self, *args: Any) -> Any:
+        self.extra_traceback = False
+        return self.run(*args)
+
+    def call_function(self, target: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        return _substitute(target)(*args, **kwargs)
 
 
 def _one_hot(tensor: torch.Tensor, num_classes: int) -> torch.Tensor:
