@@ -2,8 +2,8 @@
 #include "bindings/bindings.h"
 #include "frame/graph_call.h"
 #include "fx/fx.h"
-#include "lower/functionalize.h"
 #include "python/native_function.h"
+#include "runtime/functionalize.h"
 
 namespace torchtrace {
 namespace {

@@ -1,4 +1,4 @@
-"""The functional ATen graph of a torch-level one, which csrc/lower/functionalize.h makes, as FX nodes."""
+"""The functional ATen graph of a torch-level one, which csrc/runtime/functionalize.h makes, as FX nodes."""
 
 import dataclasses
 import enum

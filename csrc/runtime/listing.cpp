@@ -1,4 +1,4 @@
-#include "lower/listing.h"
+#include "runtime/listing.h"
 
 #include <torch/csrc/DynamicTypes.h>
 #include <torch/csrc/utils/pybind.h>
@@ -24,6 +24,7 @@ Ref listed_parameter(const ir::Parameter& parameter, const ir::ValueId*& operand
   if (parameter.kind == ir::Parameter::Kind::Constant) return listed(parameter.constant);
   if (parameter.kind == ir::Parameter::Kind::Operand) return listed_value(*operand++);
   std::vector<Ref> items;
+  items.reserve(parameter.items.size());
   for (const ir::Parameter& item : parameter.items) items.push_back(listed_parameter(item, operand));
   return make_list(items);
 }
@@ -104,6 +105,7 @@ Ref list_layouts(const FunctionalGraph& graph) {
 
 Ref list_instructions(const FunctionalGraph& graph) {
   std::vector<Ref> instructions;
+  instructions.reserve(graph.function.instructions.size());
   for (const ir::Instruction& instruction : graph.function.instructions)
     instructions.push_back(listed_instruction(instruction, graph.notes.at(instruction.call)));
   return make_list(instructions);

@@ -1,4 +1,4 @@
-#include "lower/functionalize.h"
+#include "runtime/functionalize.h"
 
 #include <ATen/FunctionalTensorWrapper.h>
 #include <ATen/ops/zeros.h>
@@ -12,9 +12,9 @@
 #include "infer/probe_keys.h"
 #include "ir/verifier.h"
 #include "lower/kernel_log.h"
-#include "lower/listing.h"
 #include "optimize/passes.h"
 #include "python/objects.h"
+#include "runtime/listing.h"
 
 namespace torchtrace {
 namespace {
