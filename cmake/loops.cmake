@@ -28,6 +28,3 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS "${torch_include}/sl
   set_property(SOURCE csrc/targets/cpu/loops.cpp csrc/targets/cpu/product.cpp
     APPEND PROPERTY COMPILE_DEFINITIONS TORCHTRACE_X86_LOOPS)
 endif()
-
-# The only test that needs torch's headers, for the dtypes.
-set_property(SOURCE tests/cpp/test_product.cpp APPEND PROPERTY COMPILE_OPTIONS "-isystem${torch_include}")

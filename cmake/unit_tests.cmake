@@ -25,7 +25,7 @@ endif()
 
 file(GLOB test_sources CONFIGURE_DEPENDS tests/cpp/*.cpp)
 add_executable(unit_tests EXCLUDE_FROM_ALL ${test_sources})
-target_link_libraries(unit_tests PRIVATE core Python::Python Catch2::Catch2)
+target_link_libraries(unit_tests PRIVATE core torch_headers Python::Python Catch2::Catch2)
 cmake_path(GET TORCHTRACE_OUTPUT_DIR PARENT_PATH package_root)
 target_compile_definitions(unit_tests PRIVATE TEST_PYTHON="${Python_EXECUTABLE}" TEST_ROOT="${package_root}")
 # Optimizing Catch2's macros takes longer than running them.

@@ -65,6 +65,7 @@ void power(Recipe& r) {
   r.refuse_unless(!exponent.is_number || exponent.is_constant());
   if (is_number(exponent, 1)) return r.give(x);
   if (is_number(exponent, 2)) return r.give(x * x);
+  r.refuse_unless(r.dtype() != c10::kHalf);  // which has none of these formulas
   if (is_number(exponent, 3)) return r.give(r.cast(x * x, r.dtype()) * x);
   if (is_number(exponent, 0.5)) return r.give(apply(Op::Sqrt, {x}));
   if (is_number(exponent, -0.5)) return r.give(rsqrt(x));

@@ -123,6 +123,7 @@ void safe_softmax(Recipe& r) {
 
 void log_softmax(Recipe& r) {
   const Rows rows = softmax_rows(r);
+  r.refuse_unless(!is_half(r.dtype()));  // whose kernel rounds on the way
   const Expr shifted = without_largest(rows, r.input(0));
   r.give(shifted - apply(Op::Log, {rows.reduce(Op::RunningSum, apply(Op::Exp, {shifted}))}));
 }

@@ -48,18 +48,10 @@ Results copy(const OperatorCall& call, const Shapes& shapes) {
   return Stack{target};
 }
 
-// (left, right, offsets, bias, out_dtype). Only for rows that are dealt out to a stack of matrices.
-Results grouped_mm(const OperatorCall& call, const Shapes& /*none*/) {
-  constexpr std::int64_t kRowAlignment = 16;  // bytes; the kernels pad other rows, or reject them
+Results grouped_mm(const OperatorCall& call, const Shapes& shapes) {
   const at::Tensor& left = call.tensor(0);
-  const at::Tensor& right = call.tensor(1);
-  if (left.dim() != 2 || right.dim() != 3 || !is_given(call.args[2]) || !call.args[4].isNone() ||
-      left.size(1) != right.size(1) || left.scalar_type() != right.scalar_type() ||
-      right.size(2) * left.element_size() % kRowAlignment != 0) {
-    return std::nullopt;
-  }
-  return Stack{make_dataless({left.size(0), right.size(2)}, left.scalar_type(), left.device(),
-                             c10::MemoryFormat::Contiguous)};
+  if (left.scalar_type() != call.tensor(1).scalar_type()) return std::nullopt;
+  return Stack{make_dataless(shapes[0], left.scalar_type(), left.device(), c10::MemoryFormat::Contiguous)};
 }
 
 // The number of rows in the table, which can be huge, decides nothing about the results.

@@ -101,6 +101,22 @@ ResultSizes product_plus(const OperatorCall& call) {
   return !sizes.empty() && broadcast(sizes[0], sizes_of(call.tensor(0))) ? sizes : ResultSizes();
 }
 
+// (left, right, offsets, bias, out_dtype). Only for rows that are dealt out to a stack of matrices.
+ResultSizes grouped_product(const OperatorCall& call) {
+  constexpr std::int64_t kRowAlignment = 16;  // bytes; the kernels pad other rows, or reject them
+  const Sizes left = sizes_of(call.tensor(0));
+  const Sizes right = sizes_of(call.tensor(1));
+  if (left.size() != 2 || right.size() != 3 || !is_given(call.args[2]) || !call.args[4].isNone() ||
+      !are_equal(Sizes{left[1], right[2] * call.tensor(0).element_size() % kRowAlignment},
+                 Sizes{right[1], 0})) {
+    return {};
+  }
+  return {{left[0], right[2]}};
+}
+
+// (input, bins, min, max)
+ResultSizes histogram(const OperatorCall& call) { return {{size_in(call.args[1])}}; }
+
 // (input, normalized_shape, weight, bias, eps) -> (output, mean, rstd)
 ResultSizes layer_norm(const OperatorCall& call) {
   const Sizes sizes = sizes_of(call.tensor(0));

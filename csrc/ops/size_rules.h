@@ -45,10 +45,12 @@ ResultSizes like_second(const OperatorCall& call);
 // Reductions, products and the layers of networks.
 ResultSizes reduction(const OperatorCall& call);  // over `dim`, or over everything if the overload has none
 ResultSizes top_k(const OperatorCall& call);
+ResultSizes histogram(const OperatorCall& call);
 ResultSizes loss(const OperatorCall& call);
 ResultSizes class_loss(const OperatorCall& call);
 ResultSizes product(const OperatorCall& call);
 ResultSizes product_plus(const OperatorCall& call);
+ResultSizes grouped_product(const OperatorCall& call);
 ResultSizes layer_norm(const OperatorCall& call);
 ResultSizes batch_norm(const OperatorCall& call);
 ResultSizes group_norm(const OperatorCall& call);

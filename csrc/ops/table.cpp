@@ -77,6 +77,7 @@ constexpr OperatorRow kRows[] = {
     {"_log_softmax _safe_softmax _softmax cummax cummin cumprod cumsum", like_first},
     {"_logcumsumexp", like_first, kOnMiniatures},
     {"topk", top_k},
+    {"histc", histogram, kChecksData},
     {"huber_loss mse_loss smooth_l1_loss binary_cross_entropy_with_logits", loss},
     {"binary_cross_entropy", loss, kChecksData},
     {"nll_loss_forward nll_loss2d_forward", class_loss, kChecksData},
@@ -86,6 +87,7 @@ constexpr OperatorRow kRows[] = {
     {"dot vdot", product, kOnMiniatures},
     {"matmul", product, kKeptWhole},
     {"addmm addmv baddbmm", product_plus},
+    {"_grouped_mm", grouped_product, kChecksData},
     {"convolution", convolution},
     {"_scaled_dot_product_flash_attention_for_cpu", attention, kOnMiniatures},
     {"gru lstm rnn_relu rnn_tanh", recurrence, kKeptWhole},
@@ -123,9 +125,9 @@ constexpr OperatorRow kRows[] = {
 
     {"_jagged_* _nested_* _pack_padded_sequence _padded_dense_* _to_sparse* _unique* bincount from_file "
      "linalg_lstsq masked_select nonzero unique_*", nullptr, kDynamicShape},
-    {"_assert* _cholesky* _ctc_loss _embedding_bag* _functional_assert* _grouped_mm _histogramdd* "
+    {"_assert* _cholesky* _ctc_loss _embedding_bag* _functional_assert* _histogramdd* "
      "_linalg_check_errors _linalg_eig* _linalg_svd _unsafe_index* _unsafe_masked_index* cholesky* "
-     "embedding* fake_quantize* fractional_max_pool* histc histogram index* linalg_eig* linalg_ldl_solve "
+     "embedding* fake_quantize* fractional_max_pool* histogram index* linalg_eig* linalg_ldl_solve "
      "linalg_lu_solve linalg_pinv lu_unpack max_unpool* multi_margin_loss multilabel_margin_loss* "
      "multinomial nll_loss* segment_reduce take", nullptr, kChecksData},
 };

@@ -78,6 +78,7 @@ def error_of(results, exact):
 def test_fused_at_any_size_and_as_accurate_as_eager(name, dtype):
     model, _, kwargs = {**models.MODELS, **OTHERS}[name]()
     exact_model = copy.deepcopy(model.to(dtype)).double()
+    exact_model.set_experts_implementation("eager")  # the grouped product takes no float64
     optimized = torchtrace.optimize(nopython=True)(model)
     for batch, length in [(2, 16), (3, 11), (5, 7)]:
         inputs = {

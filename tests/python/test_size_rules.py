@@ -39,7 +39,7 @@ F.interpolate(image, scale_factor=1.5); F.interpolate(image, (m, n), mode="bilin
 F.grid_sample(image, image.permute(0, 2, 3, 1)[..., :2], align_corners=False)
 x.view(-1, 4); x.mT.reshape(n, -1); x.as_strided((n, 8), (8, 1)); x[:, :1].expand(2, -1, n, 8)
 x.permute(2, 0, 1)
-x[1:, -3:, ::2]; x[-1, m // 2]; x[:, None].squeeze(); x.split([2, m - 2], 1)[1]; x.chunk(2, 1)[1]
+x[1:, -3:, ::2]; x.select(1, m // 2)[-1]; x[:, None].squeeze(); x.split([2, m - 2], 1)[1]; x.chunk(2, 1)[1]
 x.unbind(2)[3]
 x.unfold(1, 3, 2); x.diagonal(1, 1, 2); x.detach(); x.clone().unsqueeze_(1); x.unflatten(2, (2, 4))
 torch.broadcast_tensors(x, B)[1]; x.clamp(max=n); torch.where(x > 0, x, m); x.view_as(x); x.tile(2)
@@ -52,7 +52,7 @@ MODES = {"no_grad": torch.no_grad, "inference": torch.inference_mode, "grad": co
     "call", [call.strip() for line in CALLS.split("\n") for call in line.split(";") if call]
 )
 def test_one_graph_serves_three_sizes(call, mode):
-    scope = dict(globals())
+    scope = {**globals(), "F": nn.functional}
     exec(
         f"def function(x, image, index):\n    n, m = index.shape\n    y = {call}\n    return y, y.shape",
         scope,
