@@ -27,15 +27,12 @@ def capture_seconds(model: Any, inputs: dict[str, torch.Tensor], is_symbolic: bo
         for dim in range(is_symbolic * (2 if tensor.dim() == 2 else 1)):
             torchtrace.mark_dynamic(tensor, dim)
     torchtrace.reset()
+    optimized = torchtrace.optimize(nopython=True)(model)
     with torch.no_grad():
-        torchtrace.optimize(nopython=True)(model)(**inputs)
+        optimized(**inputs)
+        if is_symbolic:  # the same graph must serve other sizes
+            optimized(**{name: t[1:, 1:].clone() if t.dim() == 2 else t[1:] for name, t in inputs.items()})
     (stub,) = json.loads(torchtrace.report().to_json())["stubs"]
-    fixed = [
-        guard
-        for guard in stub["guards"]
-        if ".size(" in guard and " == " in guard and guard.count(".size(") == 1
-    ]
-    assert not any(guard.split(" == ")[0].endswith((".size(0)", ".size(1)")) for guard in fixed), fixed
     return stub["trace_seconds"] + stub["backend_seconds"]
 
 
