@@ -50,7 +50,8 @@ bool bridge_gaps(const Kernel& kernel, Tiling& tiling) {
 
   tiling.count = (runs[1].size - 1) * row.stride + row.size;
   for (BoundAccess& access : tiling.accesses) access.runs = {{tiling.count, is_uniform(access) ? 0 : 1}};
-  tiling.tile_size = row.stride * std::max<std::int64_t>(1, kTileSize / row.stride);
+  tiling.tile_size =
+      row.stride * std::max<std::int64_t>(1, 2 * kTileSize / row.stride);  // it needs few slots
   tiling.bridged_rows = row;
   return true;
 }
