@@ -188,7 +188,7 @@ class Worker {
     const Run row = *tiling_.bridged_rows;
     std::byte* const target = element(instruction.result_buffer,
                                       tiling_.accesses[instruction.access].offset + range.first, instruction);
-    for (std::int64_t done = 0; done < range.count * instruction.width;
+    for (std::int64_t done = tiling_.margin * instruction.width; done < range.count * instruction.width;
          done += row.stride * instruction.width)
       std::memcpy(target + done, static_cast<const std::byte*>(values) + done, row.size * instruction.width);
   }

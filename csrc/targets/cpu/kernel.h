@@ -66,6 +66,7 @@ struct Tiling : BasicGeometry<std::int64_t> {
   // If set, tiles run on through the gaps between rows, and only the rows themselves are stored: `size`
   // elements out of each `stride`.
   std::optional<Run> bridged_rows{};
+  std::int64_t margin = 0;  // the part of the gap that comes before each of those rows
 };
 
 struct Kernel {

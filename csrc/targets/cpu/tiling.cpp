@@ -48,8 +48,19 @@ bool bridge_gaps(const Kernel& kernel, Tiling& tiling) {
       !std::ranges::all_of(tiling.accesses, fits))
     return false;
 
-  tiling.count = (runs[1].size - 1) * row.stride + row.size;
-  for (BoundAccess& access : tiling.accesses) access.runs = {{tiling.count, is_uniform(access) ? 0 : 1}};
+  // Starting within the gap, at the edge of the grid, aligns the windows that are not shifted sideways.
+  std::int64_t margin = row.stride - row.size;
+  margin = std::min(margin, tiling.accesses[kernel.instructions.back().access].offset % row.stride);
+  for (const BoundAccess& access : tiling.accesses) {
+    if (!is_uniform(access)) margin = std::min(margin, access.offset);
+  }
+  tiling.margin = margin = std::max<std::int64_t>(margin, 0);
+  tiling.count = margin + (runs[1].size - 1) * row.stride + row.size;
+  for (BoundAccess& access : tiling.accesses) {
+    const std::int64_t step = is_uniform(access) ? 0 : 1;
+    access.offset -= step * margin;
+    access.runs = {{tiling.count, step}};
+  }
   tiling.tile_size =
       row.stride * std::max<std::int64_t>(1, 2 * kTileSize / row.stride);  // it needs few slots
   tiling.bridged_rows = row;
