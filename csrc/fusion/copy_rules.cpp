@@ -112,9 +112,10 @@ void give_taken(Recipe& r, Term table, const Expr& index, const Size& step) {
   Term starts = table;
   starts.sizes = r.result().sizes;
   Size row = 1;
-  for (std::size_t dim = starts.sizes.size();
-       dim-- > 0 && index.sizes[dim] == 1 && (starts.sizes[dim] == 1 || table.strides[dim] == row);)
+  for (std::size_t dim = starts.sizes.size(); dim-- > 0;) {
+    if (index.sizes[dim] != 1 || (starts.sizes[dim] != 1 && table.strides[dim] != row)) break;
     row *= std::exchange(starts.sizes[dim], 1);
+  }
   r.refuse_unless(r.result().is_contiguous());
   r.give(r.take(table, apply(Op::MultiplyAdd, {index, r.number(step), r.offsets(starts)}), r.result().sizes));
   r.beats_library = row != 1;

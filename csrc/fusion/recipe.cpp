@@ -297,7 +297,7 @@ Expr Recipe::reduce(Op op, const Expr& narrow, c10::IntArrayRef dims) {
   Dims shape = x.sizes;
   Size row_length = 1;
   for (const std::int64_t dim : dims) row_length *= std::exchange(shape[dim], 1);
-  const Expr result = temporary(shape, result_dtype(op, x.dtype));
+  Expr result = temporary(shape, result_dtype(op, x.dtype));
   const Access spread = access_of(result, x.sizes);
   const Size columns = !spread.runs.empty() && spread.runs[0].stride == 1 ? spread.runs[0].size : 1;
   refuse_unless(row_length.hint() > 1 && x.count() != 0 && columns.is_constant());

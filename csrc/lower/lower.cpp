@@ -426,7 +426,7 @@ class Lowerer {
   Place place_outcome(const Outcome& outcome, const ResolvedCall& call, ValueId first_new,
                       const ValueId** outputs) {
     if (outcome.kind == Outcome::Kind::Constant || outcome.kind == Outcome::Kind::Size) {
-      const Place known =
+      Place known =
           outcome.kind == Outcome::Kind::Size ? place_of(outcome.size) : Place{.object = outcome.object};
       if (outputs != nullptr) return known;
       // It may have been computed from numbers that change.

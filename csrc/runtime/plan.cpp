@@ -40,6 +40,16 @@ void list_dying_cells(const Lowered& lowered, NodeId output, std::vector<Step>& 
   }
 }
 
+bool is_brief(const Schedule& stretch) {
+  constexpr std::int64_t kFewElements = 4096;
+  const auto is_few = [](const Size& count) { return count.is_constant() && count.hint() <= kFewElements; };
+  return std::ranges::all_of(stretch.buffers, is_few, &fusion::Buffer::extent) &&
+         std::ranges::all_of(stretch.jobs, [&](const Job& job) {
+           const auto* kernel = std::get_if<kernels::Kernel>(&job.work);
+           return kernel != nullptr ? is_few(kernel->geometry.count) : job.product.has_value();
+         });
+}
+
 }  // namespace
 
 Plan::Plan(const Script& script, Signature inputs, Stores stores)
@@ -65,9 +75,11 @@ Plan::Plan(const Script& script, Signature inputs, Stores stores)
     if (const auto found = lowered.modes_after.find(step.instruction->node);
         found != lowered.modes_after.end())
       step.modes = &found->second;
+    step.is_brief = step.instruction->kind != ir::Instruction::Kind::Eager;
     if (!step.instruction->is_in_stretch()) continue;
     step.stretch = std::make_unique<Schedule>(
         make_schedule(fusion::make_dataflow(function, runs[i], escapes), step.released));
+    step.is_brief = is_brief(*step.stretch);
     fused_operations += step.stretch->fused_calls;
     kernels += step.stretch->kernel_count;
     if (i == 0) continue;

@@ -134,9 +134,11 @@ class Run {
   bool run_without_python(const Step*& step, const Step* end) {
     bool is_on_course = true;
     run_as_binding([&] {
-      const WithoutGil released;
-      while (is_on_course && step != end && step->instruction->kind != ir::Instruction::Kind::Python)
+      std::optional<WithoutGil> released;
+      while (is_on_course && step != end && step->instruction->kind != ir::Instruction::Kind::Python) {
+        if (!released && !step->is_brief) released.emplace();
         is_on_course = run_step(*step++);
+      }
     });
     return is_on_course;
   }

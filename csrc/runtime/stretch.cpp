@@ -233,6 +233,14 @@ class StretchRun {
                                    (buffer.extent.at(symbols_) - offset) * width);
   }
 
+  const at::Tensor& whole_window(BufferId id) {
+    const Buffer& buffer = schedule_.buffers[id];
+    if (buffer.meta->has_symbols()) return window(Term::of(id, *buffer.meta));
+    return workspace_.windows.next(static_cast<std::byte*>(addresses_[id]), buffer.dtype, buffer.meta->sizes,
+                                   buffer.meta->strides,
+                                   buffer.extent.hint() * c10::elementSize(buffer.dtype));
+  }
+
   void call_library(const LibraryCall& call, const std::optional<c10::OperatorHandle>& out_overload) {
     Stack& stack = workspace_.stack;
     const Term* next = call.operands.data();
@@ -242,8 +250,7 @@ class StretchRun {
     };
     push_arguments(call.call(), next_operand, symbols_, stack);
     if (out_overload) {
-      for (const BufferId id : call.results)
-        stack.emplace_back(window(Term::of(id, *schedule_.buffers[id].meta)));
+      for (const BufferId id : call.results) stack.emplace_back(whole_window(id));
     }
     out_overload.value_or(call.call().op).callBoxed(stack);
 

@@ -117,7 +117,7 @@ Interval range_of(const Atom& atom) {
 
 class Table {
  public:
-  const Polynomial* intern(Terms terms) {
+  const Polynomial* intern(const Terms& terms) {
     std::vector<std::int64_t> key;
     for (const Monomial& term : terms) {
       key.insert(key.end(), {term.coefficient, std::ssize(term.factors)});

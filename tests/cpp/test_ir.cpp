@@ -91,13 +91,15 @@ TEST_CASE("a repeated instruction is shared") {
 TEST_CASE("a repeat stays if anything could tell the two apart") {
   const std::string first = kInput + "%1: float32[4] = aten::sin %0; ";
   const std::string use = "%3: float32[4] = aten::mul.Tensor %1, %2; return %3";
-  for (const std::string& text :
-       {first + "store aten::cos_ %0; %2: float32[4] = aten::sin %0; " + use,
-        first + "exit 1; %2: float32[4] = aten::sin %0; " + use,
-        first + "%2: float32[4] = aten::sin %0; store aten::cos_ %1; " + use,
-        first + "%2: float32[4] = aten::sin %0; store aten::cos_ %2; " + use,
-        first + "%2: float32[4] = effect aten::sin %0; " + use,
-        first + "%2: float32[4] = aten::sin %0; %3: float32[4] = view aten::t %2; return %1, %3"}) {
+  const std::vector<std::string> endings = {
+      "store aten::cos_ %0; %2: float32[4] = aten::sin %0; " + use,
+      "exit 1; %2: float32[4] = aten::sin %0; " + use,
+      "%2: float32[4] = aten::sin %0; store aten::cos_ %1; " + use,
+      "%2: float32[4] = aten::sin %0; store aten::cos_ %2; " + use,
+      "%2: float32[4] = effect aten::sin %0; " + use,
+      "%2: float32[4] = aten::sin %0; %3: float32[4] = view aten::t %2; return %1, %3"};
+  for (const std::string& ending : endings) {
+    const std::string text = first + ending;
     CHECK(after(share_repeats, text) == canonical(text));
   }
 }

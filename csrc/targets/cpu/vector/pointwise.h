@@ -82,6 +82,7 @@ template <typename Result, typename Function, typename... Cursors>
   const auto* const upcoming = static_cast<const Result*>(tile.upcoming);
   const int rest = tile.count % kBlock;
   const std::int64_t whole = tile.count - rest;
+  // NOLINTBEGIN(bugprone-signed-char-misuse): int8 holds numbers
   for (std::int64_t i = 0; i < whole; i += kBlock, (cursors.advance(), ...)) {
     for (int j = 0; j < kBlock; j += 64 / sizeof(Result)) __builtin_prefetch(upcoming + i + j);
     Result block[kBlock];  // so that the compiler need not ask whether the result is an operand
@@ -89,6 +90,7 @@ template <typename Result, typename Function, typename... Cursors>
     std::memcpy(result + i, block, sizeof block);
   }
   for (int j = 0; j < rest; ++j) result[whole + j] = Function()(cursors.data[j]...);
+  // NOLINTEND(bugprone-signed-char-misuse)
 }
 
 // For a function of elements, which the compiler vectorizes. It suits operands of different widths.
