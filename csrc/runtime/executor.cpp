@@ -54,6 +54,10 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
     note({Fallback::Cause::Program, fault_.empty() ? "a mode or a transform intercepts operations" : fault_});
     return script_.interpret(arguments);
   }
+  if (plan->assumed_kernels.is_any_replaced()) {
+    note({Fallback::Cause::Program, "the kernel of an operator has been replaced"});
+    return script_.interpret(arguments);
+  }
   RunResult result = run_plan(script_, *plan, arguments, symbols);
   account_.kernels_run += result.kernels_run;
   if (result.fallback) note(*result.fallback);

@@ -55,6 +55,10 @@ bool is_brief(const Schedule& stretch) {
 Plan::Plan(const Script& script, Signature inputs, Stores stores)
     : signature(std::move(inputs)), modes(current_modes()), lowered(lower(script, signature, stores)) {
   ir::Function& function = lowered.function;
+  for (const ir::Instruction& instruction : function.instructions) {
+    if (instruction.is_in_stretch() && instruction.call->facts->is_aten)
+      assumed_kernels.add(instruction.call->op);
+  }
   optimize(function);
 
   std::vector<std::span<const ir::Instruction>> runs;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "lower/lower.h"
+#include "ops/replacement.h"
 #include "runtime/schedule.h"
 
 namespace torchtrace {
@@ -36,8 +37,9 @@ struct Plan {
   Modes modes;
   Lowered lowered;
   std::vector<Step> steps;
-  int fused_operations = 0;  // ATen calls
-  int kernels = 0;           // that those became
+  KernelWatch assumed_kernels;  // of the operators that it may fuse, drop or call in another form
+  int fused_operations = 0;     // ATen calls
+  int kernels = 0;              // that those became
 };
 
 }  // namespace torchtrace

@@ -89,18 +89,33 @@ def test_inputs_that_overlap_fall_back_once_and_say_so(capfd):
 
 @pytest.mark.filterwarnings("ignore:Warning only once")
 def test_a_wrong_prediction_is_an_error_when_strict_and_else_runs_eagerly(monkeypatch):
-    function, x = lambda x: (x + 1).flip(0) * 2, torch.arange(6.0).view(2, 3)
+    function, x = lambda x: (x + 1).rot90(2) * 2, torch.arange(6.0).view(2, 3)
     strict, lenient = (torchtrace.optimize(dynamic=each)(function) for each in (None, False))
     strict(x), lenient(x)
     with torch.library._scoped_library("aten", "IMPL") as library:
-        library.impl("flip", lambda x, dims: x[:1].clone(), "CPU")
-        with pytest.raises(torchtrace.TorchTraceError, match=r"aten::flip gave float32\[1, 3\]"):
+        library.impl("flip", lambda x, dims: x[:1].clone(), "CPU")  # which rot90 calls
+        with pytest.raises(torchtrace.TorchTraceError, match=r"aten::rot90 gave float32\[1, 3\]"):
             strict(x)
         monkeypatch.setenv("TORCHTRACE_STRICT", "0")
         monkeypatch.setattr("torchtrace._base.errors._has_warned", False)
-        with pytest.warns(UserWarning, match="aten::flip gave"):
+        with pytest.warns(UserWarning, match="aten::rot90 gave"):
             torch.testing.assert_close(lenient(x), function(x))
         torch.testing.assert_close(lenient(x), function(x))
+
+
+@pytest.mark.filterwarnings("ignore:Warning only once")
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("name", ["mm", "sin"])
+def test_a_kernel_that_is_replaced_later_is_used(name, dynamic):
+    function, x, weight = lambda x, w: (x @ w.T).sin() + 1, torch.ones(2, 4, 256), torch.ones(256, 256)
+    optimized = torchtrace.optimize(dynamic=dynamic)(function)
+    before = optimized(x, weight)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl(name, lambda first, *_: first * 2, "CPU")
+        torch.testing.assert_close(optimized(x, weight), function(x, weight))
+    torch.testing.assert_close(optimized(x, weight), before)
+    (stub,) = torchtrace.stubs(optimized)
+    assert stub.fallbacks == {"the kernel of an operator has been replaced": 1}
 
 
 @pytest.mark.parametrize("bad", [-1, 7])

@@ -224,3 +224,32 @@ def item_getter_is_of_its_class(opt):
         return x + 1 if isinstance(key, operator.itemgetter) else x - 1
 
     return opt(f)(torch.ones(2))
+
+
+@case("any")
+def replaced_kernel_is_used(opt):
+    """A CPU kernel that is registered for sin computes sin."""
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        library.impl("sin", torch.cos, "CPU")
+        return opt(lambda x: x.sin() + 1)(torch.arange(4.0))
+
+
+@case("any")
+def argument_that_a_kernel_keeps_stays_valid(opt):
+    """A tensor that a kernel written in Python has kept can be read after the call."""
+    kept = []
+
+    def flip(x, dims):
+        kept.append(x)
+        return x.clone()
+
+    g, x = opt(lambda t: (t * 2).flip(0).sum()), torch.ones(4000, 4000)
+    g(x)
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        library.impl("flip", flip, "CPU")
+        g(x)
+    first = kept[0]
+    del kept[1:]
+    return first.sum()

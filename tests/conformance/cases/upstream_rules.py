@@ -244,3 +244,39 @@ def cycle_takes_its_iterator_when_it_is_made(opt):
         return x * next(rates)
 
     return opt(f)(torch.ones(2))
+
+
+@case("any")
+def pointwise_kernel_replaced_through_the_library(opt):
+    """A CPU kernel that the program has registered for a built-in operator is the one that runs."""
+    warnings.simplefilter("ignore")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("sigmoid", lambda t: (t / 6 + 0.5).clamp(0, 1), "CPU")
+        return opt(lambda t: torch.sigmoid(t) * t)(torch.randn(5))
+
+
+@case("any")
+def matrix_product_kernel_replaced_through_the_library(opt):
+    """The same for a product whose result is only an intermediate."""
+    warnings.simplefilter("ignore")
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm", lambda a, b: (a.round().unsqueeze(2) * b.round()).sum(1), "CPU")
+        return opt(lambda t: (t @ t + 1).relu() @ t * 2)(torch.randn(4, 4))
+
+
+@case("any")
+def replaced_kernel_keeps_a_large_argument(opt):
+    """A tensor that a registered kernel holds on to stays readable after the call."""
+    warnings.simplefilter("ignore")
+    kept = []
+
+    def flip(t, dims):
+        kept.append(t)
+        return t.index_select(0, torch.arange(len(t) - 1, -1, -1))
+
+    g, x = opt(lambda t: (t * 2 + 1).flip(0) * 3 + 1), torch.ones(12_000_000)
+    g(x)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("flip", flip, "CPU")
+        g(x)
+    return kept[0].max(), len(kept)

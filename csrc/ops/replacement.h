@@ -1,0 +1,21 @@
+// Notices when a program replaces the CPU kernel of one of PyTorch's operators, through torch.library.
+#pragma once
+
+#include <ATen/core/dispatch/Dispatcher.h>
+
+#include <vector>
+
+namespace torchtrace {
+
+class KernelWatch {
+ public:
+  // It must be an ATen operator, since those are never unregistered.
+  void add(const c10::OperatorHandle& op);
+  // Cheap enough for each call.
+  bool is_any_replaced() const;
+
+ private:
+  std::vector<const c10::KernelFunction*> kernels_;  // places in the dispatcher's tables
+};
+
+}  // namespace torchtrace
