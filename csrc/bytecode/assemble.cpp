@@ -32,7 +32,7 @@ Layout lay_out(Instructions instructions) {
       const Opcode& opcode = *instructions[i].opcode;
       if (!opcode.is_jump()) continue;
       const int ahead = starts.at(instructions[i].target) - starts[i + 1];
-      const int distance = opcode.operand == Operand::ForwardJump ? ahead : -ahead;
+      const int distance = opcode.operand == OperandKind::ForwardJump ? ahead : -ahead;
       if (distance < 0) throw std::logic_error(str_of(opcode.name) + " goes the wrong way");
       grew |= prefix_count(distance) != prefix_count(args[i]);
       args[i] = distance;

@@ -42,8 +42,8 @@ std::vector<RawInstruction> disassemble(PyCodeObject* code) {
     if (&opcode == "EXTENDED_ARG"_op) continue;
 
     RawInstruction instruction{.opcode = &opcode, .arg = std::exchange(arg, 0), .offset = offset};
-    if (opcode.operand == Operand::ForwardJump) instruction.target = unit + instruction.arg;
-    if (opcode.operand == Operand::BackwardJump) instruction.target = unit - instruction.arg;
+    if (opcode.operand == OperandKind::ForwardJump) instruction.target = unit + instruction.arg;
+    if (opcode.operand == OperandKind::BackwardJump) instruction.target = unit - instruction.arg;
     instructions.push_back(instruction);
   }
 

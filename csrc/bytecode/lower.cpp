@@ -68,7 +68,7 @@ class Lowerer {
         constants_(make_tuple({none()})),  // a string in first place would become the docstring
         names_(original->co_names) {}      // copies of Untraceable keep their indices
 
-  Lowered run() && {
+  LoweredCode run() && {
     write_prologue();
     for (; index_ < std::ssize(ops_); ++index_) {
       const std::optional<StackKinds>& stack = stacks_[index_];
@@ -230,18 +230,18 @@ class Lowerer {
 
   void write_twin(const Instruction& instruction) {
     const Opcode* opcode = twin_of(instruction.op);
-    switch (opcode == nullptr ? Operand::None : opcode->operand) {
-      case Operand::Constant: return add(opcode, constant(instruction.object));
-      case Operand::Name: return add(opcode, name(instruction.object));
-      case Operand::Local: return add(opcode, slot(instruction.arg));
-      case Operand::Number: return add(opcode, instruction.arg);
+    switch (opcode == nullptr ? OperandKind::None : opcode->operand) {
+      case OperandKind::Constant: return add(opcode, constant(instruction.object));
+      case OperandKind::Name: return add(opcode, name(instruction.object));
+      case OperandKind::Local: return add(opcode, slot(instruction.arg));
+      case OperandKind::Number: return add(opcode, instruction.arg);
       default: return add(opcode);
     }
   }
 
   void write_untraceable(const Opcode& opcode, int arg) {
     if (opcode.number == 0 || opcode.is_jump()) fail("can't be written");
-    add(&opcode, opcode.operand == Operand::Local ? slot(arg) : arg);
+    add(&opcode, opcode.operand == OperandKind::Local ? slot(arg) : arg);
   }
 
   // For what is an opcode of its own in some Pythons and a case of a general one in the others.
@@ -382,7 +382,7 @@ class Lowerer {
 
 }  // namespace
 
-Lowered lower(PyCodeObject* original, int added_count, std::span<const Instruction> instructions) {
+LoweredCode lower(PyCodeObject* original, int added_count, std::span<const Instruction> instructions) {
   return Lowerer(original, added_count, instructions).run();
 }
 

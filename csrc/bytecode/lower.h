@@ -8,7 +8,7 @@
 
 namespace torchtrace {
 
-struct Lowered {
+struct LoweredCode {
   std::vector<RawInstruction> instructions;
   Ref constants;  // a list
   Ref names;      // a list
@@ -16,6 +16,6 @@ struct Lowered {
 
 // The stand-in has the original's local variables and `added_count` more, which `instructions` number after
 // the original's. The first of these is kept for `lower` itself. Verifies the instructions first.
-Lowered lower(PyCodeObject* original, int added_count, std::span<const Instruction> instructions);
+LoweredCode lower(PyCodeObject* original, int added_count, std::span<const Instruction> instructions);
 
 }  // namespace torchtrace

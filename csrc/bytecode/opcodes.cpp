@@ -17,16 +17,17 @@ bool is_listed(PyObject* module, const char* list, PyObject* number) {
   return check(PySequence_Contains(attribute(module, list), number)) != 0;
 }
 
-Operand operand_of(PyObject* module, PyObject* number, std::string_view name) {
+OperandKind operand_of(PyObject* module, PyObject* number, std::string_view name) {
   if (is_listed(module, "hasjrel", number)) {
     const bool backward = name.find("BACKWARD") != std::string_view::npos || name == "END_ASYNC_FOR";
-    return backward ? Operand::BackwardJump : Operand::ForwardJump;
+    return backward ? OperandKind::BackwardJump : OperandKind::ForwardJump;
   }
-  if (is_listed(module, "hasconst", number)) return Operand::Constant;
-  if (is_listed(module, "hasname", number)) return Operand::Name;
-  if (is_listed(module, "haslocal", number) || is_listed(module, "hasfree", number)) return Operand::Local;
+  if (is_listed(module, "hasconst", number)) return OperandKind::Constant;
+  if (is_listed(module, "hasname", number)) return OperandKind::Name;
+  if (is_listed(module, "haslocal", number) || is_listed(module, "hasfree", number))
+    return OperandKind::Local;
   const bool has_argument = PyLong_AsLong(number) >= PyLong_AsLong(attribute(module, "HAVE_ARGUMENT"));
-  return has_argument ? Operand::Number : Operand::None;
+  return has_argument ? OperandKind::Number : OperandKind::None;
 }
 
 int cache_size_of(PyObject* module, PyObject* number, PyObject* name) {

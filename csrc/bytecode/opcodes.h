@@ -9,16 +9,16 @@
 
 namespace torchtrace {
 
-enum class Operand : std::uint8_t { None, Number, Constant, Name, Local, ForwardJump, BackwardJump };
+enum class OperandKind : std::uint8_t { None, Number, Constant, Name, Local, ForwardJump, BackwardJump };
 
 struct Opcode {
   std::uint8_t number = 0;
   PyObject* name = nullptr;
-  Operand operand = Operand::None;
+  OperandKind operand = OperandKind::None;
   int cache_size = 0;  // the code units of inline cache that follow it
   bool falls_through = true;
 
-  bool is_jump() const { return operand == Operand::ForwardJump || operand == Operand::BackwardJump; }
+  bool is_jump() const { return operand == OperandKind::ForwardJump || operand == OperandKind::BackwardJump; }
   int stack_effect(int arg, bool jumps) const;
 };
 

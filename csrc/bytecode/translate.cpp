@@ -96,13 +96,13 @@ class Translator {
   void same_as(int datum) {
     const Op op = static_cast<Op>(datum);
     switch (current().opcode->operand) {
-      case Operand::None: add(op); break;
-      case Operand::Number:
-      case Operand::Local: add(op, arg()); break;
-      case Operand::Constant: add(op, 0, constant(arg())); break;
-      case Operand::Name: add(op, 0, name(arg())); break;
-      case Operand::ForwardJump:
-      case Operand::BackwardJump: add(op).target = current().target; break;
+      case OperandKind::None: add(op); break;
+      case OperandKind::Number:
+      case OperandKind::Local: add(op, arg()); break;
+      case OperandKind::Constant: add(op, 0, constant(arg())); break;
+      case OperandKind::Name: add(op, 0, name(arg())); break;
+      case OperandKind::ForwardJump:
+      case OperandKind::BackwardJump: add(op).target = current().target; break;
     }
   }
 

@@ -28,7 +28,7 @@ Ref make_constants(PyObject* items) {
   return call_python(type, items);
 }
 
-Ref make_code(PyCodeObject* original, std::span<const Ref> added_names, const Lowered& lowered) {
+Ref make_code(PyCodeObject* original, std::span<const Ref> added_names, const LoweredCode& lowered) {
   std::vector<Ref> variables;
   for (PyObject* name : tuple_items(original->co_localsplusnames).first(original->co_nlocals)) {
     variables.push_back(Ref::create(name));
@@ -217,7 +217,7 @@ Ref CodeWriter::finish() {
     state.resolve(instruction.handler.target);
   }
   PyCodeObject* original = state.original.object;
-  const Lowered lowered = lower(original, static_cast<int>(state.added_names.size()), instructions);
+  const LoweredCode lowered = lower(original, static_cast<int>(state.added_names.size()), instructions);
   return make_code(original, state.added_names, lowered);
 }
 

@@ -173,7 +173,7 @@ class Search {
   Analysis analysis_;
   Growth growth_{analysis_};
   Boundary boundary_{analysis_};
-  Schedule schedule_{analysis_};
+  MergeSchedule schedule_{analysis_};
   std::vector<Seed> seeds_;
   std::vector<std::vector<Link>> links_{analysis_.labels.size()};  // of each node
   std::priority_queue<std::tuple<std::int64_t, int, int>> queue_;  // promise, available edges, seed

@@ -14,7 +14,7 @@ constexpr std::size_t kDelayedPerNode = 64;
 
 }  // namespace
 
-Schedule::Schedule(const Analysis& analysis)
+MergeSchedule::MergeSchedule(const Analysis& analysis)
     : analysis_(analysis),
       times_(analysis.graph.size()),
       step_of_(analysis.graph.size(), -1),
@@ -22,7 +22,7 @@ Schedule::Schedule(const Analysis& analysis)
   std::iota(times_.begin(), times_.end(), 0);
 }
 
-std::vector<int> Schedule::merge(const Copy& copy) {
+std::vector<int> MergeSchedule::merge(const Copy& copy) {
   const int step = static_cast<int>(steps_.size());
   int time = 0;
   for (const NodeId id : copy) {
@@ -65,7 +65,7 @@ std::vector<int> Schedule::merge(const Copy& copy) {
   return {};
 }
 
-void Schedule::roll_back() {
+void MergeSchedule::roll_back() {
   for (const auto& [id, time] : former_times_ | std::views::reverse) times_[id] = time;
   former_times_.clear();
   for (; steps_.size() > committed_; steps_.pop_back()) {
@@ -73,12 +73,12 @@ void Schedule::roll_back() {
   }
 }
 
-void Schedule::commit() {
+void MergeSchedule::commit() {
   former_times_.clear();
   committed_ = steps_.size();
 }
 
-std::vector<Move> Schedule::moves() const {
+std::vector<Move> MergeSchedule::moves() const {
   const Graph& graph = analysis_.graph;
   std::vector<NodeId> places(graph.size());
   std::iota(places.begin(), places.end(), 0);

@@ -8,9 +8,9 @@
 
 namespace torchtrace {
 
-class Schedule {
+class MergeSchedule {
  public:
-  explicit Schedule(const Analysis& analysis);
+  explicit MergeSchedule(const Analysis& analysis);
 
   // Makes the copy a single step and returns nothing. If that would make a cycle, it changes nothing and
   // returns the slots that depend on the copy itself by way of other nodes: all of them, if the copy is
