@@ -184,14 +184,20 @@ def compress(data: Any, selectors: Any) -> Items:
     return _mapped(lambda item, _: item, _filtered(lambda pair: pair[1], zip_(data, selectors), True))
 
 
+def _chain(sources: Items) -> Items:
+    while (source := next(sources, MISSING)) is not MISSING:
+        for item in source:  # noqa: UP028, since `yield from` would pass close() on
+            yield item
+
+
 @stands_in_for(itertools.chain)
 def chain(*iterables: Any) -> Items:
-    return (item for iterable in iterables for item in iterable)
+    return _chain(iter(iterables))
 
 
 @stands_in_for(vars(itertools.chain)["from_iterable"])
 def chain_from_iterable(cls: type, iterables: Any, /) -> Items:
-    return (item for iterable in iterables for item in iterable)
+    return _chain(iter(iterables))
 
 
 def _count(start: Any, step: Any) -> Items:
