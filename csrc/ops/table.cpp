@@ -23,7 +23,7 @@ constexpr OperatorRow kRows[] = {
     // Elementwise, though PyTorch doesn't tag them so. Those that it does need no row.
     {"__ilshift__ __irshift__ _dirichlet_grad _prelu_kernel _standard_gamma bernoulli cauchy complex "
      "exponential fill floor_divide geometric hardswish log_normal logical_* masked_fill native_dropout "
-     "polar random uniform zero", elementwise, kElementwise},
+     "leaky_relu polar random uniform zero", elementwise, kElementwise},
     {"binomial poisson bernoulli. bernoulli.out bernoulli.Tensor masked_fill.Tensor", elementwise,
      kElementwise | kChecksData},
     {"hardtanh isnan relu rsub", elementwise, kElementwise | kDelegates},
