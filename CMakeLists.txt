@@ -25,16 +25,18 @@ file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS csrc/*.cpp)
 list(REMOVE_ITEM core_sources ${torch_sources} ${log_sources} ${binding_sources})
 list(FILTER torch_sources EXCLUDE REGEX "/csrc/targets/cpu/vector/")
 include(cmake/loops.cmake)
+include(cmake/device_sources.cmake)
 
 add_library(with_torch OBJECT ${torch_sources})
 target_link_libraries(with_torch PRIVATE Python::Module torch_headers)
+target_include_directories(with_torch PRIVATE "${device_sources_folder}")
 
 add_library(with_spdlog OBJECT ${log_sources})
 target_link_libraries(with_spdlog PRIVATE Python::Module spdlog_headers)
 set_target_properties(with_torch with_spdlog PROPERTIES LINKER_LANGUAGE CXX)
 
 add_library(core STATIC ${core_sources})
-target_link_libraries(core PUBLIC Python::Module torch_libraries PRIVATE with_torch with_spdlog vector_loops)
+target_link_libraries(core PUBLIC Python::Module torch_libraries ${CMAKE_DL_LIBS} PRIVATE with_torch with_spdlog vector_loops)
 
 Python_add_library(_C MODULE WITH_SOABI ${binding_sources})
 target_link_libraries(_C PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,core>)

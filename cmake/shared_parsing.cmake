@@ -12,7 +12,7 @@ set_target_properties(_C PROPERTIES DEFINE_SYMBOL "")
 # Even precompiled, ATen costs each file four seconds, so these folders are compiled as one file each.
 target_precompile_headers(with_torch PRIVATE <ATen/core/dispatch/Dispatcher.h> <ATen/core/Tensor.h>)
 set_target_properties(with_torch PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder ops ir lower optimize targets/cpu fusion runtime)
+foreach(folder ops ir lower optimize targets/cpu targets/cuda fusion runtime)
   set(sources ${torch_sources})
   list(FILTER sources INCLUDE REGEX "/csrc/${folder}/[^/]*$")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})

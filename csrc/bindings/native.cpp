@@ -1,4 +1,4 @@
-// The native backend, and windows onto tensor inference for the tests.
+// The native backend, and windows onto tensor inference and the CUDA compiler for the tests.
 #include <string>
 #include <vector>
 
@@ -9,6 +9,8 @@
 #include "passes/inline_subgraphs.h"
 #include "python/objects.h"
 #include "runtime/callable.h"
+#include "runtime/cuda_sources.h"
+#include "targets/cuda/compiler.h"
 #include "torch/tensors.h"
 
 namespace torchtrace {
@@ -17,13 +19,14 @@ namespace {
 PyObject* native_backend(PyObject* /*module*/, PyObject* args) {
   PyObject* graph_module = nullptr;
   PyObject* example_inputs = nullptr;
-  if (PyArg_ParseTuple(args, "OO:native_backend", &graph_module, &example_inputs) == 0) return nullptr;
+  int uses_cuda_graphs = 1;
+  if (PyArg_ParseTuple(args, "OO|p:native_backend", &graph_module, &example_inputs, &uses_cuda_graphs) == 0) return nullptr;
   return at_boundary([&] {
     const Ref examples = steal_or_throw(PySequence_Tuple(example_inputs));
     const Ref meta = optional_attribute(graph_module, "meta");
     PyObject* stub = meta && PyDict_Check(meta.get()) ? PyDict_GetItem(meta, "stub"_py) : nullptr;
     Executor executor(Script(inline_subgraphs(from_fx(graph_module), graph_module), graph_module),
-                      tuple_items(examples), stub != nullptr ? str_of(stub) : "a graph");
+                      tuple_items(examples), stub != nullptr ? str_of(stub) : "a graph", uses_cuda_graphs != 0);
     const std::int64_t operations = executor.script().graph.operation_count();
     const std::int64_t in_python = executor.account().python_operations;
     log::write(log::Topic::Timing,
@@ -120,9 +123,29 @@ PyObject* describe_tensor(PyObject* /*module*/, PyObject* tensor) {
   });
 }
 
+PyObject* list_cuda_sources(PyObject* /*module*/, PyObject* text) {
+  return at_boundary([&] {
+    std::vector<Ref> sources;
+    for (const std::string& source : cuda_sources(str_of(text))) sources.push_back(make_str(source));
+    return make_list(sources);
+  });
+}
+
+PyObject* compile_cuda(PyObject* /*module*/, PyObject* args) {
+  const char* source = nullptr;
+  int architecture = 0;
+  if (PyArg_ParseTuple(args, "si:_compile_cuda", &source, &architecture) == 0) return nullptr;
+  return at_boundary([&] {
+    const std::string code = cuda::compile(source, architecture, cuda::kernel_folder());
+    return steal_or_throw(PyBytes_FromStringAndSize(code.data(), std::ssize(code)));
+  });
+}
+
 PyMethodDef functions[] = {
+    {"_cuda_sources", list_cuda_sources, METH_O, "_cuda_sources(ir)\n--\n\nThe kernels of a function for a GPU."},
+    {"_compile_cuda", compile_cuda, METH_VARARGS, "_compile_cuda(source, architecture)\n--\n\nIts machine code."},
     {"native_backend", native_backend, METH_VARARGS,
-     "native_backend(gm, example_inputs)\n--\n\nA callable that runs the graph from C++."},
+     "native_backend(gm, example_inputs, cuda_graphs=True, /)\n--\n\nA callable that runs the graph from C++."},
     {"_infer", infer_only_call, METH_VARARGS,
      "_infer(gm, example_inputs)\n--\n\nWhat is inferred for the call that follows the graph's inputs."},
     {"_describe", describe_tensor, METH_O, "_describe(tensor)\n--\n\nIts metadata as text, or None."},

@@ -17,8 +17,9 @@ class Flattener {
   using Kind = ir::Instruction::Kind;
 
  public:
-  Flattener(const ir::Function& function, std::span<const ir::Instruction> stretch)
-      : function_(function), stretch_(stretch) {
+  Flattener(const ir::Function& function, std::span<const ir::Instruction> stretch, Recipes recipes)
+      : function_(function), stretch_(stretch), recipes_(recipes) {
+    flow_.device = device_of(function, stretch[0]);
     // Before any recipe is written, since one may take a tensor that is never stored to for its first
     // contents.
     for (const ir::Instruction& instruction : stretch) {
@@ -148,10 +149,10 @@ class Flattener {
 
   void write_recipe(Operation& operation, std::vector<Term> results) {
     const Rule::Write rule = Rule::find(operation.call.call());
-    if (rule == nullptr || results[0].count() == 0) return;
+    if (rule == nullptr || recipes_ == Recipes::None || results[0].count() == 0) return;
     const BufferId first_result = results[0].buffer;
     const std::size_t buffer_count = flow_.buffers.size();
-    Recipe recipe(operation.call, std::move(results), flow_.buffers);
+    Recipe recipe(operation.call, std::move(results), flow_.buffers, flow_.device.is_cuda());
     try {
       rule(recipe);
     } catch (const std::runtime_error&) {  // a constant that doesn't fit the dtype
@@ -169,6 +170,7 @@ class Flattener {
 
   const ir::Function& function_;
   std::span<const ir::Instruction> stretch_;
+  Recipes recipes_;
   Dataflow flow_;
   std::unordered_map<ValueId, Window> windows_;
 };
@@ -199,8 +201,8 @@ bool Term::is_dense() const {
 }
 
 Dataflow make_dataflow(const ir::Function& function, std::span<const ir::Instruction> stretch,
-                       const std::vector<bool>& escapes) {
-  return Flattener(function, stretch).run(escapes);
+                       const std::vector<bool>& escapes, Recipes recipes) {
+  return Flattener(function, stretch, recipes).run(escapes);
 }
 
 std::optional<Type> type_of(c10::ScalarType dtype) {

@@ -64,6 +64,10 @@ struct Term {
   bool is_constant() const { return buffer < 0 && value < 0 && !size; }
   // Its elements, with the last dimension innermost.
   Access row_major() const;
+  // Of its first element, given that of each buffer.
+  const void* address(SymbolValues symbols, void* const* buffers) const {
+    return static_cast<const std::byte*>(buffers[buffer]) + offset.at(symbols) * c10::elementSize(dtype);
+  }
 };
 
 struct Source {
@@ -137,14 +141,17 @@ struct Epilogue {
 };
 
 struct Dataflow {
+  c10::Device device = c10::kCPU;
   std::vector<Buffer> buffers;
   std::vector<Operation> operations;
   Epilogue epilogue;
 };
 
+enum class Recipes : std::uint8_t { Written, None };
+
 // `escapes` is what find_escaping gives. It may assume conditions. The result points into the function.
 Dataflow make_dataflow(const ir::Function& function, std::span<const ir::Instruction> stretch,
-                       const std::vector<bool>& escapes);
+                       const std::vector<bool>& escapes, Recipes recipes);
 
 // Nothing for a dtype that the kernels don't have.
 std::optional<Type> type_of(c10::ScalarType dtype);

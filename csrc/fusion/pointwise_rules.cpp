@@ -39,21 +39,34 @@ void logical(Recipe& r) {
   r.give(apply(kOp, {r.cast(r.argument(0), c10::kBool), r.cast(r.argument(1), c10::kBool)}));
 }
 
+// On a GPU a number keeps its float32 value beside a half type.
+Expr term_at(Recipe& r, int position) {
+  const Expr x = r.argument(position);
+  return r.is_on_gpu && x.is_number && is_half(r.dtype()) ? r.cast(x, c10::kFloat) : r.input(position);
+}
+
 // x + alpha * y, or x - alpha * y.
 template <Op kOp, bool kIsSwapped = false>
 void add(Recipe& r) {
-  const Expr x = r.input(kIsSwapped ? 1 : 0);
-  const Expr y = r.input(kIsSwapped ? 0 : 1);
+  const Expr x = term_at(r, kIsSwapped ? 1 : 0);
+  const Expr y = term_at(r, kIsSwapped ? 0 : 1);
   const Expr alpha = r.argument(2);
-  r.refuse_unless(is_number(alpha, 1) || !is_half(r.dtype()));  // whose vectors and tails round differently
+  // On the CPU the vectors and the tails of a half type round differently.
+  r.refuse_unless(is_number(alpha, 1) || !is_half(r.dtype()) || r.is_on_gpu);
   r.give(is_number(alpha, 1) ? apply(kOp, {x, y})
                              : apply(Op::MultiplyAdd, {kOp == Op::Add ? y : -y, alpha, x}));
 }
 
-// A single multiplier or divisor of a half type keeps its float32 value.
+// On the CPU, a single multiplier or divisor of a half type keeps its float32 value. A GPU multiplies by the
+// reciprocal of a number.
 template <Op kOp>
 void scale(Recipe& r) {
   const Expr y = r.argument(1);
+  if (r.is_on_gpu && kOp == Op::Div && y.is_number) {
+    const Expr inverse = y.is_constant() ? Expr(1 / y.constant.toDouble()) : 1.0 / r.cast(y, c10::kDouble);
+    return r.give(r.input(0) * r.cast(inverse, wide_dtype(r.dtype())));
+  }
+  if (r.is_on_gpu) return r.give(apply(kOp, {term_at(r, 0), term_at(r, 1)}));
   r.give(
       apply(kOp, {r.input(0), is_half(r.dtype()) && y.count() == 1 ? r.cast(y, c10::kFloat) : r.input(1)}));
 }
@@ -101,7 +114,7 @@ bool gelu_loses_infinity(const Term& x) {
 void gelu(Recipe& r) {
   const Expr x = r.input(0);
   const bool is_exact = r.constant(1).toStringView() == "none";
-  r.give(apply(!is_exact ? Op::GeluTanh : gelu_loses_infinity(x) ? Op::GeluOverflowing : Op::Gelu, {x}));
+  r.give(apply(!is_exact ? Op::GeluTanh : !r.is_on_gpu && gelu_loses_infinity(x) ? Op::GeluOverflowing : Op::Gelu, {x}));
 }
 
 void softplus(Recipe& r) {

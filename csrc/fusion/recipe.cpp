@@ -106,8 +106,8 @@ Expr apply(Op op, std::initializer_list<Expr> operands) {
   return std::ranges::find_if(operands, &Expr::recipe)->recipe->apply(op, operands);
 }
 
-Recipe::Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers)
-    : call_(call),
+Recipe::Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers, bool is_on_gpu)
+    : is_on_gpu(is_on_gpu), call_(call),
       parameters_(call.call().parameters),
       results_(std::move(results)),
       buffers_(buffers),
@@ -307,6 +307,8 @@ Expr Recipe::reduce(Op op, const Expr& narrow, c10::IntArrayRef dims) {
       Access::dense(columns).add_outer({row_length, 0}).add_outer({product_of(shape) / columns, columns}));
   refuse_unless(columns == 1 ||
                 (columns % kernels::kCarryStep == 0 && op != Op::Moments && x.dtype != c10::kBool));
+  // A few long rows or columns would leave most of a GPU idle.
+  refuse_unless(!is_on_gpu || (columns == 1 && is_at_most(row_length, kernels::kLongestWholeRow)));
   const bool needs_whole_rows = op == Op::Moments || op == Op::RunningSum;
   refuse_unless(columns != 1 || !needs_whole_rows || is_at_most(row_length, kernels::kLongestWholeRow));
   // Beyond this many steps, PyTorch's sum moves its partial results up less often than ours.
@@ -344,7 +346,8 @@ Expr Recipe::take(const Term& table, const Expr& offsets, const Dims& shape) {
 }
 
 Expr Recipe::indices(int position, const Size& bound) {
-  refuse_unless(parameters_[position].kind == Parameter::Kind::Operand && bound != 0);
+  // On a GPU the host can't check them, and the library's kernel asserts.
+  refuse_unless(!is_on_gpu && parameters_[position].kind == Parameter::Kind::Operand && bound != 0);
   check_ = {operands_before(position), bound};
   const Expr given = argument(position);
   refuse_unless(given.dtype == c10::kLong || given.dtype == c10::kInt);

@@ -42,7 +42,7 @@ std::uint64_t bits_of(const c10::Scalar& value, Type type);
 // checks.
 class Recipe {
  public:
-  Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers);
+  Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers, bool is_on_gpu);
 
   // The call's arguments, by position.
   int argument_count() const { return static_cast<int>(parameters_.size()); }
@@ -87,6 +87,7 @@ class Recipe {
   const std::optional<IndexCheck>& check() const { return check_; }
   std::vector<Primitive> finish();
 
+  const bool is_on_gpu;        // whose kernels round in other steps than the CPU's
   bool beats_library = false;  // even alone, and on large tensors
 
  private:

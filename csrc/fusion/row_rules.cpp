@@ -107,7 +107,8 @@ Expr softmax_of(const Rows& rows, const Expr& x) {
 }
 
 Rows softmax_rows(Recipe& r) {
-  r.refuse_unless(!r.constant(2).isBool() || !r.constant(2).toBool());  // half_to_float, an error on the CPU
+  // half_to_float is an error on the CPU.
+  r.refuse_unless(r.is_on_gpu || !r.constant(2).isBool() || !r.constant(2).toBool());
   return {r, dims_at(r, 1, r.result()), r.result()};
 }
 
@@ -123,7 +124,7 @@ void safe_softmax(Recipe& r) {
 
 void log_softmax(Recipe& r) {
   const Rows rows = softmax_rows(r);
-  r.refuse_unless(!is_half(r.dtype()));  // whose kernel rounds on the way
+  r.refuse_unless(!is_half(r.dtype()) || r.is_on_gpu);  // whose CPU kernel rounds on the way
   const Expr shifted = without_largest(rows, r.input(0));
   r.give(shifted - apply(Op::Log, {rows.reduce(Op::RunningSum, apply(Op::Exp, {shifted}))}));
 }
@@ -160,6 +161,11 @@ void mean_squared_error(Recipe& r) {
 
 // The mean and the variance.
 std::pair<Expr, Expr> moments_of(const Rows& rows, const Expr& x) {
+  if (x.recipe->is_on_gpu) {
+    const Expr mean = rows.mean(x);
+    const Expr centred = x - mean;
+    return {mean, rows.mean(centred * centred)};
+  }
   const Expr moments = rows.reduce(Op::Moments, x);
   return {apply(Op::MeanOf, {moments}), apply(Op::VarianceOf, {moments})};
 }
@@ -170,7 +176,7 @@ void layer_norm(Recipe& r) {
   const auto [mean, variance] = moments_of({r, dims_from(first_dim, x), x}, x);
   const Expr scale = rsqrt(variance + r.constant(4).toDouble());
   const Expr normalized =
-      is_half(x.dtype) ? apply(Op::MultiplyAdd, {x, scale, -scale * mean}) : (x - mean) * scale;
+      is_half(x.dtype) && !r.is_on_gpu ? apply(Op::MultiplyAdd, {x, scale, -scale * mean}) : (x - mean) * scale;
   const Expr weight = r.has(2) ? r.argument(2) : 1.0;
   r.give(apply(Op::MultiplyAdd, {normalized, weight, r.has(3) ? r.argument(3) : 0.0}));
   r.give(mean);
@@ -188,7 +194,7 @@ Expr expanded(Expr x, const Dims& shape) {
 void group_norm(Recipe& r) {
   const std::int64_t groups = r.constant(6).toInt();
   const Dims shape = {r.size(3), groups, r.size(4) / groups, r.size(5)};
-  r.refuse_unless(shape[2].is_constant());
+  r.refuse_unless(shape[2].is_constant() && !r.is_on_gpu);
   const Expr x = r.reshape(r.argument(0), shape);
   const auto channels = [&](int position) { return r.reshape(r.argument(position), {groups, shape[2], 1}); };
   // PyTorch has other formulas for what may be channels-last.
@@ -219,10 +225,18 @@ void batch_norm(Recipe& r) {
     r.refuse_unless(!r.has(position) || r.argument(position).is_contiguous());
   if (r.is_refused()) return;
   const Expr x = r.argument(0);
-  Dims shape(x.sizes.size() - 1, 1);
-  shape[0] = x.sizes[1];
-  const auto channels = [&](int position) { return r.reshape(r.argument(position), shape); };
+  Dims shape(x.sizes.size(), 1);
+  shape[1] = x.sizes[1];
+  // On a GPU, working on them again for each element costs less than another kernel.
+  const auto channels = [&](int position) {
+    const Expr values = r.reshape(r.argument(position), shape);
+    return r.is_on_gpu ? expanded(values, x.sizes) : values;
+  };
   Expr scale = rsqrt(channels(4) + r.constant(7).toDouble());
+  if (r.is_on_gpu) {
+    const Expr centred = x - channels(3);
+    return r.give(apply(Op::MultiplyAdd, {r.has(1) ? channels(1) * centred : centred, scale, r.has(2) ? channels(2) : 0.0}));
+  }
   if (r.has(1)) scale = scale * channels(1);
   const Expr shift = apply(Op::MultiplyAdd, {-channels(3), scale, r.has(2) ? channels(2) : 0.0});
   r.give(apply(Op::MultiplyAdd, {x, scale, shift}));
@@ -248,7 +262,7 @@ const Rule kRowRules[] = {
     {"mse_loss", mean_squared_error},
     {"native_layer_norm", layer_norm},
     {"native_group_norm", group_norm},
-    {"native_batch_norm", batch_norm},
+    {"native_batch_norm cudnn_batch_norm", batch_norm},
 };
 
 }  // namespace

@@ -1,16 +1,17 @@
 #include "infer/probe.h"
 
 #include <ATen/SavedTensorHooks.h>
+#include <c10/core/AutogradState.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
 #include <array>
 #include <utility>
 
+#include "infer/composite_rules.h"
 #include "infer/dataless.h"
 #include "infer/lifting.h"
 #include "infer/probe_keys.h"
-#include "infer/shape_rules.h"
 #include "torch/autocast.h"
 
 namespace torchtrace {
@@ -68,11 +69,12 @@ void push_results(Stack results, Stack& stack) {
   stack.insert(stack.end(), std::make_move_iterator(results.begin()), std::make_move_iterator(results.end()));
 }
 
+// Modes has only CUDA's current device.
 bool names_current_device(const OperatorCall& call) {
   return std::ranges::any_of(call.args, [](const c10::IValue& value) {
     if (!value.isDevice()) return false;
     const c10::Device device = value.toDevice();
-    return !device.has_index() && !device.is_cpu() && !device.is_meta();
+    return !device.has_index() && !device.is_cpu() && !device.is_meta() && !device.is_cuda();
   });
 }
 
@@ -101,6 +103,22 @@ void refuse_symbolic_numbers(const OperatorCall& call) {
 // Autocast keeps such a cast for the rest of its region, however the weight changes.
 bool may_be_cached_cast(const OperatorCall& call) {
   return call.facts->name == "_to_copy" && call.tensor(0).requires_grad() && call.tensor(0).is_leaf();
+}
+
+bool may_be_kept_whole(const OperatorCall& call) {
+  return (call.facts->has(OperatorFacts::kKeptWhole) || (call.facts->has(OperatorFacts::kWholeOnGpu) && call.device().is_cuda())) &&
+         is_composite(call);
+}
+
+// For the two devices that have stretches.
+std::optional<c10::DispatchKey> autocast_key_if_on(const OperatorCall& call) {
+  const c10::DispatchKey key = call.device().is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+  return c10::impl::tls_is_dispatch_key_excluded(key) ? std::nullopt : std::optional(key);
+}
+
+bool is_cast_by_autocast(const OperatorCall& call) {
+  const std::optional<c10::DispatchKey> key = autocast_key_if_on(call);
+  return key && call.op.hasKernelForDispatchKey(*key);
 }
 
 // Sets a flag for as long as it lives.
@@ -152,6 +170,9 @@ Probe::Probe(std::span<const at::Tensor> operands, bool has_symbols)
       // Activation checkpointing, for one, would count the tensors that the probe saves for backward.
       were_hooks_off_(at::SavedTensorDefaultHooks::set_tracing(true)) {
   process_switches.enter();
+  // Autograd's engine has a thread for each GPU, where there is no probe.
+  was_engine_threaded_ = c10::AutogradState::get_tls_state().get_multithreading_enabled();
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(false);
   caches_casts_ = at::autocast::is_autocast_cache_enabled();
   at::autocast::set_autocast_cache_enabled(false);
   c10::impl::tls_set_dispatch_key_included(kAboveAutograd, true);
@@ -171,6 +192,7 @@ Probe::Probe(std::span<const at::Tensor> operands, bool has_symbols)
 Probe::~Probe() {
   restore_modes(outer_modes_);
   at::SavedTensorDefaultHooks::set_tracing(were_hooks_off_);
+  c10::AutogradState::get_tls_state().set_multithreading_enabled(was_engine_threaded_);
   process_switches.leave();
   active_probe = outer_;
 }
@@ -204,12 +226,13 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
   const OperatorFacts& facts = *call.facts;
   is_repeatable_ &= facts.is_aten && !names_current_device(call);
   if (!is_repeatable_) decomposed_.give_up();
-  checks_data_ |= facts.has(OperatorFacts::kChecksData);
+  checks_data_ |= call.checks_data();
   const c10::DispatchKeySet skipped_keys = c10::impl::tls_local_dispatch_key_set().excluded_ - excluded_keys_;
   if (!facts.is_aten || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
-  // Only with symbols do the calls within this one matter here.
+  // Seldom do the calls within this one matter here.
+  const bool follows_within = has_symbols_ || (facts.has(OperatorFacts::kWholeOnGpu) && is_cast_by_autocast(call));
   const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(
-      has_symbols_ ? c10::DispatchKeySet() : c10::DispatchKeySet(kAboveAutograd));
+      follows_within ? c10::DispatchKeySet() : c10::DispatchKeySet(kAboveAutograd));
   const Raised within(is_within_call_);
 
   return watching_for_failure([&] {
@@ -236,22 +259,21 @@ Stack Probe::carry_out(const OperatorCall& call, c10::DispatchKeySet keys) {
                              &stack);
     return stack;
   };
-  if (!call.facts->has(OperatorFacts::kKeptWhole) || !is_composite(call)) return redispatch(call);
+  if (!may_be_kept_whole(call)) return redispatch(call);
+  // It comes by again once its operands are cast.
+  if (is_cast_by_autocast(call)) return redispatch(call);
   const bool is_symbolic = has_symbols_ && has_symbols(call);
-  if (!is_symbolic && !has_composite_rule(call)) return redispatch(call);
-  if (is_autocasting(current_modes())) {
-    // It comes by again once its operands are cast. Otherwise its parts are cast, unseen.
-    if (is_symbolic && call.op.hasKernelForDispatchKey(c10::DispatchKey::AutocastCPU) &&
-        call.device().is_cpu())
-      return redispatch(call);
-    decomposed_.give_up();
-  }
+  if (!(is_symbolic && call.facts->has(OperatorFacts::kKeptWhole)) && !has_composite_rule(call)) return redispatch(call);
+  if (autocast_key_if_on(call)) decomposed_.give_up();  // its parts are cast, unseen
+  // cuDNN must see that the weights share a storage.
+  if (call.device().is_cuda() && call.named("has_biases") != nullptr) decomposed_.give_up();
   return record_kernel(call, [&] {
     const Raised within(is_within_whole_);
     const c10::impl::ExcludeDispatchKeyGuard parts_unseen(kAboveAutograd);
     const auto simulate = [&](const OperatorCall& example) {
-      std::optional<Stack> results = apply_composite_rule(example);
-      return results ? *std::move(results) : redispatch(example);
+      if (!has_composite_rule(example)) return redispatch(example);
+      simulator_.effects().is_random |= draws_random_numbers(example);
+      return apply_composite_rule(example);
     };
     return is_symbolic ? lift(call, simulate) : simulate(call);
   });

@@ -51,7 +51,7 @@ class Probe {
   bool reached_kernels() const { return reached_kernels_; }
   // Whether an operator that was called directly can fail for some values or storage offsets.
   bool checks_data() const { return checks_data_; }
-  // False if the answer may change: a custom operator can be redefined, and "cuda" can come to mean another.
+  // False if the answer may change: a custom operator can be redefined, and "xpu" can come to mean another.
   bool is_repeatable() const { return is_repeatable_; }
   bool changed_modes() const { return current_modes() != modes_; }
 
@@ -86,6 +86,7 @@ class Probe {
   Modes modes_;
   c10::DispatchKeySet excluded_keys_;
   bool were_hooks_off_;
+  bool was_engine_threaded_ = false;
   c10::impl::ForceDispatchKeyGuard outer_keys_;
   at::DisableRecordFunctionGuard no_profiling_;
 };

@@ -4,7 +4,6 @@
 
 #include <ATen/native/ConvUtils.h>
 #include <c10/core/DefaultDtype.h>
-#include <c10/core/GradMode.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
 
 #include <algorithm>
@@ -13,6 +12,7 @@
 #include "infer/dataless.h"
 #include "infer/trial.h"
 #include "ops/size_rules.h"
+#include "torch/tensors.h"
 
 namespace torchtrace {
 namespace {
@@ -153,20 +153,6 @@ Results arange(const OperatorCall& call, const Shapes& shapes) {
   return fill_out(call, with_argument(call, 1, call.args[0].toInt() + 2 * call.args[2].toInt()), shapes[0]);
 }
 
-// Once it is told how many classes there are, it reads its indices only to check them.
-bool is_told_classes(const OperatorCall& call) {
-  return call.facts->name == "one_hot" && call.args[1].toInt() > 0 &&
-         call.tensor(0).scalar_type() == c10::kLong;
-}
-
-// On the CPU it has a shortcut for when nobody will need the indices.
-bool pools_without_indices(const OperatorCall& call) {
-  if (call.facts->name != "max_pool1d") return false;
-  const at::Tensor& input = call.tensor(0);
-  return input.is_cpu() && input.is_floating_point() &&
-         !(input.requires_grad() && c10::GradMode::is_enabled());
-}
-
 // For the operators whose arguments must shrink with their operands, or that need no kernel at all.
 struct ShapeRule {
   std::string_view name;
@@ -219,19 +205,8 @@ std::optional<Stack> apply_elementwise_rule(const OperatorCall& call) {
   return call.facts->has(OperatorFacts::kElementwise) ? apply(call, unchanged) : std::nullopt;
 }
 
-bool has_composite_rule(const OperatorCall& call) {
-  return is_told_classes(call) || pools_without_indices(call);
-}
-
-std::optional<Stack> apply_composite_rule(const OperatorCall& call) {
-  if (!has_composite_rule(call)) return std::nullopt;
-  if (call.facts->name == "max_pool1d") {  // whose sibling checks the arguments
-    Stack stack = call.args;
-    c10::Dispatcher::singleton().findSchemaOrThrow("aten::max_pool1d_with_indices", "").callBoxed(stack);
-  }
-  const at::Tensor& input = call.tensor(0);
-  return Stack{make_dataless(shapes_by_rule(call).at(0), input.scalar_type(), input.device(),
-                             c10::MemoryFormat::Contiguous)};
+std::optional<Stack> apply_size_rule(const OperatorCall& call) {
+  return call.facts->sizes != nullptr && call.facts->form == Form::Functional ? apply(call, unchanged) : std::nullopt;
 }
 
 std::optional<Stack> allocate_dataless(const OperatorCall& call) {
@@ -249,6 +224,7 @@ std::optional<Stack> allocate_dataless(const OperatorCall& call) {
   if (device.is_cpu() || device.is_meta()) {
     device = device.type();
   } else if (!device.has_index()) {
+    watch_current_device();
     device = c10::impl::getDeviceGuardImpl(device.type())->getDevice();
   }
   const Shape shape = call.args[0].toIntVector();

@@ -11,11 +11,8 @@ namespace torchtrace {
 std::optional<Stack> apply_shape_rule(const OperatorCall& call);
 // The same, by the one rule that all elementwise operators share.
 std::optional<Stack> apply_elementwise_rule(const OperatorCall& call);
-
-// For the few composite operators that touch data themselves, and so can't be followed to their kernels.
-// It is called above autograd, and applies only where no gradient is needed.
-bool has_composite_rule(const OperatorCall& call);
-std::optional<Stack> apply_composite_rule(const OperatorCall& call);
+// The same, for any operator with a size rule whose kernel accepts miniatures.
+std::optional<Stack> apply_size_rule(const OperatorCall& call);
 
 // For empty and empty_strided, through which kernels make their results; nothing for other operators.
 std::optional<Stack> allocate_dataless(const OperatorCall& call);

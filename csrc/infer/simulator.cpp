@@ -58,11 +58,6 @@ bool has_dynamic_shape(const OperatorCall& call) {
   return output_size == nullptr || output_size->isNone();
 }
 
-bool draws_random_numbers(const OperatorCall& call) {
-  const c10::IValue* dropout = call.named("dropout_p");
-  return call.facts->is_random && (dropout == nullptr || !dropout->isDouble() || dropout->toDouble() != 0);
-}
-
 bool may_divide_integers_by_zero(const OperatorCall& call) {
   const std::string& name = call.facts->name;
   const c10::IValue* rounding = name == "div" ? call.named("rounding_mode") : nullptr;
@@ -138,6 +133,11 @@ bool talks_to_other_processes(const OperatorCall& call) {
 
 }  // namespace
 
+bool draws_random_numbers(const OperatorCall& call) {
+  const c10::IValue* dropout = call.named("dropout_p");
+  return call.facts->is_random && (dropout == nullptr || !dropout->isDouble() || dropout->toDouble() != 0);
+}
+
 bool is_composite(const OperatorCall& call) {
   return call.op.hasKernelForDispatchKey(DispatchKey::CompositeImplicitAutograd) &&
          !has_device_kernel(call) && !call.op.hasKernelForDispatchKey(DispatchKey::CompositeExplicitAutograd);
@@ -183,7 +183,7 @@ void Simulator::note_effects(const OperatorCall& call) {
   Effects& effects = findings_.effects;
   effects.is_random |= draws_random_numbers(call);
   // The views that kernels take of their own tensors are always valid.
-  effects.can_fail_on_data |= call.facts->has(kChecksData) && call.facts->form != Form::View;
+  effects.can_fail_on_data |= call.checks_data() && call.facts->form != Form::View;
   effects.can_fail_on_data |= may_divide_integers_by_zero(call);
 }
 
@@ -314,6 +314,10 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
     }
   }
   if (std::optional<Stack> results = apply_elementwise_rule(call)) return estimated(*std::move(results));
+
+  // A GPU's memory is scarce, and its trials are real launches.
+  if (std::optional<Stack> results = call.device().is_cpu() ? std::nullopt : apply_size_rule(call))
+    return estimated(*std::move(results));
 
   const std::int64_t size = footprint(call);
   if (facts.form == Form::InPlace && size > kSmall) {

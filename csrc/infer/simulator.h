@@ -39,6 +39,8 @@ class Simulator {
   std::string_view structured_name_;  // the operator whose meta function is running
 };
 
+bool draws_random_numbers(const OperatorCall& call);
+
 // Whether the operator has no kernel for the call's device but one that is written with other operators and
 // differentiated through them.
 bool is_composite(const OperatorCall& call);

@@ -17,6 +17,25 @@ Position position_of(const Function& function, ValueId id, ValueId first) {
   return position;
 }
 
+c10::Device device_of(const Function& function, const Instruction& instruction) {
+  for (const ValueIds* ids : {&instruction.results, &instruction.operands}) {
+    for (const ValueId id : *ids) {
+      if (id >= 0 && !function.values[id].is_number) return torchtrace::device_of(function.meta(id));
+    }
+  }
+  return c10::kCPU;
+}
+
+std::vector<std::span<const Instruction>> split_into_steps(const Function& function) {
+  std::vector<std::span<const Instruction>> steps;
+  const std::vector<Instruction>& all = function.instructions;
+  for (auto first = all.begin(); first != all.end(); first += std::ssize(steps.back())) {
+    const auto end = std::find_if_not(first, all.end(), std::mem_fn(&Instruction::is_in_stretch));
+    steps.emplace_back(first, std::max(end, first + 1));
+  }
+  return steps;
+}
+
 bool must_run(const Function& function, const Instruction& instruction) {
   if (instruction.has_effect || !instruction.call) return instruction.has_effect;
   const auto numbers =

@@ -83,6 +83,12 @@ void for_each_need(const Instruction& instruction, Visit&& visit) {
   for (const ValueId id : instruction.checked) visit(id);
 }
 
+// Where an instruction of a stretch runs.
+c10::Device device_of(const Function& function, const Instruction& instruction);
+
+// Each stretch, and each other instruction by itself, in order.
+std::vector<std::span<const Instruction>> split_into_steps(const Function& function);
+
 // Whether it has an effect, or takes a number as a Scalar, which may not fit its dtype.
 bool must_run(const Function& function, const Instruction& instruction);
 

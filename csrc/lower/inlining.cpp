@@ -3,15 +3,13 @@
 #include <algorithm>
 #include <ranges>
 
+#include "torch/cuda_driver.h"
+
 namespace torchtrace {
 namespace {
 
 using ir::Instruction;
 using ir::ValueId;
-
-bool is_plain_cpu(const ir::Value& value) {
-  return value.is_number || (device_of(*value.meta).is_cpu() && !value.meta->is_conj && !value.meta->is_neg);
-}
 
 bool can_store(const ir::Function& function, const Instruction& store, ValueId first, Stores stores) {
   const OperatorFacts& facts = *store.call->facts;
@@ -48,6 +46,18 @@ bool suits_stretch(const ir::Function& function, const Instruction& instruction,
 
 }  // namespace
 
+std::optional<c10::Device> device_for_stretch(const ir::Function& recording) {
+  std::optional<c10::Device> device;
+  for (const ir::Value& value : recording.values) {
+    if (value.is_number) continue;
+    const c10::Device own = device_of(*value.meta);
+    if (value.meta->is_conj || value.meta->is_neg || own != device.value_or(own)) return std::nullopt;
+    device = own;
+  }
+  if (!device) return c10::kCPU;
+  return device->is_cpu() || (device->is_cuda() && cuda::is_available()) ? device : std::nullopt;
+}
+
 ir::ValueIds inline_call(ir::Function& function, const ir::Function& recording,
                          std::span<const ValueId> operands, NodeId node) {
   const ValueId shift = std::ssize(function.values) - std::ssize(operands);
@@ -70,7 +80,6 @@ ir::ValueIds inline_call(ir::Function& function, const ir::Function& recording,
 std::optional<ir::ValueIds> inline_into_stretch(ir::Function& function, const ir::Function& recording,
                                                 std::span<const ValueId> operands, NodeId node, ValueId first,
                                                 Stores stores) {
-  if (!std::ranges::all_of(recording.values, is_plain_cpu)) return std::nullopt;
   const std::size_t value_count = function.values.size();
   const std::size_t instruction_count = function.instructions.size();
   ir::ValueIds outputs = inline_call(function, recording, operands, node);

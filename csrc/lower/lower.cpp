@@ -267,10 +267,17 @@ class Lowerer {
     return result;
   }
 
-  void add_exit() {
+  // A stretch has one device.
+  void move_to(c10::Device device) {
+    const std::vector<ir::Instruction>& all = function_.instructions;
+    if (!all.empty() && all.back().is_in_stretch() && device_of(function_, all.back()) != device) add_exit(node_ - 1);
+  }
+
+  void add_exit() { add_exit(node_); }
+  void add_exit(NodeId after) {
     exits_.push_back(function_.instructions.size());
     function_.instructions.push_back(
-        {.kind = ir::Instruction::Kind::Exit, .node = node_, .checked = std::exchange(checked_, {})});
+        {.kind = ir::Instruction::Kind::Exit, .node = after, .checked = std::exchange(checked_, {})});
     first_of_stretch_ = std::ssize(function_.values);
   }
 
@@ -391,7 +398,11 @@ class Lowerer {
     const Lowering* lowering = inference.lowering.get();
     const ValueId first_new = std::ssize(function_.values);
     if (lowering != nullptr && inference.changed.empty()) {
-      const bool has_kernels = lowering->decomposed && !writes_unseen(inference, *lowering->decomposed);
+      const std::optional<c10::Device> device =
+          lowering->decomposed && !writes_unseen(inference, *lowering->decomposed)
+              ? device_for_stretch(*lowering->decomposed) : std::nullopt;
+      const bool has_kernels = device && !lowering->as_called.instructions.empty();
+      if (has_kernels) move_to(*device);
       const std::optional<ir::ValueIds> outputs =
           lowering->as_called.instructions.empty()
               ? inline_call(function_, lowering->as_called, call.values, node_)

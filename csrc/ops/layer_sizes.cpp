@@ -165,16 +165,26 @@ ResultSizes gated(const OperatorCall& call) {
 
 // (query, key, value, ...) -> (output, logsumexp)
 ResultSizes attention(const OperatorCall& call) {
+  const ResultSizes output = whole_attention(call);
+  if (output.empty() || !are_equal(output[0], sizes_of(call.tensor(0)))) return {};
+  return {output[0], {output[0][0], output[0][1], output[0][2]}};
+}
+
+// (query, key, value, ...) -> output
+ResultSizes whole_attention(const OperatorCall& call) {
   const Sizes query = sizes_of(call.tensor(0));
   const Sizes key = sizes_of(call.tensor(1));
-  if (query.size() != 4 || key.size() != 4 || key[1] == 0 || !is_equal(key[3], query[3]) ||
-      !is_equal(query[1] % key[1], 0) || !have_sizes(call, 2, 2, key)) {
+  const Sizes value = sizes_of(call.tensor(2));
+  if (query.size() != 4 || key.size() != 4 || value.size() != 4 || key[1] == 0 || !is_equal(key[0], query[0]) ||
+      !is_equal(key[3], query[3]) || !is_equal(query[1] % key[1], 0) ||
+      !are_equal(std::span(key).first(3), std::span(value).first(3))) {
     return {};
   }
-  Sizes scores = {query[0], query[1], query[2], key[2]};
+  const Sizes scores = {query[0], query[1], query[2], key[2]};
+  Sizes with_mask = scores;
   const c10::IValue& mask = *call.named("attn_mask");
-  if (is_given(mask) && !broadcast(scores, sizes_of(mask.toTensor()))) return {};
-  return {query, {query[0], query[1], query[2]}};
+  if (is_given(mask) && !(broadcast(with_mask, sizes_of(mask.toTensor())) && are_equal(with_mask, scores))) return {};
+  return {{query[0], query[1], query[2], value[3]}};
 }
 
 // (input, states, weights, has_biases, layers, dropout, train, bidirectional, batch_first) -> (output,

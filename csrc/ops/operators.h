@@ -48,6 +48,8 @@ struct OperatorFacts {
     kNotStructured = 1 << 6,  // it looks so, but has no meta function, or one that overlooks channels-last
     kOnMiniatures = 1 << 7,   // its kernel gives the right layout for tiny operands and the same arguments
     kKeptWhole = 1 << 8,      // it is made of other operators, by code that can't compute with symbols
+    kAssertsOnDevice = 1 << 9,  // on a GPU its kernel checks the data, and the host raises nothing
+    kWholeOnGpu = 1 << 10,  // it is made of other operators, which there return more than tensors
   };
 
   std::string name;  // "add" for add.Tensor, add_.Scalar and add.out
@@ -105,6 +107,10 @@ struct OperatorCall {
   const c10::IValue* named(std::string_view name) const;
   // Where it runs: the device asked for, or that of its tensors, which may be mixed with CPU scalars.
   c10::Device device() const;
+  // Whether it raises for some values.
+  bool checks_data() const {
+    return facts->has(OperatorFacts::kChecksData) && !(facts->has(OperatorFacts::kAssertsOnDevice) && device().is_cuda());
+  }
   // The results of an InPlace or Out call.
   Stack written_results() const;
 };

@@ -6,19 +6,20 @@
 template <>
 class c10::TypedOperatorHandle<torchtrace::KernelWatch> {
  public:
-  static const KernelFunction& cpu_kernel(const OperatorHandle& op) {
-    return op.operatorDef_->op.lookup(DispatchKeySet(DispatchKey::CPU));
+  static const KernelFunction& kernel_of(const OperatorHandle& op, DispatchKey key) {
+    return op.operatorDef_->op.lookup(DispatchKeySet(key));
   }
 };
 
 namespace torchtrace {
 
-void KernelWatch::add(const c10::OperatorHandle& op) {
+void KernelWatch::add(const c10::OperatorHandle& op, c10::DeviceType device) {
   // A plan may hold it whole, and yet multiply by itself.
   if (op.operator_name().name == "aten::matmul")
-    add(c10::Dispatcher::singleton().findSchemaOrThrow("aten::mm", ""));
-  if (!op.hasComputedKernelForDispatchKey(c10::DispatchKey::CPU)) return;
-  const c10::KernelFunction* kernel = &c10::TypedOperatorHandle<KernelWatch>::cpu_kernel(op);
+    add(c10::Dispatcher::singleton().findSchemaOrThrow("aten::mm", ""), device);
+  const c10::DispatchKey key = device == c10::kCUDA ? c10::DispatchKey::CUDA : c10::DispatchKey::CPU;
+  if (!op.hasComputedKernelForDispatchKey(key)) return;
+  const c10::KernelFunction* kernel = &c10::TypedOperatorHandle<KernelWatch>::kernel_of(op, key);
   if (std::ranges::find(kernels_, kernel) == kernels_.end()) kernels_.push_back(kernel);
 }
 

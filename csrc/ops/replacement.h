@@ -1,4 +1,4 @@
-// Notices when a program replaces the CPU kernel of one of PyTorch's operators, through torch.library.
+// Notices when a program replaces the kernel of one of PyTorch's operators, through torch.library.
 #pragma once
 
 #include <ATen/core/dispatch/Dispatcher.h>
@@ -10,7 +10,7 @@ namespace torchtrace {
 class KernelWatch {
  public:
   // It must be an ATen operator, since those are never unregistered.
-  void add(const c10::OperatorHandle& op);
+  void add(const c10::OperatorHandle& op, c10::DeviceType device);
   // Cheap enough for each call.
   bool is_any_replaced() const;
 

@@ -57,6 +57,7 @@ ResultSizes group_norm(const OperatorCall& call);
 ResultSizes weight_norm(const OperatorCall& call);
 ResultSizes gated(const OperatorCall& call);
 ResultSizes attention(const OperatorCall& call);
+ResultSizes whole_attention(const OperatorCall& call);
 ResultSizes recurrence(const OperatorCall& call);
 ResultSizes convolution(const OperatorCall& call);
 ResultSizes pool(const OperatorCall& call);

@@ -18,6 +18,8 @@ constexpr OperatorRow view(std::string_view names, ViewRule rule, unsigned trait
   return {names, nullptr, traits, rule};
 }
 
+constexpr unsigned kChecksIndices = kChecksData | kAssertsOnDevice;
+
 // clang-format off
 constexpr OperatorRow kRows[] = {
     // Elementwise, though PyTorch doesn't tag them so. Those that it does need no row.
@@ -57,13 +59,13 @@ constexpr OperatorRow kRows[] = {
     {"as_strided_copy as_strided_scatter", nullptr, kSeesStorage | kChecksData},
 
     // Indexing.
-    {"embedding", embedding, kChecksData},
-    {"index_select", index_select, kChecksData | kOnMiniatures},
-    {"gather", gather, kChecksData},
-    {"index", index, kChecksData | kDynamicShape},
-    {"_unsafe_index", index, kChecksData},
-    {"_index_put_impl index_add index_copy index_fill index_put index_reduce masked_scatter put scatter "
-     "scatter_add scatter_reduce", like_first, kChecksData},
+    {"embedding", embedding, kChecksIndices},
+    {"index_select", index_select, kChecksIndices | kOnMiniatures},
+    {"gather", gather, kChecksIndices},
+    {"index", index, kChecksIndices | kDynamicShape},
+    {"_unsafe_index", index, kChecksIndices},
+    {"index_add index_copy index_fill index_reduce scatter scatter_add scatter_reduce", like_first, kChecksIndices},
+    {"_index_put_impl index_put masked_scatter put", like_first, kChecksData},
     {"searchsorted", like_second, kChecksData},
     {"bucketize", like_first},
     {"one_hot", one_hot, kChecksData | kKeptWhole},
@@ -80,7 +82,7 @@ constexpr OperatorRow kRows[] = {
     {"histc", histogram, kChecksData},
     {"huber_loss mse_loss smooth_l1_loss binary_cross_entropy_with_logits", loss},
     {"binary_cross_entropy", loss, kChecksData},
-    {"nll_loss_forward nll_loss2d_forward", class_loss, kChecksData},
+    {"nll_loss_forward nll_loss2d_forward", class_loss, kChecksIndices},
 
     // Products and layers.
     {"bmm mm mv", product},
@@ -90,9 +92,10 @@ constexpr OperatorRow kRows[] = {
     {"_grouped_mm", grouped_product, kChecksData},
     {"convolution", convolution},
     {"_scaled_dot_product_flash_attention_for_cpu", attention, kOnMiniatures},
+    {"scaled_dot_product_attention", whole_attention, kWholeOnGpu},
     {"gru lstm rnn_relu rnn_tanh", recurrence, kKeptWhole},
     {"native_layer_norm", layer_norm},
-    {"native_batch_norm", batch_norm, kOnMiniatures},
+    {"cudnn_batch_norm native_batch_norm", batch_norm, kOnMiniatures},
     {"native_group_norm", group_norm},
     {"_weight_norm_interface", weight_norm, kOnMiniatures},
     {"glu", gated},

@@ -93,6 +93,7 @@ PyTypeObject* callable_type() {
       {"plans", get_count<&Account::plans>, nullptr, "How many plans have been made."},
       {"kernels_run", get_count<&Account::kernels_run>, nullptr,
        "How many fused kernels all calls have run."},
+      {"replays", get_count<&Account::replays>, nullptr, "How many CUDA graphs all calls have replayed."},
       {"fallbacks", get_fallbacks, nullptr, "How many calls finished through Python, by reason."},
       {"ir", get_text, nullptr, "The ATen IR of the plan that was used last."},
       {}};

@@ -25,8 +25,8 @@ bool admits(const Plan& plan, const Modes& modes, std::span<PyObject* const> arg
 
 }  // namespace
 
-Executor::Executor(Script script, std::span<PyObject* const> examples, std::string name)
-    : script_(std::move(script)), name_(std::move(name)) {
+Executor::Executor(Script script, std::span<PyObject* const> examples, std::string name, bool uses_cuda_graphs)
+    : script_(std::move(script)), name_(std::move(name)), uses_cuda_graphs_(uses_cuda_graphs) {
   check_count(examples.size());
   account_.python_operations = script_.graph.operation_count();
   const std::shared_ptr<const Plan> plan = current_modes().intercepted ? nullptr : add_plan(examples);
@@ -60,6 +60,7 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
   }
   RunResult result = run_plan(script_, *plan, arguments, symbols);
   account_.kernels_run += result.kernels_run;
+  account_.replays += result.replays;
   if (result.fallback) note(*result.fallback);
   return std::move(result.value);
 }
@@ -77,7 +78,7 @@ std::shared_ptr<const Plan> Executor::add_plan(std::span<PyObject* const> argume
   try {
     Signature signature(script_, arguments, plans_.empty() ? nullptr : &plans_[0]->signature);
     plan = std::make_shared<const Plan>(script_, std::move(signature),
-                                        has_met_overlap_ ? Stores::OnlyToOwn : Stores::Anywhere);
+                                        has_met_overlap_ ? Stores::OnlyToOwn : Stores::Anywhere, uses_cuda_graphs_);
     if (SymbolArray symbols; !admits(*plan, plan->modes, arguments, symbols))
       throw std::logic_error("a plan doesn't admit the inputs that it was made for");
   } catch (const PythonError&) {

@@ -23,12 +23,13 @@ class Executor {
     int kernels = 0;            // how many those are
     std::int64_t plans = 0;
     std::int64_t kernels_run = 0;
+    std::int64_t replays = 0;  // of CUDA graphs
     std::map<std::string, std::int64_t> fallbacks;  // how many calls went through Python, by reason
   };
 
   // Plans for inputs like the examples under the current modes, and neither runs on nor keeps the examples.
   // `name` is for the log.
-  Executor(Script script, std::span<PyObject* const> examples, std::string name);
+  Executor(Script script, std::span<PyObject* const> examples, std::string name, bool uses_cuda_graphs);
 
   // Returns what the graph's Output describes. Inputs that no plan admits get another.
   Ref run(std::span<PyObject* const> arguments);
@@ -45,6 +46,7 @@ class Executor {
 
   Script script_;
   std::string name_;
+  bool uses_cuda_graphs_;
   std::vector<std::shared_ptr<const Plan>> plans_;  // the most recently used first
   bool has_met_overlap_ = false;
   std::string fault_;  // once there has been one, no plan is trusted

@@ -43,7 +43,7 @@ void list_dying_cells(const Lowered& lowered, NodeId output, std::vector<Step>& 
 bool is_brief(const Schedule& stretch) {
   constexpr std::int64_t kFewElements = 4096;
   const auto is_few = [](const Size& count) { return count.is_constant() && count.hint() <= kFewElements; };
-  return std::ranges::all_of(stretch.buffers, is_few, &fusion::Buffer::extent) &&
+  return stretch.device.is_cpu() && std::ranges::all_of(stretch.buffers, is_few, &fusion::Buffer::extent) &&
          std::ranges::all_of(stretch.jobs, [&](const Job& job) {
            const auto* kernel = std::get_if<kernels::Kernel>(&job.work);
            return kernel != nullptr ? is_few(kernel->geometry.count) : job.product.has_value();
@@ -52,23 +52,17 @@ bool is_brief(const Schedule& stretch) {
 
 }  // namespace
 
-Plan::Plan(const Script& script, Signature inputs, Stores stores)
+Plan::Plan(const Script& script, Signature inputs, Stores stores, bool uses_cuda_graphs)
     : signature(std::move(inputs)), modes(current_modes()), lowered(lower(script, signature, stores)) {
   ir::Function& function = lowered.function;
   for (const ir::Instruction& instruction : function.instructions) {
     if (instruction.is_in_stretch() && instruction.call->facts->is_aten)
-      assumed_kernels.add(instruction.call->op);
+      assumed_kernels.add(instruction.call->op, device_of(function, instruction).type());
   }
   optimize(function);
 
-  std::vector<std::span<const ir::Instruction>> runs;
-  for (auto first = function.instructions.cbegin(); first != function.instructions.cend();
-       first += runs.back().size()) {
-    const auto end =
-        std::find_if_not(first, function.instructions.cend(), std::mem_fn(&ir::Instruction::is_in_stretch));
-    runs.emplace_back(first, std::max(end, first + 1));
-    steps.push_back({&*first});
-  }
+  const std::vector<std::span<const ir::Instruction>> runs = split_into_steps(function);
+  for (const auto& run : runs) steps.push_back({run.data()});
   const std::vector<bool> escapes = find_escaping(function);
   list_dying_values(function, runs, escapes, steps);
   list_dying_cells(lowered, script.output, steps);
@@ -81,11 +75,11 @@ Plan::Plan(const Script& script, Signature inputs, Stores stores)
       step.modes = &found->second;
     step.is_brief = step.instruction->kind != ir::Instruction::Kind::Eager;
     if (!step.instruction->is_in_stretch()) continue;
-    step.stretch = std::make_unique<Schedule>(
-        make_schedule(fusion::make_dataflow(function, runs[i], escapes), step.released));
-    step.is_brief = is_brief(*step.stretch);
-    fused_operations += step.stretch->fused_calls;
-    kernels += step.stretch->kernel_count;
+    step.stretch = std::make_unique<Stretch>(function, runs[i], escapes, step.released, uses_cuda_graphs);
+    const Schedule& schedule = step.stretch->schedule();
+    step.is_brief = is_brief(schedule);
+    fused_operations += schedule.fused_calls;
+    kernels += schedule.kernel_count;
     if (i == 0) continue;
     step.released_at_start = std::exchange(steps[i - 1].released, {});
     step.released_cells = std::exchange(steps[i - 1].released_cells, {});

@@ -9,13 +9,13 @@
 
 #include "lower/lower.h"
 #include "ops/replacement.h"
-#include "runtime/schedule.h"
+#include "runtime/stretch.h"
 
 namespace torchtrace {
 
 struct Step {
   const ir::Instruction* instruction = nullptr;  // the first, if it is a stretch
-  std::unique_ptr<const Schedule> stretch{};
+  std::unique_ptr<const Stretch> stretch{};
   const Modes* modes = nullptr;  // that an exit expects, after code that could change them
   bool is_brief = false;         // giving up the GIL would cost about as much as running it
   // What only the exit before a stretch needs. That exit is also the way out if the stretch can't start.
@@ -26,7 +26,7 @@ struct Step {
 
 struct Plan {
   // Under the current modes, which must not be intercepted.
-  Plan(const Script& script, Signature signature, Stores stores);
+  Plan(const Script& script, Signature signature, Stores stores, bool uses_cuda_graphs);
   Plan(const Plan&) = delete;  // the steps point into it
   Plan& operator=(const Plan&) = delete;
 

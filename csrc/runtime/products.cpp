@@ -5,12 +5,8 @@
 namespace torchtrace {
 
 kernels::Product ProductOperands::bind(SymbolValues symbols, void* const* buffers) const {
-  const auto address = [&](const fusion::Term& term) {
-    return static_cast<const std::byte*>(buffers[term.buffer]) +
-           term.offset.at(symbols) * c10::elementSize(term.dtype);
-  };
   const auto matrix = [&](const fusion::Term& term) {
-    return kernels::Matrix{address(term), term.strides[0].at(symbols), term.strides[1].at(symbols)};
+    return kernels::Matrix{term.address(symbols, buffers), term.strides[0].at(symbols), term.strides[1].at(symbols)};
   };
   return {.dtype = left.dtype,
           .rows = left.sizes[0].at(symbols),
@@ -18,7 +14,7 @@ kernels::Product ProductOperands::bind(SymbolValues symbols, void* const* buffer
           .columns = right.sizes[1].at(symbols),
           .left = matrix(left),
           .right = matrix(right),
-          .bias = bias ? address(*bias) : nullptr};
+          .bias = bias ? bias->address(symbols, buffers) : nullptr};
 }
 
 std::optional<ProductOperands> as_product(const fusion::LibraryCall& call,

@@ -72,7 +72,7 @@ class Run {
       }
     }
     return {evaluate_argument(script_.graph[script_.output].args[0], value_of), std::move(fallback_),
-            kernels_run_};
+            kernels_run_, replays_};
   }
 
  private:
@@ -175,12 +175,15 @@ class Run {
   bool run_fused(const Step& step) {
     using Cause = Fallback::Cause;
     const auto on_start = [&] { release(step.released_at_start); };
-    const auto on_misprediction = [&](const Misprediction& mistake, bool has_had_effect) {
-      fallback_ = {Cause::Fault, mistake.what};
+    const auto on_misprediction = [&](const std::string& what, bool has_had_effect) {
+      fallback_ = {Cause::Fault, what};
       if (!has_had_effect && !has_had_effect_) throw Restart();
     };
     try {
-      switch (run_stretch(*step.stretch, {values_.data(), symbols_}, {on_start, on_misprediction})) {
+      const StretchResult result = step.stretch->run({values_.data(), symbols_}, {on_start, on_misprediction});
+      kernels_run_ += result.kernels;
+      replays_ += result.replays;
+      switch (result.obstacle) {
         case Obstacle::Layout:
           fallback_ = {Cause::Program, "a tensor lacks some of its memory"};
           return false;
@@ -197,7 +200,6 @@ class Run {
       return false;
     }
     has_had_effect_ = true;
-    kernels_run_ += step.stretch->kernel_count;
     return true;
   }
 
@@ -213,7 +215,7 @@ class Run {
     if (!fallback_)
       fallback_ = {Fallback::Cause::Program, mention(script_.graph[last_node_]) + " did not do as planned"};
     return {script_.run_from(last_node_ + 1, std::move(values), script_.owner), std::move(fallback_),
-            kernels_run_};
+            kernels_run_, replays_};
   }
 
   const Script& script_;
@@ -227,6 +229,7 @@ class Run {
   NodeId last_node_ = -1;  // whose exit was reached last
   bool has_had_effect_ = false;
   int kernels_run_ = 0;
+  int replays_ = 0;
   std::optional<Fallback> fallback_;
 };
 

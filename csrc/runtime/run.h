@@ -25,6 +25,7 @@ struct RunResult {
   Ref value;
   std::optional<Fallback> fallback{};
   int kernels_run = 0;
+  int replays = 0;
 };
 
 // The plan must have admitted the arguments, with these symbols.

@@ -4,6 +4,8 @@
 #include <unordered_set>
 
 #include "fusion/codegen.h"
+#include "fusion/cuda_codegen.h"
+#include "fusion/recipe.h"
 #include "fusion/selection.h"
 
 namespace torchtrace {
@@ -110,7 +112,7 @@ class Scheduler {
     is_placed_[id] = true;
     schedule_.block_of[id] = static_cast<int>(schedule_.blocks.size());
     schedule_.blocks.push_back({buffer.bytes(),
-                                is_placed && !buffer.is_exported ? take_slot(buffer.bytes()) : -1,
+                                is_placed && !buffer.is_exported && schedule_.device.is_cpu() ? take_slot(buffer.bytes()) : -1,
                                 buffer.is_exported ? buffer.meta : nullptr});
     return {id};
   }
@@ -129,16 +131,21 @@ class Scheduler {
     return true;
   }
 
-  Job job_for(const Group& group) {
-    for (const Group::Member& member : group.members) {
-      const BufferId result = member.primitive.result;
-      is_stored_[result] = last_read_[result] > position_ || buffers_[result].is_seen_outside();
-    }
+  Job job_on_cpu(const Group& group) {
     fusion::GeneratedKernel generated = generate_kernel(group, buffers_, is_stored_);
     Job job{std::move(generated.kernel)};
     for (const auto& [result, operand] : generated.may_overwrite) {
       if (inherit(result, operand)) job.placements.push_back({result, operand});
     }
+    return job;
+  }
+
+  Job job_for(const Group& group) {
+    for (const Group::Member& member : group.members) {
+      const BufferId result = member.primitive.result;
+      is_stored_[result] = last_read_[result] > position_ || buffers_[result].is_seen_outside();
+    }
+    Job job = schedule_.device.is_cpu() ? job_on_cpu(group) : Job{generate_cuda_kernel(group, buffers_, is_stored_)};
     for (const Group::Member& member : group.members) {
       const BufferId result = member.primitive.result;
       if (is_stored_[result] && !is_placed_[result] && buffers_[result].kind == Buffer::Kind::Made)
@@ -149,7 +156,7 @@ class Scheduler {
   }
 
   Job job_for(const LibraryCall& call) {
-    Job job{.work = call, .product = as_product(call, buffers_)};
+    Job job{.work = call, .product = as_product(call, buffers_), .attention = as_attention(call, buffers_)};
     const auto is_temporary = [&](BufferId buffer) {
       return buffer >= 0 && !buffers_[buffer].is_exported && buffers_[buffer].extent != 0;
     };
@@ -175,9 +182,15 @@ class Scheduler {
 
 }  // namespace
 
+std::optional<cuda::Code> layer_code(const Job& job) {
+  if (job.attention) return job.attention->code();
+  if (job.product && fusion::is_half(job.product->left.dtype)) return cuda::product_code(job.product->left.dtype);
+  return std::nullopt;
+}
+
 Schedule make_schedule(fusion::Dataflow flow, std::vector<ir::ValueId>& dying) {
-  fusion::Selection selection = select_work(std::move(flow.operations), flow.buffers);
-  Schedule empty{.buffers = std::move(flow.buffers),
+  fusion::Selection selection = select_work(std::move(flow.operations), flow.buffers, flow.device);
+  Schedule empty{.device = flow.device, .buffers = std::move(flow.buffers),
                  .epilogue = std::move(flow.epilogue),
                  .fused_calls = selection.fused_calls};
   return Scheduler(std::move(selection.works), std::move(empty)).run(dying);

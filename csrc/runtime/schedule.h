@@ -6,8 +6,10 @@
 #include <vector>
 
 #include "fusion/dataflow.h"
+#include "runtime/attention.h"
 #include "runtime/products.h"
 #include "targets/cpu/kernel.h"
+#include "targets/cuda/kernel.h"
 
 namespace torchtrace {
 
@@ -24,15 +26,21 @@ struct Placement {
 };
 
 struct Job {
-  std::variant<kernels::Kernel, fusion::LibraryCall> work;
+  std::variant<kernels::Kernel, cuda::GeneratedKernel, fusion::LibraryCall> work;
   std::optional<c10::OperatorHandle> out_overload{};  // set if a library call's results are placed for it
   std::optional<ProductOperands> product{};           // set if our own kernel may be able to do the call
+  std::optional<AttentionOperands> attention{};       // likewise
+  const cuda::Program* layer = nullptr;               // that kernel, on a GPU
   std::vector<Placement> placements{};                // before the work
   std::vector<int> released_blocks{};                 // after it
   std::vector<ir::ValueId> released_values{};
 };
 
+// The CUDA kernel of our own that may stand in for a job's library call.
+std::optional<cuda::Code> layer_code(const Job& job);
+
 struct Schedule {
+  c10::Device device;
   std::vector<fusion::Buffer> buffers;
   std::vector<Job> jobs;
   fusion::Epilogue epilogue;

@@ -1,20 +1,13 @@
-// One run of a stretch's schedule. It needs no GIL.
+// A stretch that is ready to run. Running it needs no GIL.
 #pragma once
 
-#include <c10/util/FunctionRef.h>
-
 #include <cstdint>
-#include <string>
+#include <memory>
+#include <optional>
 
-#include "runtime/schedule.h"
+#include "runtime/gpu_schedule.h"
 
 namespace torchtrace {
-
-// The real values of one call of a function, and what its symbols are.
-struct Registers {
-  c10::IValue* values;
-  SymbolValues symbols;
-};
 
 // Makes the call through the dispatcher, on real values.
 void call_operator(const ir::Instruction& instruction, Registers registers, Stack& stack);
@@ -22,17 +15,31 @@ void call_operator(const ir::Instruction& instruction, Registers registers, Stac
 // Why a stretch can't start. It has then done nothing.
 enum class Obstacle : std::uint8_t { None, Layout, Overlap, Number };
 
-// A library call's result is not as its rule said.
-struct Misprediction {
-  std::string what;
-};
-
 struct StretchHooks {
   c10::function_ref<void()> on_start;  // once it is sure to
-  // It may throw. Otherwise a result with other strides is copied, and one with other sizes is an error.
-  c10::function_ref<void(const Misprediction&, bool has_had_effect)> on_misprediction;
+  OnMisprediction on_misprediction;
 };
 
-Obstacle run_stretch(const Schedule& schedule, Registers registers, StretchHooks hooks);
+struct StretchResult {
+  Obstacle obstacle = Obstacle::None;
+  int kernels = 0;  // fused ones
+  int replays = 0;  // of CUDA graphs
+};
+
+class Stretch {
+ public:
+  // `escapes` and `dying` are as for make_dataflow and make_schedule. It may assume conditions, and points into
+  // the function.
+  Stretch(const ir::Function& function, std::span<const ir::Instruction> instructions,
+          const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying, bool uses_cuda_graphs);
+
+  const Schedule& schedule() const { return on_cpu_ ? *on_cpu_ : on_gpu_->schedule(); }
+  StretchResult run(Registers registers, StretchHooks hooks) const;
+
+ private:
+  std::optional<Schedule> on_cpu_;
+  std::unique_ptr<GpuSchedule> on_gpu_;
+  std::unique_ptr<GpuSchedule> until_compiled_;  // of library calls alone
+};
 
 }  // namespace torchtrace

@@ -10,6 +10,7 @@
 #include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
+#include <atomic>
 #include <bit>
 #include <mutex>
 #include <vector>
@@ -99,7 +100,17 @@ bool is_initialized(DeviceType accelerator) {
   return !question || call_python(question).get() == Py_True;
 }
 
+std::atomic<const c10::impl::DeviceGuardImplInterface*> cuda_devices = nullptr;  // if there are several
+bool has_seen_cuda = false;
+
 }  // namespace
+
+void watch_current_device() {
+  const auto* devices = c10::impl::device_guard_impl_registry[static_cast<int>(DeviceType::CUDA)].load();
+  if (has_seen_cuda || devices == nullptr || !is_initialized(DeviceType::CUDA)) return;
+  has_seen_cuda = true;
+  if (devices->deviceCount() > 1) cuda_devices = devices;
+}
 
 Modes current_modes() {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
@@ -120,9 +131,11 @@ Modes current_modes() {
   }
   // Dispatch modes, torch.func and the JIT tracer all work by adding a key for the thread.
   const bool has_extra_keys = !(keys.included_ - c10::default_included_set).empty();
+  const auto* const devices = cuda_devices.load(std::memory_order_relaxed);
   return {.grad_enabled = autograd.get_grad_mode(),
           .inference = autograd.get_inference_mode(),
           .intercepted = has_extra_keys || at::impl::torch_function_mode_enabled(),
+          .cuda_device = devices != nullptr ? devices->getDevice().index() : c10::DeviceIndex{0},
           .settings = std::bit_cast<decltype(Modes::settings)>(settings)};
 }
 
@@ -158,6 +171,7 @@ std::string to_string(const Modes& modes) {
   const Settings settings = settings_of(modes);
   std::string text = modes.grad_enabled ? "grad on" : "grad off";
   if (modes.inference) text += ", inference mode";
+  if (modes.cuda_device != 0) text += ", on cuda:" + std::to_string(modes.cuda_device);
   if (modes.intercepted) text += ", operations intercepted";
   for (std::size_t i = 0; i < kAutocastDevices.size(); ++i) {
     if (settings.excluded().has(kAutocastDevices[i].key)) continue;
@@ -212,7 +226,10 @@ RandomState::RandomState() : saved_(std::make_shared<Saved>()) {
   if (!accelerator || !is_initialized(*accelerator)) return;
   const c10::DeviceIndex count = c10::impl::getDeviceGuardImpl(*accelerator)->deviceCount();
   for (c10::DeviceIndex index = 0; index < count; ++index) {
-    saved_->add(context.defaultGenerator({*accelerator, index}));
+    try {
+      saved_->add(context.defaultGenerator({*accelerator, index}));
+    } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the program is capturing a CUDA graph
+    }
   }
 }
 

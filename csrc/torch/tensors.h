@@ -31,6 +31,7 @@ struct Modes {
   bool inference = false;
   // A torch function or dispatch mode, a torch.func transform or the JIT tracer sees every operation.
   bool intercepted = false;
+  std::int8_t cuda_device = 0;  // the current one
   // Autocast, default dtype, determinism, attention and convolution back ends, packed by modes.cpp.
   std::array<std::uint64_t, 3> settings{};
 
@@ -39,6 +40,8 @@ struct Modes {
 
 // Takes a few tens of nanoseconds.
 Modes current_modes();
+// Until this has seen that CUDA is in use, current_modes takes its device to be the first. Needs the GIL.
+void watch_current_device();
 // Puts back the modes that a graph can change: grad, inference and autocast.
 void restore_modes(const Modes& modes);
 // As in "grad on, autocast cpu bfloat16, default dtype float32".

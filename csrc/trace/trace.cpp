@@ -82,6 +82,7 @@ Value* resolve(Unread* unread) {
 
 Trace::Trace(std::span<PyObject* const> arguments, const TraceSettings& settings)
     : settings(settings), budget(settings.limits), arguments_(arguments) {
+  watch_current_device();
   guards.modes = current_modes();
   none_ = constant(Ref::create(Py_None));
   true_ = constant(make_bool(true));

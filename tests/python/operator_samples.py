@@ -119,7 +119,7 @@ class Observation:
         self.inputs = tensors_in((args, kwargs))
         torch.manual_seed(0)
         self.result = run(args, kwargs)
-        self.next_random = torch.rand(())
+        self.next_random = [torch.rand(()), *(torch.rand((), device=t.device) for t in self.inputs[:1] if t.is_cuda)]
         is_strided = all(tensor.layout == torch.strided for tensor in tensors_in(self.result))
         self.aliasing = aliasing(self.result, self.inputs) if is_strided else None
 
@@ -159,19 +159,19 @@ def map_tensors(function, value):
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
-def calls_of(op, variant, count):
+def calls_of(op, variant, count, device="cpu"):
     dtype = torch.int64 if variant == "integers" else torch.float32
     target = op.inplace_variant if variant == "in_place" else op.op
     if (
         target is None
-        or dtype not in op.supported_dtypes("cpu")
+        or dtype not in op.supported_dtypes(device)
         or (variant == "out" and not op.supports_out)
     ):
         return
     torch.manual_seed(0)
     requires_grad = variant == "gradients" and op.supports_autograd
     samples = list(
-        itertools.islice(op.sample_inputs("cpu", dtype, requires_grad=requires_grad), count and 12 * count)
+        itertools.islice(op.sample_inputs(device, dtype, requires_grad=requires_grad), count and 12 * count)
     )
     if variant == "inside":
         target = inside_a_graph(target)
@@ -188,12 +188,12 @@ def calls_of(op, variant, count):
         yield target, args, kwargs
 
 
-def survey(variant, operators, count):
+def survey(variant, operators, count, device):
     report = {"operators": 0, "samples": 0, "not_captured": {}, "wrong": {}}
     runner = run_traced if variant in ("traced", "inside") else run_inferred
     for op in operators:
         samples = 0
-        for target, args, kwargs in calls_of(op, variant, count):
+        for target, args, kwargs in calls_of(op, variant, count, device):
             was_valid = True
             try:
                 with MODES.get(variant, contextlib.nullcontext)():
@@ -213,6 +213,7 @@ def main():
     parser.add_argument("variants", nargs="+", choices=VARIANTS)
     parser.add_argument("--samples", type=int, help="about this many for each operator, instead of all")
     parser.add_argument("--only", nargs="+", metavar="OPERATOR")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
@@ -221,7 +222,7 @@ def main():
     operators = [op for op in database.op_db if not options.only or op.full_name in options.only]
     print(
         json.dumps(
-            {variant: survey(variant, operators, options.samples) for variant in options.variants}, indent=1
+            {variant: survey(variant, operators, options.samples, options.device) for variant in options.variants}, indent=1
         )
     )
 

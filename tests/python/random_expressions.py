@@ -1,6 +1,7 @@
 """Random expressions over tensors of random shapes, strides and dtypes, for the fused kernels.
 
 python random_expressions.py 0 5000      checks that range of seeds, and prints how many kernels ran
+python random_expressions.py 0 500 cuda
 """
 
 import math
@@ -52,10 +53,11 @@ a[..., 1:].add_(b[..., :-1]); a[1:].copy_(b[1:] * 2); a[..., ::2].zero_(); a[0].
 a.masked_fill_(b > 0, n)
 a.__setitem__(slice(1, None), a[1:].sub_(b[:-1])) or a; a.mT.add_(1); a[:-1].copy_(a[1:].clone()); a.copy_(b)
 a.add_(a.roll(1, d)); a.sub_(a.amax(-1, True) + 0); a.roll(2, d); a.roll((1, -1), (0, -1)); a.roll(-3)
-a.repeat(2, *[1] * a.dim()); a.repeat(*[2] * a.dim()); a.tril(); a.triu(1); a + torch.arange(a.shape[-1])
-a.index_select(d, torch.arange(a.shape[d]).flip(0)); a.gather(d, (b > 0).long())
+a.repeat(2, *[1] * a.dim()); a.repeat(*[2] * a.dim()); a.tril(); a.triu(1)
+a + torch.arange(a.shape[-1], device=a.device)
+a.index_select(d, torch.arange(a.shape[d], device=a.device).flip(0)); a.gather(d, (b > 0).long())
 F.embedding((b > 0).int(), a)
-a.index_add_(0, torch.tensor([0]), b[:1].clone()); a * a.shape[d]; a[..., : a.shape[-1] // 2]
+a.index_add_(0, torch.tensor([0], device=a.device), b[:1].clone()); a * a.shape[d]; a[..., : a.shape[-1] // 2]
 """
 
 # These may round otherwise, and a later step could magnify that. So nothing uses their results.
@@ -66,6 +68,10 @@ a.tanh(); a.atan(); a.erf(); a.sigmoid(); a.atan2(b); a ** 1.5; a ** -2; a ** 0.
 F.silu(a); F.gelu(a); F.gelu(a, approximate="tanh"); F.mish(a); F.elu(a, 0.5); F.selu(a); F.softplus(a, 2)
 F.hardswish(a); F.hardsigmoid(a); a.add(b, alpha=2); a.sub(b, alpha=0.5); a.addcmul(b, c, value=2)
 a.lerp(b, 0.75)
+"""
+
+# Likewise. On a GPU they add in another order than eager's, and test_cuda.py holds them against float64.
+SUMMED = """
 a.sum(); a.sum(d); a.sum(-1, True); a.mean(); a.mean(-1); a.mean((-1, -2), True); a.var(-1)
 a.std(d, True, True)
 a.softmax(d); a.softmax(-1); a.log_softmax(-1); F.mse_loss(a, b); a - a.amax(-1, True); a.sign() @ b.sign().mT
@@ -101,10 +107,10 @@ def random_tensor(rng, shape, dtypes, has_special_values):
     )
 
 
-def copy_of(value):
+def copy_of(value, device="cpu"):
     if not isinstance(value, torch.Tensor):
         return value
-    memory = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().clone())
+    memory = torch.empty(0, dtype=value.dtype).set_(value.untyped_storage().clone()).to(device)
     return memory.as_strided(value.shape, value.stride(), value.storage_offset())
 
 
@@ -118,7 +124,7 @@ def random_arguments(seed, growth=0):
     return {**tensors, "scale": rng.choice([0.5, -1.25, 3])}
 
 
-def random_program(seed):
+def random_program(seed, has_sums=True):
     """Returns its lines, the names of its results, and its arguments by name."""
     rng, arguments = random.Random(-seed), random_arguments(seed)
     usable = ["x0", "x1", "x2"]
@@ -128,7 +134,7 @@ def random_program(seed):
         is_exact = rng.random() < 0.8
         a, b, c = (rng.choice(usable[-3:] if rng.random() < 0.6 else usable) for _ in range(3))
         dim = rng.randrange(max(values[a].dim(), 1))
-        form = rng.choice(forms(EXACT if is_exact else ROUNDED))
+        form = rng.choice(forms(EXACT if is_exact else ROUNDED + SUMMED * has_sums))
         name = f"v{len(lines)}"
         line = (
             f"{name} = (lambda a, b, c, n, d: {form})({a}, {b}, {c}, {rng.choice([2, -1, 0.25, 0])}, {dim})"
@@ -156,8 +162,8 @@ def traits(tensors, inputs):
     ]
 
 
-def observe(program, arguments):
-    inputs = [copy_of(value) for value in arguments.values()]
+def observe(program, arguments, device):
+    inputs = [copy_of(value, device) for value in arguments.values()]
     try:
         outputs = program(*inputs)
     except (RuntimeError, IndexError, ValueError, Warning) as error:
@@ -165,18 +171,27 @@ def observe(program, arguments):
     return outputs, inputs[:3], (traits(outputs, inputs[:3]), [tensor._version for tensor in inputs[:3]])
 
 
-def check(seed):
-    """Returns how many kernels ran. Every other program has symbols, and is run at other sizes too."""
-    lines, results, arguments = random_program(seed)
+def compiled(lines, results, arguments):
+    """Returns the program's source, and itself."""
     body = "".join(f"    {line}\n" for line in lines)
     source = f"def program({', '.join(arguments)}):\n{body}    return {', '.join(results)},"
     scope = {"torch": torch, "F": F}
     exec(source, scope)
+    return source, scope["program"]
+
+
+def check(seed, device="cpu"):
+    """Returns how many kernels ran. Every other program has symbols, and is run at other sizes too."""
+    lines, results, arguments = random_program(seed, has_sums=device == "cpu")
+    source, program = compiled(lines, results, arguments)
     is_symbolic = seed % 2 == 1
-    optimized = torchtrace.optimize(dynamic=is_symbolic)(scope["program"])
+    optimized = torchtrace.optimize(dynamic=is_symbolic)(program)
     for given in [arguments, *(random_arguments(seed, growth) for growth in (1, 6) if is_symbolic)]:
-        expected, expected_inputs, expected_traits = observe(scope["program"], given)
-        actual, actual_inputs, actual_traits = observe(optimized, given)
+        if device != "cpu" and not observe(program, given, "cpu")[0]:
+            continue  # a bad index would take the device down
+        expected, expected_inputs, expected_traits = observe(program, given, device)
+        for _ in range(1 if device == "cpu" else 4):  # the last two may be replays
+            actual, actual_inputs, actual_traits = observe(optimized, given, device)
         try:
             assert actual_traits == expected_traits, f"{actual_traits} is not {expected_traits}"
             torch.testing.assert_close(actual, expected, equal_nan=True)
@@ -187,11 +202,11 @@ def check(seed):
     return sum(stub.kernels_run or 0 for stub in torchtrace.stubs(optimized))
 
 
-def check_all(seeds):
+def check_all(seeds, device="cpu"):
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        return sum(map(check, seeds))
+        return sum(check(seed, device) for seed in seeds)
 
 
 if __name__ == "__main__":
-    print(check_all(range(int(sys.argv[1]), int(sys.argv[2]))))
+    print(check_all(range(int(sys.argv[1]), int(sys.argv[2])), *sys.argv[3:]))

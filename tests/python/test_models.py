@@ -55,9 +55,21 @@ def results_and_gradients(run, model, kwargs):
     )
 
 
-@pytest.mark.parametrize("name", [*models.MODELS, *OTHERS])
-def test_one_graph_with_eagers_outputs_and_gradients(name):
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    # Either would make two runs of eager differ by more than the tests allow.
+    with torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False):
+        yield request.param
+
+
+def build(name, device):
     model, _, kwargs = {**models.MODELS, **OTHERS}[name]()
+    return model.to(device), {key: value.to(device) for key, value in kwargs.items()}
+
+
+@pytest.mark.parametrize("name", [*models.MODELS, *OTHERS])
+def test_one_graph_with_eagers_outputs_and_gradients(name, device):
+    model, kwargs = build(name, device)
     optimized = torchtrace.optimize("native", nopython=True)(model)
     got = [results_and_gradients(optimized, model, kwargs) for _ in range(2)]
     torch.testing.assert_close(got, [results_and_gradients(model, model, kwargs)] * 2)
@@ -75,16 +87,16 @@ def error_of(results, exact):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("name", [*models.MODELS, *OTHERS])
 @torch.no_grad()
-def test_fused_at_any_size_and_as_accurate_as_eager(name, dtype):
-    model, _, kwargs = {**models.MODELS, **OTHERS}[name]()
+def test_fused_at_any_size_and_as_accurate_as_eager(name, dtype, device):
+    model, kwargs = build(name, device)
     exact_model = copy.deepcopy(model.to(dtype)).double()
     exact_model.set_experts_implementation("eager")  # the grouped product takes no float64
     optimized = torchtrace.optimize(nopython=True)(model)
     for batch, length in [(2, 16), (3, 11), (5, 7)]:
         inputs = {
-            key: torch.randn(batch, *value.shape[1:], dtype=dtype)
+            key: torch.randn(batch, *value.shape[1:], dtype=dtype, device=device)
             if value.is_floating_point()
-            else torch.randint(3, 1000, (batch, length))
+            else torch.randint(3, 1000, (batch, length), device=device)
             for key, value in kwargs.items()
         }
         actual, expected = results_of(optimized, inputs), results_of(model, inputs)
@@ -100,9 +112,10 @@ def test_fused_at_any_size_and_as_accurate_as_eager(name, dtype):
     assert all(stub.kernels_run > 0 for stub in torchtrace.stubs(optimized))
 
 
-def test_generation_needs_four_graphs_for_any_prompt():
+def test_generation_needs_four_graphs_for_any_prompt(device):
     model, _, _ = models.text_model("llama", models.CAUSAL, **GROUPED)
-    prompts = [torch.randint(3, 1000, (1, length)) for length in (5, 9, 3, 14)]
+    model.to(device)
+    prompts = [torch.randint(3, 1000, (1, length), device=device) for length in (5, 9, 3, 14)]
 
     def generate():
         return [model.generate(ids, max_new_tokens=6, min_new_tokens=6, do_sample=False) for ids in prompts]

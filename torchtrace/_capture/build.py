@@ -76,7 +76,7 @@ class Build:
     def apply_backend(self, example_inputs: list[Any]) -> Callable[..., Any]:
         backend = self.options.backend
         with self._checked(backend):
-            compiled = aot_foreign.call_backend(backend, self.gm, example_inputs)
+            compiled = aot_foreign.call_backend(self.options.configured_backend, self.gm, example_inputs)
         if not callable(compiled):
             raise BackendError(
                 f"{name_of(backend)} returned {compiled!r:.80} for {self.stub}, which is not callable"

@@ -5,13 +5,13 @@ import inspect
 import os
 import sys
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
 
 from torch import nn
 
 from torchtrace import _C
-from torchtrace._backends.registry import Backend, lookup_backend
+from torchtrace._backends.registry import Backend, lookup_backend, native
 from torchtrace._base.control import becomes_method, refuse_class, require_callable
 from torchtrace._capture.module import PICKLE_VERSION, OptimizedModule, call_anything, restore
 from torchtrace._capture.pipeline import Options, Pass
@@ -117,6 +117,20 @@ def _can_be_backend(candidate: object) -> bool:
     return has_room and code.co_argcount - len(function.__defaults__ or ()) <= count
 
 
+def _uses_cuda_graphs(backend: Backend, options: Mapping[str, Any] | None) -> bool:
+    if options is not None and not isinstance(options, Mapping):
+        raise TypeError(f"options must be a dict, not {options!r:.80}")
+    if options and backend is not native:
+        raise ValueError('only the "native" backend takes options')
+    given = dict(options or {})
+    uses_graphs = given.pop("cuda_graphs", True)
+    if given:
+        raise ValueError(f'unknown option {next(iter(given))!r}; the only one of "native" is cuda_graphs')
+    if not isinstance(uses_graphs, bool):
+        raise TypeError(f"the option cuda_graphs must be True or False, not {uses_graphs!r:.80}")
+    return uses_graphs
+
+
 def optimize(
     backend: str | Backend = "native",
     *,
@@ -125,6 +139,7 @@ def optimize(
     dynamic: bool | None = None,
     passes: Iterable[Pass] = (),
     verify: bool = False,
+    options: Mapping[str, Any] | None = None,
 ) -> Optimizer:
     """Capture a function or module as graphs, and run those through `backend`.
 
@@ -133,6 +148,7 @@ def optimize(
     number that is seen to change becomes general; `True` starts that way, and `False` compiles for each
     value. `passes` edit each graph, in order, before the backend gets it. `verify=True` runs each new graph
     on copies of its inputs, and raises `BackendError` if the passes and backend have changed a result.
+    `options={"cuda_graphs": False}` has `"native"` launch each kernel by itself on a GPU.
 
         @torchtrace.optimize("native")
         def scale(x, gain):
@@ -154,4 +170,4 @@ def optimize(
     steps = tuple(passes)
     for step in steps:
         require_callable(step, "passes")
-    return Optimizer(Options(resolved, bool(nopython or fullgraph), dynamic, steps, bool(verify)))
+    return Optimizer(Options(resolved, bool(nopython or fullgraph), dynamic, steps, bool(verify), _uses_cuda_graphs(resolved, options)))

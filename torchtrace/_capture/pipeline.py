@@ -1,6 +1,7 @@
 """The options that say what happens to a graph once it is traced: the passes, then the backend."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Callable
 from typing import Any
@@ -42,6 +43,7 @@ class Options:
     dynamic: bool | None
     passes: tuple[Pass, ...]
     verify: bool = False
+    uses_cuda_graphs: bool = True
 
     @property
     def is_plain_native(self) -> bool:
@@ -56,6 +58,10 @@ class Options:
     @property
     def has_built_in_backend(self) -> bool:
         return self.backend in registry.BUILT_IN.values()
+
+    @property
+    def configured_backend(self) -> registry.Backend:
+        return self.backend if self.uses_cuda_graphs else functools.partial(registry.native, cuda_graphs=False)
 
     def to_stored(self) -> dict[str, Any]:
         """For pickles: a built-in backend goes by name, so that its function is free to move."""

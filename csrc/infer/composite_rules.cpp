@@ -1,0 +1,141 @@
+#include "infer/composite_rules.h"
+
+#include <ATen/ExpandUtils.h>
+#include <ATen/SDPBackend.h>
+#include <c10/core/GradMode.h>
+#include <c10/util/strides.h>
+
+#include <algorithm>
+
+#include "infer/dataless.h"
+#include "infer/probe_keys.h"
+#include "ops/size_rules.h"
+#include "sizes/conditions.h"
+
+namespace torchtrace {
+namespace {
+
+Stack call_sibling(const char* name, Stack arguments) {
+  c10::Dispatcher::singleton().findSchemaOrThrow(name, "").callBoxed(arguments);
+  return arguments;
+}
+
+bool needs_gradient(const OperatorCall& call) {
+  bool found = false;
+  for_each_tensor(call.args, [&](const at::Tensor& tensor) { found |= tensor.requires_grad(); });
+  return found && c10::GradMode::is_enabled();
+}
+
+// Like the first argument. Its dimensions lie in the order of those strides, or else are contiguous.
+at::Tensor make_result(const OperatorCall& call, const Sizes& sizes, c10::IntArrayRef order = {}) {
+  const std::vector<std::int64_t> shape = hints_of(sizes);
+  const at::Tensor& first = call.tensor(0);
+  TensorMeta meta = plain_meta(shape, order.empty() ? c10::IntArrayRef(c10::contiguous_strides(shape)) : at::infer_dense_strides(shape, order),
+                               first.scalar_type(), first.device());
+  meta.requires_grad = needs_gradient(call);
+  meta.is_leaf = !meta.requires_grad;
+  return make_dataless(meta);
+}
+
+Stack contiguous_result(const OperatorCall& call) { return {make_result(call, call.facts->sizes(call).at(0))}; }
+
+// Once it is told how many classes there are, it reads its indices only to check them.
+bool is_told_classes(const OperatorCall& call) {
+  return size_in(call.args[1]).hint() > 0 && call.tensor(0).scalar_type() == c10::kLong;
+}
+
+// On the CPU it has a shortcut for when nobody will need the indices.
+bool pools_without_indices(const OperatorCall& call) {
+  return call.tensor(0).is_cpu() && call.tensor(0).is_floating_point() && !needs_gradient(call);
+}
+
+Stack pooled(const OperatorCall& call) {
+  call_sibling("aten::max_pool1d_with_indices", call.args);  // which checks the arguments
+  return contiguous_result(call);
+}
+
+// The fused kernels lay the usual results out alike, so what the choice among them assumes is not kept.
+at::SDPBackend attention_backend(const OperatorCall& call) {
+  const Assumptions ignored;
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kProbeKeys);
+  return static_cast<at::SDPBackend>(call_sibling("aten::_fused_sdp_choice", call.args)[0].toInt());
+}
+
+// (query, key, value, attn_mask, dropout_p, is_causal, ...)
+bool is_fused_attention(const OperatorCall& call) {
+  const at::Tensor& query = call.tensor(0);
+  if (!query.is_cuda() || call.facts->sizes(call).empty()) return false;
+  const bool is_causal = call.args[5].toBool();
+  const auto is_like_query = [&](const at::Tensor& other) {
+    return other.device() == query.device() && other.scalar_type() == query.scalar_type();
+  };
+  const auto suits_as_mask = [&](const at::Tensor& mask) {
+    return !is_causal && mask.dim() >= 2 && mask.device() == query.device() &&
+           (mask.scalar_type() == c10::kBool || is_like_query(mask));
+  };
+  if (!is_like_query(call.tensor(1)) || !is_like_query(call.tensor(2)) || (is_given(call.args[3]) && !suits_as_mask(call.tensor(3))))
+    return false;
+  // Other widths are padded, and the result is a part of a wider tensor.
+  if (fixed(sizes_of(query)[3]) % 8 != 0 || fixed(sizes_of(call.tensor(2))[3]) % 8 != 0) return false;
+  if (is_causal) is_equal(sizes_of(query)[2], sizes_of(call.tensor(1))[2]);  // which some kernels need
+  return attention_backend(call) != at::SDPBackend::math;
+}
+
+Stack attended(const OperatorCall& call) {
+  constexpr std::int64_t kHeadsWithinRows[] = {4, 2, 3, 1};
+  const bool follows_query = attention_backend(call) != at::SDPBackend::efficient_attention;
+  return {make_result(call, call.facts->sizes(call).at(0), follows_query ? call.tensor(0).strides() : kHeadsWithinRows)};
+}
+
+// cuDNN's takes the weights apart by their addresses. nn.RNNBase has checked the sizes.
+bool is_recurrence_on_gpu(const OperatorCall& call) {
+  const at::Tensor& input = call.tensor(0);
+  bool are_alike = true;
+  for_each_tensor(call.args, [&](const at::Tensor& tensor) {
+    are_alike &= tensor.device() == input.device() && tensor.scalar_type() == input.scalar_type();
+  });
+  return input.is_cuda() && are_alike && c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA) &&
+         !call.facts->sizes(call).empty();
+}
+
+Stack recurred(const OperatorCall& call) {
+  constexpr std::int64_t kStepsOutermost[] = {2, 3, 1};
+  Stack results;
+  for (const Sizes& sizes : call.facts->sizes(call)) {
+    const bool is_transposed = results.empty() && call.named("batch_first")->toBool();
+    results.emplace_back(make_result(call, sizes, is_transposed ? kStepsOutermost : c10::IntArrayRef()));
+  }
+  return results;
+}
+
+struct CompositeRule {
+  std::string_view name;
+  bool (*applies)(const OperatorCall&);
+  Stack (*apply)(const OperatorCall&);
+};
+
+constexpr CompositeRule kCompositeRules[] = {
+    {"gru", is_recurrence_on_gpu, recurred},
+    {"lstm", is_recurrence_on_gpu, recurred},
+    {"max_pool1d", pools_without_indices, pooled},
+    {"one_hot", is_told_classes, contiguous_result},
+    {"rnn_relu", is_recurrence_on_gpu, recurred},
+    {"rnn_tanh", is_recurrence_on_gpu, recurred},
+    {"scaled_dot_product_attention", is_fused_attention, attended},
+};
+
+const CompositeRule* composite_rule_for(const OperatorCall& call) {
+  const auto* found = std::ranges::find(kCompositeRules, call.facts->name, &CompositeRule::name);
+  return found != std::end(kCompositeRules) ? found : nullptr;
+}
+
+}  // namespace
+
+bool has_composite_rule(const OperatorCall& call) {
+  const CompositeRule* rule = composite_rule_for(call);
+  return rule != nullptr && rule->applies(call);
+}
+
+Stack apply_composite_rule(const OperatorCall& call) { return composite_rule_for(call)->apply(call); }
+
+}  // namespace torchtrace

@@ -1,0 +1,14 @@
+// Results of the few composite operators that can't be followed to their kernels, since they touch data
+// themselves or get more than tensors from those. They are asked above autograd.
+#pragma once
+
+#include "ops/operators.h"
+
+namespace torchtrace {
+
+// The call may have symbols.
+bool has_composite_rule(const OperatorCall& call);
+// It must have one, and no symbols.
+Stack apply_composite_rule(const OperatorCall& call);
+
+}  // namespace torchtrace

@@ -1,0 +1,26 @@
+// Finds the attention that our CUDA kernel can do.
+#pragma once
+
+#include <optional>
+
+#include "fusion/dataflow.h"
+#include "targets/cuda/layers.h"
+
+namespace torchtrace {
+
+struct AttentionOperands {
+  fusion::Term query, key, value, result;
+  std::optional<fusion::Term> mask;  // with all four dimensions
+  double scale;
+  bool is_causal;
+
+  cuda::Code code() const;
+  // Without its result's address. `buffers` has that of each.
+  cuda::Attention bind(SymbolValues symbols, void* const* buffers) const;
+};
+
+// It may assume conditions.
+std::optional<AttentionOperands> as_attention(const fusion::LibraryCall& call,
+                                              const std::vector<fusion::Buffer>& buffers);
+
+}  // namespace torchtrace

@@ -1,0 +1,270 @@
+#include "runtime/jobs.h"
+
+#include <ATen/EmptyTensor.h>
+#include <ATen/record_function.h>
+
+#include <algorithm>
+
+namespace torchtrace {
+namespace {
+
+using fusion::Buffer;
+using fusion::BufferId;
+using fusion::LibraryCall;
+using fusion::Term;
+
+// For larger blocks an allocation costs little beside the work, and the memory is better given back.
+constexpr std::int64_t kLargestInArena = 1 << 17;
+constexpr std::int64_t kArenaLimit = 1 << 20;
+
+template <typename Index>
+bool are_in_range(const Index* data, const kernels::BoundAccess& access, std::int64_t count,
+                  std::int64_t bound) {
+  const kernels::Run inner = access.runs.empty() ? kernels::Run{1, 1} : access.runs[0];
+  bool is_any_outside = false;
+  for (std::int64_t first = 0; first < count; first += inner.size) {
+    const Index* run = data + offset_of(access, first);
+    for (std::int64_t i = 0; i < inner.size; ++i)
+      is_any_outside |= run[i * inner.stride] < 0 || run[i * inner.stride] >= bound;
+  }
+  return !is_any_outside;
+}
+
+}  // namespace
+
+JobRunner::JobRunner(const Schedule& schedule, Registers registers, OnMisprediction on_misprediction,
+                     Workspace& workspace)
+    : schedule_(schedule),
+      registers_(registers),
+      symbols_(registers.symbols),
+      on_misprediction_(on_misprediction),
+      workspace_(workspace),
+        holders_(schedule.blocks.size()) {
+    const std::int64_t arena_bytes = lay_out_arena();
+    const std::size_t table_bytes =
+        (schedule.buffers.size() + schedule.inputs.size()) * sizeof(std::uint64_t);
+    arena_ = workspace.memory.at_least(arena_bytes + table_bytes);
+    numbers_ = reinterpret_cast<std::uint64_t*>(arena_ + arena_bytes);
+    addresses_ = reinterpret_cast<void**>(numbers_ + schedule.inputs.size());
+    workspace.is_in_use = true;
+  }
+  
+JobRunner::~JobRunner() {
+    workspace_.stack.clear();
+    workspace_.windows.close();
+    workspace_.is_in_use = false;
+  }
+
+std::int64_t JobRunner::lay_out_arena() {
+  constexpr std::int64_t kLine = 64;
+  std::int64_t end = 0;
+  workspace_.slot_offsets.clear();
+  for (const Size& slot : schedule_.slots) {
+    const std::int64_t bytes = (slot.at(symbols_) + kLine - 1) / kLine * kLine;
+    const bool fits = bytes <= kLargestInArena && end + bytes <= kArenaLimit;
+    workspace_.slot_offsets.push_back(fits ? std::exchange(end, end + bytes) : -1);
+  }
+  return end;
+}
+
+
+void JobRunner::run(std::span<const Job> jobs) {
+  for (const Job& job : jobs) {
+    work_on(job);
+    release_values(job);
+  }
+}
+
+void JobRunner::work_on(const Job& job) {
+  for (const Placement& placement : job.placements) place(placement);
+  if (const auto* kernel = std::get_if<kernels::Kernel>(&job.work)) {
+    kernels::run(*kernel, symbols_, addresses_);
+  } else if (const auto* generated = std::get_if<cuda::GeneratedKernel>(&job.work)) {
+    generated->launch(symbols_, addresses_, stream);
+  } else if (const auto& call = std::get<LibraryCall>(job.work);
+             !passes_check(call) && !multiply(job, call) && !attend(job, call)) {
+    stores_made_ = call.earlier_stores;
+    has_had_effect_ |= call.earlier_stores > 0 || call.call().facts->is_random;
+    call_library(call, job.out_overload);
+    stores_made_ = schedule_.epilogue.stores.size();
+  }
+  for (const int block : job.released_blocks) holders_[block].reset();
+}
+
+void JobRunner::release_values(const Job& job) const {
+  for (const ir::ValueId value : job.released_values) registers_.values[value] = {};
+}
+
+void JobRunner::only_place(const Job& job, const std::vector<bool>& is_chosen) {
+  for (const Placement& placement : job.placements) {
+    if (is_chosen[placement.buffer]) place(placement);
+  }
+  if (const auto* call = std::get_if<LibraryCall>(&job.work); call != nullptr && !job.out_overload) {
+    for (const BufferId id : call->results) {
+      if (id >= 0 && is_chosen[id]) place({id});
+    }
+  }
+  for (const int block : job.released_blocks) holders_[block].reset();
+}
+
+void JobRunner::release_all_blocks() {
+  for (at::Tensor& holder : holders_) holder.reset();
+  workspace_.stack.clear();
+  workspace_.windows.close();
+  stores_made_ = schedule_.epilogue.stores.size();
+}
+
+void JobRunner::pin(std::span<void* const> addresses) {
+  pinned_ = addresses;
+  for (std::size_t id = 0; id < addresses.size(); ++id) {
+    if (addresses[id] != nullptr) addresses_[id] = addresses[id];
+  }
+}
+
+void JobRunner::hold(BufferId id, at::Tensor tensor) {
+  addresses_[id] = tensor.mutable_data_ptr();
+  holder_of(id) = std::move(tensor);
+}
+
+at::DimVector JobRunner::bound(std::span<const Size> sizes) const {
+  at::DimVector values;
+  for (const Size& size : sizes) values.push_back(size.at(symbols_));
+  return values;
+}
+
+
+at::Tensor JobRunner::allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) const {
+  if (schedule_.device.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, dtype);
+  return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(c10::kCUDA),
+                                           c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
+}
+
+at::Tensor JobRunner::allocate_like(const TensorMeta& meta) const {
+  if (!meta.has_symbols()) return allocate(meta.sizes, meta.strides, dtype_of(meta));
+  const Term whole = Term::of(-1, meta);
+  return allocate(bound(whole.sizes), bound(whole.strides), dtype_of(meta));
+}
+
+void JobRunner::place(const Placement& placement) {
+  const BufferId id = placement.buffer;
+  const Block& block = schedule_.blocks[schedule_.block_of[id]];
+  if (is_pinned(id)) return;
+  if (placement.donor >= 0) {
+    addresses_[id] = addresses_[placement.donor];
+  } else if (block.exported_as != nullptr) {
+    hold(id, allocate_like(*block.exported_as));
+  } else if (block.slot >= 0 && workspace_.slot_offsets[block.slot] >= 0) {
+    addresses_[id] = arena_ + workspace_.slot_offsets[block.slot];
+  } else {
+    hold(id, allocate({block.bytes.at(symbols_)}, {1}, c10::kByte));
+  }
+}
+
+bool JobRunner::passes_check(const LibraryCall& call) const {
+  if (!call.unless) return false;
+  const Term& indices = call.operands[call.unless->operand];
+  const kernels::BoundAccess access = kernels::bind(indices.row_major(), symbols_);
+  std::int64_t count = 1;
+  for (const kernels::Run& run : access.runs) count *= run.size;
+  const std::int64_t bound = call.unless->bound.at(symbols_);
+  const void* data = addresses_[indices.buffer];
+  return indices.dtype == c10::kLong
+             ? are_in_range(static_cast<const std::int64_t*>(data), access, count, bound)
+             : are_in_range(static_cast<const std::int32_t*>(data), access, count, bound);
+}
+
+// For a kernel of our own that stands in for the call.
+void* JobRunner::result_of(const Job& job, const LibraryCall& call) {
+  if (!job.out_overload) place({call.results[0]});
+  return addresses_[call.results[0]];
+}
+
+// These two are false if the call is better left to the library.
+bool JobRunner::multiply(const Job& job, const LibraryCall& call) {
+  const bool is_on_cpu = schedule_.device.is_cpu();
+  if (!job.product || (!is_on_cpu && job.layer == nullptr)) return false;
+  kernels::Product product = job.product->bind(symbols_, addresses_);
+  if (!(is_on_cpu ? kernels::beats_library(product) : cuda::beats_cublas(product))) return false;
+  RECORD_FUNCTION("product", std::vector<c10::IValue>());
+  product.result = result_of(job, call);
+  is_on_cpu ? kernels::run(product) : cuda::launch(*job.layer, product, stream);
+  return true;
+}
+
+bool JobRunner::attend(const Job& job, const LibraryCall& call) {
+  if (!job.attention || job.layer == nullptr) return false;
+  cuda::Attention attention = job.attention->bind(symbols_, addresses_);
+  if (!beats_library(attention)) return false;
+  RECORD_FUNCTION("attention", std::vector<c10::IValue>());
+  attention.result.data = result_of(job, call);
+  cuda::launch(*job.layer, attention, stream);
+  return true;
+}
+
+const at::Tensor& JobRunner::window(const Term& view) {
+  const Buffer& buffer = schedule_.buffers[view.buffer];
+  const auto width = static_cast<std::int64_t>(c10::elementSize(buffer.dtype));
+  const std::int64_t offset = view.offset.at(symbols_);
+  return workspace_.windows.next(static_cast<std::byte*>(addresses_[view.buffer]) + offset * width,
+                                 buffer.dtype, schedule_.device, bound(view.sizes), bound(view.strides),
+                                 (buffer.extent.at(symbols_) - offset) * width);
+}
+
+const at::Tensor& JobRunner::whole_window(BufferId id) {
+  const Buffer& buffer = schedule_.buffers[id];
+  if (buffer.meta->has_symbols()) return window(Term::of(id, *buffer.meta));
+  return workspace_.windows.next(static_cast<std::byte*>(addresses_[id]), buffer.dtype, schedule_.device, buffer.meta->sizes,
+                                 buffer.meta->strides,
+                                 buffer.extent.hint() * c10::elementSize(buffer.dtype));
+}
+
+void JobRunner::call_library(const LibraryCall& call, const std::optional<c10::OperatorHandle>& out_overload) {
+  Stack& stack = workspace_.stack;
+  const Term* next = call.operands.data();
+  const auto next_operand = [&]() -> c10::IValue {
+    const Term& term = *next++;
+    return term.value >= 0 ? registers_.values[term.value] : c10::IValue(window(term));
+  };
+  push_arguments(call.call(), next_operand, symbols_, stack);
+  if (out_overload) {
+    for (const BufferId id : call.results) stack.emplace_back(whole_window(id));
+  }
+  out_overload.value_or(call.call().op).callBoxed(stack);
+
+  std::size_t count = 0;
+  ir::pop_results(stack, [&](c10::IValue value) {
+    const BufferId id = count < call.results.size() ? call.results[count] : -1;
+    ++count;
+    if (id >= 0) take_result(call, id, std::move(value).toTensor(), out_overload.has_value());
+  });
+  workspace_.windows.close();
+  TORCH_CHECK(count == call.results.size(), call.call().op.operator_name(),
+              " did not do as it was planned to");
+}
+
+void JobRunner::take_result(const LibraryCall& call, BufferId id, at::Tensor tensor, bool is_placed) {
+  const TensorMeta& meta = *schedule_.buffers[id].meta;
+  const auto keep = [&](at::Tensor result) {
+    if (!is_pinned(id)) return hold(id, std::move(result));
+    if (result.numel() == 0) return;
+    const std::int64_t count = schedule_.buffers[id].extent.at(symbols_);
+    window({.buffer = id, .sizes = {count}, .strides = {1}}).copy_(result.as_strided({count}, {1}));
+  };
+  if (has_layout(tensor, meta, symbols_) && (is_placed || is_sole_owner(tensor))) {
+    if (!is_placed) keep(std::move(tensor));
+    return;
+  }
+  at::Tensor expected = allocate_like(meta);
+  if (!has_layout(tensor, meta, symbols_)) {
+    const std::string what = c10::toString(call.call().op.operator_name()) + " gave " +
+                             (tensor.defined() ? to_string(plain_meta(tensor)) : "nothing") + ", not " +
+                             to_string(plain_meta(expected));
+    on_misprediction_(what, has_had_effect_);
+    TORCH_CHECK(!is_placed && tensor.defined() && tensor.sizes() == expected.sizes() &&
+                    tensor.dtype() == expected.dtype(),
+                what);
+  }
+  keep(expected.copy_(tensor));
+}
+
+}  // namespace torchtrace

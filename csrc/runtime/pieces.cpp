@@ -1,0 +1,101 @@
+#include "runtime/pieces.h"
+
+#include <algorithm>
+
+namespace torchtrace {
+namespace {
+
+// In launches of our own kernels.
+constexpr int kCostOfLibraryCall = 4;
+constexpr int kCostOfReplay = 3;
+
+std::vector<fusion::BufferId> buffers_of(const Job& job) {
+  std::vector<fusion::BufferId> buffers;
+  if (const auto* kernel = std::get_if<cuda::GeneratedKernel>(&job.work)) {
+    buffers = kernel->tensors;
+    buffers.insert(buffers.end(), kernel->numbers.begin(), kernel->numbers.end());
+  } else {
+    const auto& call = std::get<fusion::LibraryCall>(job.work);
+    buffers = call.results;
+    for (const fusion::Term& operand : call.operands) buffers.push_back(operand.buffer);
+  }
+  std::erase(buffers, -1);
+  return buffers;
+}
+
+bool are_constant(std::span<const Size> sizes) { return std::ranges::all_of(sizes, &Size::is_constant); }
+
+bool has_symbolic_size(const ir::Parameter& parameter) {
+  return parameter.kind == ir::Parameter::Kind::Size || std::ranges::any_of(parameter.items, has_symbolic_size);
+}
+
+bool depends_on_symbols(const Job& job) {
+  if (const auto* kernel = std::get_if<cuda::GeneratedKernel>(&job.work)) return !are_constant(kernel->sizes);
+  const auto& call = std::get<fusion::LibraryCall>(job.work);
+  return std::ranges::any_of(call.call().parameters, has_symbolic_size) ||
+         std::ranges::any_of(call.operands, [](const fusion::Term& term) {
+           return !term.offset.is_constant() || !are_constant(term.sizes) || !are_constant(term.strides);
+         });
+}
+
+// An operator that has an effect on the host, or that nothing is known of, must be called each time.
+bool only_launches(const Job& job) {
+  const auto* call = std::get_if<fusion::LibraryCall>(&job.work);
+  if (call == nullptr) return true;
+  const OperatorFacts& facts = *call->call().facts;
+  return (!call->instruction->has_effect || facts.has(OperatorFacts::kAssertsOnDevice)) &&
+         std::ranges::none_of(call->operands, &fusion::Term::is_number);
+}
+
+std::int64_t peak_bytes(const Schedule& schedule, const std::vector<bool>& is_pinned, SymbolValues symbols) {
+  std::vector<std::int64_t> held(schedule.blocks.size());
+  std::int64_t alive = 0;
+  std::int64_t peak = 0;
+  for (const Job& job : schedule.jobs) {
+    for (const fusion::BufferId id : buffers_of(job)) {
+      if (!is_pinned[id]) continue;
+      const std::int64_t bytes = schedule.buffers[id].bytes().at(symbols);
+      alive += bytes - std::exchange(held[schedule.block_of[id]], bytes);
+    }
+    peak = std::max(peak, alive);
+    for (const int block : job.released_blocks) alive -= held[block];
+  }
+  return peak;
+}
+
+}  // namespace
+
+Pieces cut_into_pieces(const Schedule& schedule, const std::vector<bool>& is_steady, SymbolValues symbols,
+                       bool fixes_symbols) {
+  const auto stays = [&](fusion::BufferId id) {
+    const fusion::Buffer& buffer = schedule.buffers[id];
+    switch (buffer.kind) {
+      case fusion::Buffer::Kind::Outside: return static_cast<bool>(is_steady[id]);
+      case fusion::Buffer::Kind::Number: return fixes_symbols && buffer.size.has_value();
+      default:
+        return !buffer.is_exported &&
+               (fixes_symbols || (buffer.extent.is_constant() && (buffer.meta == nullptr || !buffer.meta->has_symbols())));
+    }
+  };
+  const auto can_be_replayed = [&](const Job& job) {
+    return only_launches(job) && (fixes_symbols || !depends_on_symbols(job)) && std::ranges::all_of(buffers_of(job), stays);
+  };
+
+  Pieces pieces{.is_pinned = std::vector<bool>(schedule.buffers.size())};
+  const std::vector<Job>& jobs = schedule.jobs;
+  for (std::size_t first = 0, end = 0; first < jobs.size(); first = end + 1) {
+    int cost = 0;
+    for (end = first; end < jobs.size() && can_be_replayed(jobs[end]); ++end)
+      cost += std::holds_alternative<fusion::LibraryCall>(jobs[end].work) ? kCostOfLibraryCall : 1;
+    if (cost <= kCostOfReplay) continue;
+    pieces.spans.push_back({first, end});
+    for (const Job& job : std::span(jobs).subspan(first, end - first)) {
+      for (const fusion::BufferId id : buffers_of(job))
+        pieces.is_pinned[id] = schedule.buffers[id].kind == fusion::Buffer::Kind::Made;
+    }
+  }
+  pieces.bytes = peak_bytes(schedule, pieces.is_pinned, symbols);
+  return pieces;
+}
+
+}  // namespace torchtrace

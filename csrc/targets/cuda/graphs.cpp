@@ -1,0 +1,101 @@
+#include "targets/cuda/graphs.h"
+
+#include <c10/core/Allocator.h>
+#include <c10/core/StreamGuard.h>
+#include <c10/util/ScopeExit.h>
+
+#include <map>
+
+#include "python/native_function.h"
+
+namespace torchtrace::cuda {
+
+LaunchGraph::LaunchGraph(Handle stream, c10::function_ref<void()> launch) {
+  check(driver().StreamBeginCapture(stream, kRelaxedCapture), "starting to record");
+  Handle graph = nullptr;
+  const auto destroy = c10::make_scope_exit([&] {
+    if (graph != nullptr) driver().GraphDestroy(graph);
+  });
+  try {
+    launch();
+  } catch (...) {
+    driver().StreamEndCapture(stream, &graph);
+    throw;
+  }
+  check(driver().StreamEndCapture(stream, &graph), "recording");
+  Handle executable = nullptr;
+  check(driver().GraphInstantiateWithFlags(&executable, graph, 0), "instantiating a graph");
+  executable_.reset(executable);
+}
+
+void LaunchGraph::replay(Handle stream) const { check(driver().GraphLaunch(executable_.get(), stream), "replaying"); }
+
+void LaunchGraph::Destroy::operator()(Handle executable) const {
+  const BesideCaptures beside;
+  driver().GraphExecDestroy(executable);
+}
+
+GraphMemory& GraphMemory::of(c10::Device device) {
+  static auto* const memories = new std::map<c10::DeviceIndex, GraphMemory*>;
+  GraphMemory*& memory = (*memories)[device.index()];
+  if (memory == nullptr) memory = new GraphMemory(device);
+  return *memory;
+}
+
+GraphMemory::Turn::Turn(GraphMemory& memory, Handle stream)
+    : memory_(memory.is_taken_.exchange(true) ? nullptr : &memory), stream_(stream) {
+  if (memory_ == nullptr || memory.last_use_ == nullptr || memory.last_stream_ == stream) return;
+  const BesideCaptures beside;
+  if (driver().EventQuery(memory.last_use_) != 0) std::exchange(memory_, nullptr)->is_taken_ = false;
+}
+
+GraphMemory::Turn::~Turn() {
+  if (memory_ == nullptr) return;
+  if (is_used_) driver().EventRecord(memory_->last_use_, stream_);
+  memory_->is_taken_ = false;
+}
+
+void GraphMemory::Turn::use() {
+  is_used_ = true;
+  memory_->last_stream_ = stream_;
+}
+
+void GraphMemory::prepare() {
+  constexpr unsigned kNonBlocking = 1;
+  constexpr unsigned kUntimed = 2;
+  constexpr std::size_t kShareOfDevice = 64;
+  std::size_t total = 0;
+  check(driver().DeviceTotalMem(&total, device_.index()), "asking for the device's memory");
+  limit_ = static_cast<std::int64_t>(total / kShareOfDevice);
+  // PyTorch's own streams are handed out again and again, so another thread might launch into the recording.
+  check(driver().StreamCreate(&recording_stream_, kNonBlocking), "making a stream");
+  check(driver().EventCreate(&last_use_, kUntimed), "making an event");
+  pool_ = call_python(global<"torch.cuda", "graph_pool_handle">());
+}
+
+// The GIL also keeps other threads from synchronizing the device, which is an error while any stream records.
+void GraphMemory::lend(std::int64_t bytes, c10::function_ref<void(Handle)> record) {
+  const PyGILState_STATE state = PyGILState_Ensure();
+  const auto give_back = c10::make_scope_exit([&] { PyGILState_Release(state); });
+  const BesideCaptures beside;
+  if (!pool_) prepare();
+  if (bytes > limit_) return;
+
+  // This is how PyTorch names a stream that it did not make.
+  const c10::StreamGuard on_stream(c10::Stream(c10::Stream::UNSAFE, device_, reinterpret_cast<c10::StreamId>(recording_stream_)));
+  const Ref index = make_int(device_.index());
+  PyObject* const end = global<"torch._C", "_cuda_endAllocateToPool">();
+  // Another allocator than PyTorch's own would not keep what a recording has freed.
+  if (str_of(call_python(global<"torch._C", "_cuda_getAllocatorBackend">())) != "native") return;
+  call_python(global<"torch._C", "_cuda_beginAllocateCurrentStreamToPool">(), index, pool_);
+  const auto leave_pool = c10::make_scope_exit([&] {
+    if (!Ref::steal(PyObject_CallFunctionObjArgs(end, index.get(), pool_.get(), nullptr))) PyErr_Clear();
+  });
+  const Ref sample = steal_or_throw(PyLong_FromVoidPtr(c10::GetAllocator(c10::kCUDA)->allocate(1).get()));
+  const Ref held = call_python(global<"torchtrace._base.cuda", "size_of_pool">(), pool_, sample);
+  if (held.get() == Py_None || PyLong_AsLongLong(held) + (bytes > largest_loan_ ? bytes : 0) > limit_) return;
+  largest_loan_ = std::max(largest_loan_, bytes);
+  record(recording_stream_);
+}
+
+}  // namespace torchtrace::cuda
