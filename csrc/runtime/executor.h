@@ -29,7 +29,7 @@ class Executor {
 
   // Plans for inputs like the examples under the current modes, and neither runs on nor keeps the examples.
   // `name` is for the log.
-  Executor(Script script, std::span<PyObject* const> examples, std::string name, bool uses_cuda_graphs);
+  Executor(Script script, std::span<PyObject* const> examples, std::string name, bool uses_cuda_graphs = true);
 
   // Returns what the graph's Output describes. Inputs that no plan admits get another.
   Ref run(std::span<PyObject* const> arguments);

@@ -135,7 +135,7 @@ at::DimVector JobRunner::bound(std::span<const Size> sizes) const {
 
 at::Tensor JobRunner::allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) const {
   if (schedule_.device.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, dtype);
-  return at::detail::empty_strided_generic(sizes, strides, c10::GetAllocator(c10::kCUDA),
+  return at::detail::empty_strided_generic(sizes, strides, cuda::allocator(),
                                            c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
 }
 

@@ -1,5 +1,7 @@
 #include "torch/cuda_driver.h"
 
+#include <ATen/detail/CUDAHooksInterface.h>
+
 #include <optional>
 
 #include "torch/shared_library.h"
@@ -56,6 +58,8 @@ void check(Status status, const char* what) {
   driver().GetErrorString(status, &message);
   TORCH_CHECK(false, "CUDA error: ", message != nullptr ? message : "unknown error", " (", what, ")");
 }
+
+c10::Allocator* allocator() { return at::detail::getCUDAHooks().getCUDADeviceAllocator(); }
 
 int architecture_of(c10::DeviceIndex device) {
   constexpr int kMajor = 75;

@@ -1,6 +1,7 @@
 // NVIDIA's driver, found at run time, so that one build serves any torch and needs no toolkit.
 #pragma once
 
+#include <c10/core/Allocator.h>
 #include <c10/core/DeviceGuard.h>
 
 #include <array>
@@ -63,6 +64,9 @@ const Driver& driver();
 
 // Throws c10::Error unless the status is success.
 void check(Status status, const char* what);
+
+// The one that PyTorch's own tensors come from.
+c10::Allocator* allocator();
 
 // As in 90, for compute capability 9.0.
 int architecture_of(c10::DeviceIndex device);

@@ -1,6 +1,5 @@
 #include "targets/cuda/graphs.h"
 
-#include <c10/core/Allocator.h>
 #include <c10/core/StreamGuard.h>
 #include <c10/util/ScopeExit.h>
 
@@ -91,7 +90,7 @@ void GraphMemory::lend(std::int64_t bytes, c10::function_ref<void(Handle)> recor
   const auto leave_pool = c10::make_scope_exit([&] {
     if (!Ref::steal(PyObject_CallFunctionObjArgs(end, index.get(), pool_.get(), nullptr))) PyErr_Clear();
   });
-  const Ref sample = steal_or_throw(PyLong_FromVoidPtr(c10::GetAllocator(c10::kCUDA)->allocate(1).get()));
+  const Ref sample = steal_or_throw(PyLong_FromVoidPtr(allocator()->allocate(1).get()));
   const Ref held = call_python(global<"torchtrace._base.cuda", "size_of_pool">(), pool_, sample);
   if (held.get() == Py_None || PyLong_AsLongLong(held) + (bytes > largest_loan_ ? bytes : 0) > limit_) return;
   largest_loan_ = std::max(largest_loan_, bytes);
