@@ -20,13 +20,15 @@ PyObject* native_backend(PyObject* /*module*/, PyObject* args) {
   PyObject* graph_module = nullptr;
   PyObject* example_inputs = nullptr;
   int uses_cuda_graphs = 1;
-  if (PyArg_ParseTuple(args, "OO|p:native_backend", &graph_module, &example_inputs, &uses_cuda_graphs) == 0) return nullptr;
+  if (PyArg_ParseTuple(args, "OO|p:native_backend", &graph_module, &example_inputs, &uses_cuda_graphs) == 0)
+    return nullptr;
   return at_boundary([&] {
     const Ref examples = steal_or_throw(PySequence_Tuple(example_inputs));
     const Ref meta = optional_attribute(graph_module, "meta");
     PyObject* stub = meta && PyDict_Check(meta.get()) ? PyDict_GetItem(meta, "stub"_py) : nullptr;
     Executor executor(Script(inline_subgraphs(from_fx(graph_module), graph_module), graph_module),
-                      tuple_items(examples), stub != nullptr ? str_of(stub) : "a graph", uses_cuda_graphs != 0);
+                      tuple_items(examples), stub != nullptr ? str_of(stub) : "a graph",
+                      uses_cuda_graphs != 0);
     const std::int64_t operations = executor.script().graph.operation_count();
     const std::int64_t in_python = executor.account().python_operations;
     log::write(log::Topic::Timing,
@@ -142,10 +144,13 @@ PyObject* compile_cuda(PyObject* /*module*/, PyObject* args) {
 }
 
 PyMethodDef functions[] = {
-    {"_cuda_sources", list_cuda_sources, METH_O, "_cuda_sources(ir)\n--\n\nThe kernels of a function for a GPU."},
-    {"_compile_cuda", compile_cuda, METH_VARARGS, "_compile_cuda(source, architecture)\n--\n\nIts machine code."},
+    {"_cuda_sources", list_cuda_sources, METH_O,
+     "_cuda_sources(ir)\n--\n\nThe kernels of a function for a GPU."},
+    {"_compile_cuda", compile_cuda, METH_VARARGS,
+     "_compile_cuda(source, architecture)\n--\n\nIts machine code."},
     {"native_backend", native_backend, METH_VARARGS,
-     "native_backend(gm, example_inputs, cuda_graphs=True, /)\n--\n\nA callable that runs the graph from C++."},
+     "native_backend(gm, example_inputs, cuda_graphs=True, /)\n--\n\nA callable that runs the graph from "
+     "C++."},
     {"_infer", infer_only_call, METH_VARARGS,
      "_infer(gm, example_inputs)\n--\n\nWhat is inferred for the call that follows the graph's inputs."},
     {"_describe", describe_tensor, METH_O, "_describe(tensor)\n--\n\nIts metadata as text, or None."},

@@ -36,9 +36,9 @@ class Checkpoint {
     }
   }
 
-  bool can_restore() const {
-    return std::ranges::all_of(versions_, [](const auto& entry) {
-      return entry.second && is_same_constant(entry.second, version_of(entry.first));
+  bool can_restore(bool are_versions_trusted) const {
+    return std::ranges::all_of(versions_, [&](const auto& entry) {
+      return are_versions_trusted && entry.second && is_same_constant(entry.second, version_of(entry.first));
     });
   }
 
@@ -74,6 +74,7 @@ bool fails_as_traced(const Graph& graph, std::span<PyObject* const> inputs) {
 GraphCall::GraphCall(const Recording& recording, const Modes& modes)
     : input_count_(recording.inputs.size()),
       saved_count_(recording.inputs_to_save),
+      has_unseen_writes_(recording.has_unseen_writes),
       is_random_(recording.is_random),
       has_subclass_inputs_(std::ranges::any_of(
           recording.tensors,
@@ -99,7 +100,7 @@ Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* c
   PythonError error;
   GraphFailure failure = GraphFailure::Final;
   restore_modes(modes_);
-  if (error.matches(PyExc_Exception) && checkpoint.can_restore()) {
+  if (error.matches(PyExc_Exception) && checkpoint.can_restore(!has_unseen_writes_)) {
     checkpoint.restore();
     const bool is_programs_own = fails_as_traced(graph, inputs);
     restore_modes(modes_);

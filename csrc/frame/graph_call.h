@@ -25,6 +25,7 @@ class GraphCall {
   std::size_t input_count_;
   std::vector<int> written_;
   std::size_t saved_count_;  // the first of `written_` that are copied before each call
+  bool has_unseen_writes_;
   bool is_random_;
   bool has_subclass_inputs_;
   Modes modes_;

@@ -13,7 +13,9 @@ void copy(Recipe& r) {
   const Expr x = r.argument(kPosition);
   r.refuse_unless(x.sizes.size() != 2 || x.count().hint() < kLargeMatrix || x.strides[0] != 1 ||
                   r.result().strides.back() != 1);
-  r.give(r.input(kPosition));
+  // On the CPU, any byte but 0 becomes 1.
+  const bool is_mask = x.dtype == c10::kBool && r.dtype() == c10::kBool && x.buffer >= 0;
+  r.give(is_mask ? apply(Op::ToBool, {x}) : r.input(kPosition));
 }
 
 template <typename View>

@@ -1,5 +1,5 @@
-// A thread works on a pack of neighbouring elements. With reductions, the threads of a row make one pass over it
-// for each, computing afresh what that needs, and store only in a last pass. So a row may have any length.
+// A thread works on a pack of neighbouring elements. With reductions, the threads of a row make one pass over
+// it for each, computing afresh what that needs, and store only in a last pass. So a row may have any length.
 #include "fusion/cuda_codegen.h"
 
 #include <c10/util/StringUtil.h>
@@ -36,7 +36,9 @@ const char* name_of(Op op) {
   return kNames[static_cast<int>(op)];
 }
 
-std::string literal(Type type, std::uint64_t bits) { return str("from_bits<", name_of(type), ">(", bits, "ull)"); }
+std::string literal(Type type, std::uint64_t bits) {
+  return str("from_bits<", name_of(type), ">(", bits, "ull)");
+}
 
 std::string start_of_reduction(Op op, Type type) {
   if (op != Op::Max && op != Op::Min) return literal(type, 0);
@@ -82,9 +84,10 @@ class CudaGenerator {
     const std::string body = has_rows_ ? body_for_rows() : body_for_elements();
     kernel_.title = group_.name;
     kernel_.code.name = identifier_for(group_.name);
-    kernel_.code.text = str("using Index = ", fits_32_bits() ? "unsigned" : "Int64", ";\nconstexpr int kPack = ", pack_,
-                            ";\n\nextern \"C\" __global__ void __launch_bounds__(", kernel_.threads, ") ",
-                            kernel_.code.name, "(", parameters(), ") {\nafter_earlier_kernels();\n", body, "}\n");
+    kernel_.code.text =
+        str("using Index = ", fits_32_bits() ? "unsigned" : "Int64", ";\nconstexpr int kPack = ", pack_,
+            ";\n\nextern \"C\" __global__ void __launch_bounds__(", kernel_.threads, ") ", kernel_.code.name,
+            "(", parameters(), ") {\nafter_earlier_kernels();\n", body, "}\n");
     return std::move(kernel_);
   }
 
@@ -135,14 +138,16 @@ class CudaGenerator {
   }
 
   int add(const Primitive& primitive, bool is_per_row) {
-    if (primitive.op == Op::Iota) return emit({Kind::Iota, Type::Int64, is_per_row, "", -1, primitive.sources[0].access});
+    if (primitive.op == Op::Iota)
+      return emit({Kind::Iota, Type::Int64, is_per_row, "", -1, primitive.sources[0].access});
     Value value{.kind = primitive.is_reduction() ? Kind::Reduce : Kind::Compute,
                 .type = type_in(primitive.result),
                 .is_per_row = is_per_row || primitive.is_reduction(),
                 .op = primitive.op};
     for (const Source& source : primitive.sources) {
       const bool is_condition = primitive.op == Op::Where && value.operands.empty();
-      value.operands.push_back(value_of(source, is_condition ? Type::Bool : primitive.operand_type, is_per_row));
+      value.operands.push_back(
+          value_of(source, is_condition ? Type::Bool : primitive.operand_type, is_per_row));
     }
     return emit(std::move(value));
   }
@@ -162,14 +167,16 @@ class CudaGenerator {
     for (const Store& store : stores_) include(values_[store.value], store.access);
     pack_ = std::min<std::int64_t>(kPackBytes / narrowest, 8);
     const bool is_small = !has_rows_ && group_.count.is_constant() && group_.count.hint() <= kEnoughThreads;
-    while (pack_ > 1 && (is_small || !std::ranges::all_of(lengths, [&](const Size& n) { return is_multiple(n, pack_); })))
+    while (pack_ > 1 &&
+           (is_small || !std::ranges::all_of(lengths, [&](const Size& n) { return is_multiple(n, pack_); })))
       pack_ /= 2;
   }
 
   bool fits_32_bits() const {
     const auto fits = [](const Size& count) { return is_at_most(count, std::numeric_limits<int>::max()); };
-    return fits(group_.count) &&
-           std::ranges::all_of(kernel_.tensors, [&](BufferId buffer) { return fits(buffers_[buffer].extent); });
+    return fits(group_.count) && std::ranges::all_of(kernel_.tensors, [&](BufferId buffer) {
+             return fits(buffers_[buffer].extent);
+           });
   }
 
   std::string parameters() const {
@@ -183,7 +190,8 @@ class CudaGenerator {
   }
 
   std::string spell(const Size& size, const char* type = "Index") {
-    return str(type, "(", size.is_constant() ? str(size.hint(), "ll") : parameter("size", kernel_.sizes, size), ")");
+    return str(type, "(",
+               size.is_constant() ? str(size.hint(), "ll") : parameter("size", kernel_.sizes, size), ")");
   }
 
   std::string offset_at(const Access& access, std::string index, const char* type = "Index") {
@@ -191,7 +199,8 @@ class CudaGenerator {
     for (const auto& run : access.runs) {
       const bool is_outermost = &run == &access.runs.back();
       if (run.stride != 0)
-        text += str(" + ", index, is_outermost ? "" : " % " + spell(run.size), " * ", spell(run.stride, type));
+        text +=
+            str(" + ", index, is_outermost ? "" : " % " + spell(run.size), " * ", spell(run.stride, type));
       if (!is_outermost) index += " / " + spell(run.size);
     }
     return text;
@@ -211,7 +220,9 @@ class CudaGenerator {
     const Value& value = values_[id];
     std::string text = value.text;
     if (value.kind == Kind::Load) {
-      text = value.is_per_row ? "*(" + address_at(value.buffer, value.access, "row") + ")" : str("in", id, ".at[k]");
+      text = value.is_per_row ? "*(" + address_at(value.buffer, value.access, "row") + ")"
+                              : str("in", id, ".at[k]");
+      if (value.type == Type::Bool) text = "ToBool(" + text + ")";  // any byte but 0 is true
     } else if (value.kind == Kind::Iota) {
       text = offset_at(value.access, value.is_per_row ? "row" : "(i + k)", "Int64");
     } else if (value.kind == Kind::Compute) {
@@ -261,8 +272,8 @@ class CudaGenerator {
   std::string body_for_elements() {
     kernel_.threads = 128;
     kernel_.per_block = kernel_.threads * pack_;
-    std::string text = str("const Index i = (Index(blockIdx.x) * ", kernel_.threads, " + threadIdx.x) * kPack;\n",
-                           "if (i >= Index(size0)) return;\n");
+    std::string text = str("const Index i = (Index(blockIdx.x) * ", kernel_.threads,
+                           " + threadIdx.x) * kPack;\n", "if (i >= Index(size0)) return;\n");
     for (int id = 0; id < std::ssize(values_); ++id) {
       if (values_[id].is_per_row) text += definition_of(id);
     }
@@ -274,7 +285,8 @@ class CudaGenerator {
     const Size& length = group_.row_length;
     const auto packs = static_cast<int>(std::bit_ceil<std::uint64_t>((length.hint() + pack_ - 1) / pack_));
     const bool has_many = kernel_.sizes[0].hint() >= kManyRows;
-    return std::clamp(has_many && packs > 32 ? std::max(packs / 4, 32) : packs, length.is_constant() ? 1 : 32, 512);
+    return std::clamp(has_many && packs > 32 ? std::max(packs / 4, 32) : packs, length.is_constant() ? 1 : 32,
+                      512);
   }
 
   // Threads beyond the last row repeat it, since all must take part in a reduction.
@@ -283,10 +295,12 @@ class CudaGenerator {
     kernel_.threads = threads > 32 ? threads : 128;
     kernel_.per_block = kernel_.threads / threads;
     const std::string length = spell(group_.row_length);
-    const std::string along_row = str("#pragma unroll 4\nfor (Index j = lane * kPack; j < ", length, "; j += ", threads,
-                                      " * kPack) {\nconst Index i = row * ", length, " + j;\n");
-    std::string text = str("const Index own_row = Index(blockIdx.x) * ", kernel_.per_block, " + threadIdx.x / ", threads,
-                           ";\nconst Index row = min(own_row, Index(size0 - 1)), lane = threadIdx.x % ", threads, ";\n");
+    const std::string along_row =
+        str("#pragma unroll 4\nfor (Index j = lane * kPack; j < ", length, "; j += ", threads,
+            " * kPack) {\nconst Index i = row * ", length, " + j;\n");
+    std::string text =
+        str("const Index own_row = Index(blockIdx.x) * ", kernel_.per_block, " + threadIdx.x / ", threads,
+            ";\nconst Index row = min(own_row, Index(size0 - 1)), lane = threadIdx.x % ", threads, ";\n");
     for (int id = 0; id < std::ssize(values_); ++id) {
       const Value& value = values_[id];
       if (value.is_per_row && value.kind != Kind::Reduce) text += definition_of(id);
@@ -294,15 +308,17 @@ class CudaGenerator {
       const char* const type = name_of(value.type);
       const char* const combine = name_of(value.op);
       text += str(type, " v", id, " = ", start_of_reduction(value.op, value.type), ";\n", along_row);
-      text += over_pack(value.operands, str("v", id, " = ", combine, "(v", id, ", v", value.operands[0], ");\n"));
-      text += str("}\nv", id, " = across_row<", threads, ">(v", id, ", [](", type, " x, ", type, " y) { return ", combine,
-                  "(x, y); });\n");
+      text +=
+          over_pack(value.operands, str("v", id, " = ", combine, "(v", id, ", v", value.operands[0], ");\n"));
+      text += str("}\nv", id, " = across_row<", threads, ">(v", id, ", [](", type, " x, ", type,
+                  " y) { return ", combine, "(x, y); });\n");
     }
     // All have read a row's own value before one overwrites it.
     text += str(threads > 32 ? "__syncthreads" : "__syncwarp", "();\nif (own_row != row) return;\n");
     if (const std::string stores = stores_of_pack(); !stores.empty()) text += along_row + stores + "}\n";
     for (const auto& [id, buffer, access] : stores_) {
-      if (values_[id].is_per_row) text += str("if (lane == 0) *(", address_at(buffer, access, "row"), ") = v", id, ";\n");
+      if (values_[id].is_per_row)
+        text += str("if (lane == 0) *(", address_at(buffer, access, "row"), ") = v", id, ";\n");
     }
     return text;
   }

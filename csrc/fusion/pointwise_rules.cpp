@@ -114,7 +114,10 @@ bool gelu_loses_infinity(const Term& x) {
 void gelu(Recipe& r) {
   const Expr x = r.input(0);
   const bool is_exact = r.constant(1).toStringView() == "none";
-  r.give(apply(!is_exact ? Op::GeluTanh : !r.is_on_gpu && gelu_loses_infinity(x) ? Op::GeluOverflowing : Op::Gelu, {x}));
+  r.give(apply(!is_exact                                ? Op::GeluTanh
+               : !r.is_on_gpu && gelu_loses_infinity(x) ? Op::GeluOverflowing
+                                                        : Op::Gelu,
+               {x}));
 }
 
 void softplus(Recipe& r) {

@@ -106,8 +106,10 @@ Expr apply(Op op, std::initializer_list<Expr> operands) {
   return std::ranges::find_if(operands, &Expr::recipe)->recipe->apply(op, operands);
 }
 
-Recipe::Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers, bool is_on_gpu)
-    : is_on_gpu(is_on_gpu), call_(call),
+Recipe::Recipe(const LibraryCall& call, std::vector<Term> results, std::vector<Buffer>& buffers,
+               bool is_on_gpu)
+    : is_on_gpu(is_on_gpu),
+      call_(call),
       parameters_(call.call().parameters),
       results_(std::move(results)),
       buffers_(buffers),

@@ -175,8 +175,8 @@ void layer_norm(Recipe& r) {
   const std::size_t first_dim = x.sizes.size() - r.sizes(1).size();
   const auto [mean, variance] = moments_of({r, dims_from(first_dim, x), x}, x);
   const Expr scale = rsqrt(variance + r.constant(4).toDouble());
-  const Expr normalized =
-      is_half(x.dtype) && !r.is_on_gpu ? apply(Op::MultiplyAdd, {x, scale, -scale * mean}) : (x - mean) * scale;
+  const Expr normalized = is_half(x.dtype) && !r.is_on_gpu ? apply(Op::MultiplyAdd, {x, scale, -scale * mean})
+                                                           : (x - mean) * scale;
   const Expr weight = r.has(2) ? r.argument(2) : 1.0;
   r.give(apply(Op::MultiplyAdd, {normalized, weight, r.has(3) ? r.argument(3) : 0.0}));
   r.give(mean);
@@ -235,7 +235,8 @@ void batch_norm(Recipe& r) {
   Expr scale = rsqrt(channels(4) + r.constant(7).toDouble());
   if (r.is_on_gpu) {
     const Expr centred = x - channels(3);
-    return r.give(apply(Op::MultiplyAdd, {r.has(1) ? channels(1) * centred : centred, scale, r.has(2) ? channels(2) : 0.0}));
+    return r.give(apply(Op::MultiplyAdd,
+                        {r.has(1) ? channels(1) * centred : centred, scale, r.has(2) ? channels(2) : 0.0}));
   }
   if (r.has(1)) scale = scale * channels(1);
   const Expr shift = apply(Op::MultiplyAdd, {-channels(3), scale, r.has(2) ? channels(2) : 0.0});

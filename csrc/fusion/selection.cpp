@@ -52,7 +52,8 @@ bool is_slow_in_library(const Primitive& primitive, const std::vector<Buffer>& b
          buffers[primitive.result].dtype == c10::kBool;
 }
 
-// On the CPU, a large call that shares no pass with another is better off in the kernel that was written for it.
+// On the CPU, a large call that shares no pass with another is better off in the kernel that was written for
+// it.
 bool drop_lone_recipes(const std::vector<Work>& works, std::vector<Operation>& operations,
                        const std::vector<Buffer>& buffers) {
   std::vector<bool> is_large(operations.size());
@@ -91,7 +92,8 @@ std::string name_of(const Group& group, const std::vector<Operation>& operations
 
 }  // namespace
 
-Selection select_work(std::vector<Operation> operations, const std::vector<Buffer>& buffers, c10::Device device) {
+Selection select_work(std::vector<Operation> operations, const std::vector<Buffer>& buffers,
+                      c10::Device device) {
   Selection selection = group_what_is_used(operations, buffers);
   if (device.is_cpu() && drop_lone_recipes(selection.works, operations, buffers))
     selection = group_what_is_used(operations, buffers);

@@ -12,6 +12,7 @@ struct Selection {
   int fused_calls = 0;
 };
 
-Selection select_work(std::vector<Operation> operations, const std::vector<Buffer>& buffers, c10::Device device);
+Selection select_work(std::vector<Operation> operations, const std::vector<Buffer>& buffers,
+                      c10::Device device);
 
 }  // namespace torchtrace::fusion

@@ -30,14 +30,18 @@ bool needs_gradient(const OperatorCall& call) {
 at::Tensor make_result(const OperatorCall& call, const Sizes& sizes, c10::IntArrayRef order = {}) {
   const std::vector<std::int64_t> shape = hints_of(sizes);
   const at::Tensor& first = call.tensor(0);
-  TensorMeta meta = plain_meta(shape, order.empty() ? c10::IntArrayRef(c10::contiguous_strides(shape)) : at::infer_dense_strides(shape, order),
+  TensorMeta meta = plain_meta(shape,
+                               order.empty() ? c10::IntArrayRef(c10::contiguous_strides(shape))
+                                             : at::infer_dense_strides(shape, order),
                                first.scalar_type(), first.device());
   meta.requires_grad = needs_gradient(call);
   meta.is_leaf = !meta.requires_grad;
   return make_dataless(meta);
 }
 
-Stack contiguous_result(const OperatorCall& call) { return {make_result(call, call.facts->sizes(call).at(0))}; }
+Stack contiguous_result(const OperatorCall& call) {
+  return {make_result(call, call.facts->sizes(call).at(0))};
+}
 
 // Once it is told how many classes there are, it reads its indices only to check them.
 bool is_told_classes(const OperatorCall& call) {
@@ -73,7 +77,8 @@ bool is_fused_attention(const OperatorCall& call) {
     return !is_causal && mask.dim() >= 2 && mask.device() == query.device() &&
            (mask.scalar_type() == c10::kBool || is_like_query(mask));
   };
-  if (!is_like_query(call.tensor(1)) || !is_like_query(call.tensor(2)) || (is_given(call.args[3]) && !suits_as_mask(call.tensor(3))))
+  if (!is_like_query(call.tensor(1)) || !is_like_query(call.tensor(2)) ||
+      (is_given(call.args[3]) && !suits_as_mask(call.tensor(3))))
     return false;
   // Other widths are padded, and the result is a part of a wider tensor.
   if (fixed(sizes_of(query)[3]) % 8 != 0 || fixed(sizes_of(call.tensor(2))[3]) % 8 != 0) return false;
@@ -84,7 +89,8 @@ bool is_fused_attention(const OperatorCall& call) {
 Stack attended(const OperatorCall& call) {
   constexpr std::int64_t kHeadsWithinRows[] = {4, 2, 3, 1};
   const bool follows_query = attention_backend(call) != at::SDPBackend::efficient_attention;
-  return {make_result(call, call.facts->sizes(call).at(0), follows_query ? call.tensor(0).strides() : kHeadsWithinRows)};
+  return {make_result(call, call.facts->sizes(call).at(0),
+                      follows_query ? call.tensor(0).strides() : kHeadsWithinRows)};
 }
 
 // cuDNN's takes the weights apart by their addresses. nn.RNNBase has checked the sizes.
@@ -94,7 +100,8 @@ bool is_recurrence_on_gpu(const OperatorCall& call) {
   for_each_tensor(call.args, [&](const at::Tensor& tensor) {
     are_alike &= tensor.device() == input.device() && tensor.scalar_type() == input.scalar_type();
   });
-  return input.is_cuda() && are_alike && c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA) &&
+  return input.is_cuda() && are_alike &&
+         c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA) &&
          !call.facts->sizes(call).empty();
 }
 

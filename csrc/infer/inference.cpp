@@ -24,7 +24,8 @@ class Key {
   Key(const Node& call, PyObject* callable, std::span<const Operand> operands) : operands_(operands) {
     bytes_.reserve(256);
     const Modes modes = current_modes();
-    add(callable, modes.grad_enabled, modes.inference, modes.intercepted, modes.cuda_device, modes.settings, call.kind);
+    add(callable, modes.grad_enabled, modes.inference, modes.intercepted, modes.cuda_device, modes.settings,
+        call.kind);
     add(static_cast<int>(call.args.size()));
     for (const Argument& argument : call.args) add_argument(argument);
     for (const Keyword& keyword : call.kwargs) {

@@ -24,15 +24,19 @@ void for_each_size(const c10::IValue& value, const Visit& visit) {
   }
 }
 
-// Kernels lay their results out by comparing their operands' strides.
+// Kernels lay their results out by comparing their operands' strides, and where those are equal their sizes.
 void assume_order_of_strides(const TensorMeta& meta) {
-  Sizes strides;
+  std::vector<int> dims;
   for (int dim = 0; dim < meta.rank(); ++dim) {
-    if (meta.sizes[dim] > 1) strides.push_back(meta.stride(dim));
+    if (meta.sizes[dim] > 1) dims.push_back(dim);
   }
-  std::ranges::sort(strides, {}, &Size::hint);
-  for (std::size_t i = 1; i < strides.size(); ++i) {
-    if (!is_less(strides[i - 1], strides[i])) is_equal(strides[i - 1], strides[i]);
+  std::ranges::sort(dims, {}, [&](int dim) { return meta.strides[dim]; });
+  const auto are_tied = [](const Size& left, const Size& right) {
+    return !is_less(left, right) && is_equal(left, right);
+  };
+  for (std::size_t i = 1; i < dims.size(); ++i) {
+    if (are_tied(meta.stride(dims[i - 1]), meta.stride(dims[i])) && meta.strides[dims[i]] != 0)
+      are_tied(meta.size(dims[i - 1]), meta.size(dims[i]));
   }
 }
 

@@ -12,6 +12,7 @@
 #include "infer/dataless.h"
 #include "infer/lifting.h"
 #include "infer/probe_keys.h"
+#include "ops/replacement.h"
 #include "torch/autocast.h"
 
 namespace torchtrace {
@@ -106,13 +107,15 @@ bool may_be_cached_cast(const OperatorCall& call) {
 }
 
 bool may_be_kept_whole(const OperatorCall& call) {
-  return (call.facts->has(OperatorFacts::kKeptWhole) || (call.facts->has(OperatorFacts::kWholeOnGpu) && call.device().is_cuda())) &&
+  return (call.facts->has(OperatorFacts::kKeptWhole) ||
+          (call.facts->has(OperatorFacts::kWholeOnGpu) && call.device().is_cuda())) &&
          is_composite(call);
 }
 
 // For the two devices that have stretches.
 std::optional<c10::DispatchKey> autocast_key_if_on(const OperatorCall& call) {
-  const c10::DispatchKey key = call.device().is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+  const c10::DispatchKey key =
+      call.device().is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
   return c10::impl::tls_is_dispatch_key_excluded(key) ? std::nullopt : std::optional(key);
 }
 
@@ -230,7 +233,8 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
   const c10::DispatchKeySet skipped_keys = c10::impl::tls_local_dispatch_key_set().excluded_ - excluded_keys_;
   if (!facts.is_aten || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
   // Seldom do the calls within this one matter here.
-  const bool follows_within = has_symbols_ || (facts.has(OperatorFacts::kWholeOnGpu) && is_cast_by_autocast(call));
+  const bool follows_within =
+      has_symbols_ || (facts.has(OperatorFacts::kWholeOnGpu) && is_cast_by_autocast(call));
   const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(
       follows_within ? c10::DispatchKeySet() : c10::DispatchKeySet(kAboveAutograd));
   const Raised within(is_within_call_);
@@ -243,6 +247,10 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
     };
     for (const int index : facts.written) for_each_tensor(call.args[index], refuse_if_real);
     if (call.op.hasTag(at::Tag::inplace_view)) for_each_tensor(call.args[0], refuse_if_real);
+
+    // Following it would run its code, effects and all, once more than eager does.
+    if (!facts.is_aten && is_composite(call) && is_written_in_python(call.op, call.device().type()))
+      throw Refused(Refusal::Kind::Unsupported, "it is made of other operators by a Python function");
 
     as_called_.begin(call, skipped_keys);
     call.args = with_stand_ins(call);
@@ -263,7 +271,8 @@ Stack Probe::carry_out(const OperatorCall& call, c10::DispatchKeySet keys) {
   // It comes by again once its operands are cast.
   if (is_cast_by_autocast(call)) return redispatch(call);
   const bool is_symbolic = has_symbols_ && has_symbols(call);
-  if (!(is_symbolic && call.facts->has(OperatorFacts::kKeptWhole)) && !has_composite_rule(call)) return redispatch(call);
+  if (!(is_symbolic && call.facts->has(OperatorFacts::kKeptWhole)) && !has_composite_rule(call))
+    return redispatch(call);
   if (autocast_key_if_on(call)) decomposed_.give_up();  // its parts are cast, unseen
   // cuDNN must see that the weights share a storage.
   if (call.device().is_cuda() && call.named("has_biases") != nullptr) decomposed_.give_up();
@@ -314,6 +323,7 @@ Stack Probe::handle_kernel(const OperatorCall& call) {
     const Raised within(is_within_kernel_);
     Stack results = simulator_.run(call);
     may_warn_ |= noted.has_any;
+    has_warned_ |= noted.has_any;
     return results;
   });
 }

@@ -53,6 +53,7 @@ class Probe {
   bool checks_data() const { return checks_data_; }
   // False if the answer may change: a custom operator can be redefined, and "xpu" can come to mean another.
   bool is_repeatable() const { return is_repeatable_; }
+  bool has_warned() const { return has_warned_; }
   bool changed_modes() const { return current_modes() != modes_; }
 
   std::optional<Lowering> lower(std::span<const at::Tensor> operands, std::span<const at::Tensor> results);
@@ -77,7 +78,8 @@ class Probe {
   bool is_within_whole_ = false;  // an operator that is recorded as if it were a kernel
   bool reached_kernels_ = false;
   bool checks_data_ = false;
-  bool may_warn_ = false;
+  bool may_warn_ = false;  // the kernel in hand
+  bool has_warned_ = false;
   bool caches_casts_ = false;
   bool is_repeatable_ = true;
 

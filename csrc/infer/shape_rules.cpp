@@ -117,6 +117,14 @@ Results convolution(const OperatorCall& call, const Shapes& shapes) {
   const Shape padding = per_dimension(4);
   const Shape dilation = per_dimension(5);
   const Shape extra = per_dimension(7);
+  // With such a window the back end depends on the number of threads, and only one of the two keeps this
+  // layout.
+  const auto is_channels_last = [](const at::Tensor& tensor) {
+    return tensor.suggest_memory_format() == c10::MemoryFormat::ChannelsLast3d;
+  };
+  if (input.is_cpu() && weight.size(-1) == 1 && weight.size(-2) == 1 &&
+      (is_channels_last(input) || is_channels_last(weight)))
+    throw Refused(Refusal::Kind::Unsupported, "its layout depends on the number of threads");
   // This also checks the arguments.
   const at::native::ConvBackend backend = at::native::select_conv_backend(
       input, weight, bias, c10::fromIntArrayRefSlow(stride), c10::fromIntArrayRefSlow(padding),
@@ -206,7 +214,8 @@ std::optional<Stack> apply_elementwise_rule(const OperatorCall& call) {
 }
 
 std::optional<Stack> apply_size_rule(const OperatorCall& call) {
-  return call.facts->sizes != nullptr && call.facts->form == Form::Functional ? apply(call, unchanged) : std::nullopt;
+  return call.facts->sizes != nullptr && call.facts->form == Form::Functional ? apply(call, unchanged)
+                                                                              : std::nullopt;
 }
 
 std::optional<Stack> allocate_dataless(const OperatorCall& call) {

@@ -123,7 +123,11 @@ std::optional<TensorMeta> miniature_of(const at::Tensor& tensor, StrideMap& to_r
   TensorMeta layout = plain_meta(tensor);
   StrideMap to_small{{0, 0}, {1, 1}};
   std::int64_t small_end = 1;
+  std::map<std::int64_t, std::int64_t> size_by_stride;
   for (const std::size_t dim : memory_order(tensor.sizes(), tensor.strides())) {
+    // Sizes break a tie, as between overlapping windows.
+    if (size_by_stride.try_emplace(tensor.stride(dim), tensor.size(dim)).first->second != tensor.size(dim))
+      return std::nullopt;
     const std::int64_t small = to_small.try_emplace(tensor.stride(dim), small_end * 5).first->second;
     small_end = small * 2;
     to_small.try_emplace(tensor.stride(dim) * tensor.size(dim), small_end);

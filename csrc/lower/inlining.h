@@ -15,8 +15,8 @@ ir::ValueIds inline_call(ir::Function& function, const ir::Function& recording,
 // The one device of all its tensors, if a stretch can run there.
 std::optional<c10::Device> device_for_stretch(const ir::Function& recording);
 
-// As inline_call, for a recording of kernels which continues the stretch whose values start at `first`. Nothing,
-// with the function unchanged, if the call needs real tensors.
+// As inline_call, for a recording of kernels which continues the stretch whose values start at `first`.
+// Nothing, with the function unchanged, if the call needs real tensors.
 std::optional<ir::ValueIds> inline_into_stretch(ir::Function& function, const ir::Function& recording,
                                                 std::span<const ir::ValueId> operands, NodeId node,
                                                 ir::ValueId first, Stores stores);

@@ -270,7 +270,8 @@ class Lowerer {
   // A stretch has one device.
   void move_to(c10::Device device) {
     const std::vector<ir::Instruction>& all = function_.instructions;
-    if (!all.empty() && all.back().is_in_stretch() && device_of(function_, all.back()) != device) add_exit(node_ - 1);
+    if (!all.empty() && all.back().is_in_stretch() && device_of(function_, all.back()) != device)
+      add_exit(node_ - 1);
   }
 
   void add_exit() { add_exit(node_); }
@@ -400,7 +401,8 @@ class Lowerer {
     if (lowering != nullptr && inference.changed.empty()) {
       const std::optional<c10::Device> device =
           lowering->decomposed && !writes_unseen(inference, *lowering->decomposed)
-              ? device_for_stretch(*lowering->decomposed) : std::nullopt;
+              ? device_for_stretch(*lowering->decomposed)
+              : std::nullopt;
       const bool has_kernels = device && !lowering->as_called.instructions.empty();
       if (has_kernels) move_to(*device);
       const std::optional<ir::ValueIds> outputs =

@@ -175,15 +175,16 @@ ResultSizes whole_attention(const OperatorCall& call) {
   const Sizes query = sizes_of(call.tensor(0));
   const Sizes key = sizes_of(call.tensor(1));
   const Sizes value = sizes_of(call.tensor(2));
-  if (query.size() != 4 || key.size() != 4 || value.size() != 4 || key[1] == 0 || !is_equal(key[0], query[0]) ||
-      !is_equal(key[3], query[3]) || !is_equal(query[1] % key[1], 0) ||
+  if (query.size() != 4 || key.size() != 4 || value.size() != 4 || key[1] == 0 ||
+      !is_equal(key[0], query[0]) || !is_equal(key[3], query[3]) || !is_equal(query[1] % key[1], 0) ||
       !are_equal(std::span(key).first(3), std::span(value).first(3))) {
     return {};
   }
   const Sizes scores = {query[0], query[1], query[2], key[2]};
   Sizes with_mask = scores;
   const c10::IValue& mask = *call.named("attn_mask");
-  if (is_given(mask) && !(broadcast(with_mask, sizes_of(mask.toTensor())) && are_equal(with_mask, scores))) return {};
+  if (is_given(mask) && !(broadcast(with_mask, sizes_of(mask.toTensor())) && are_equal(with_mask, scores)))
+    return {};
   return {{query[0], query[1], query[2], value[3]}};
 }
 

@@ -49,7 +49,7 @@ struct OperatorFacts {
     kOnMiniatures = 1 << 7,   // its kernel gives the right layout for tiny operands and the same arguments
     kKeptWhole = 1 << 8,      // it is made of other operators, by code that can't compute with symbols
     kAssertsOnDevice = 1 << 9,  // on a GPU its kernel checks the data, and the host raises nothing
-    kWholeOnGpu = 1 << 10,  // it is made of other operators, which there return more than tensors
+    kWholeOnGpu = 1 << 10,      // it is made of other operators, which there return more than tensors
   };
 
   std::string name;  // "add" for add.Tensor, add_.Scalar and add.out
@@ -109,7 +109,8 @@ struct OperatorCall {
   c10::Device device() const;
   // Whether it raises for some values.
   bool checks_data() const {
-    return facts->has(OperatorFacts::kChecksData) && !(facts->has(OperatorFacts::kAssertsOnDevice) && device().is_cuda());
+    return facts->has(OperatorFacts::kChecksData) &&
+           !(facts->has(OperatorFacts::kAssertsOnDevice) && device().is_cuda());
   }
   // The results of an InPlace or Out call.
   Stack written_results() const;

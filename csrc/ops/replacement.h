@@ -7,6 +7,9 @@
 
 namespace torchtrace {
 
+// Whether the operator's kernel for that device is.
+bool is_written_in_python(const c10::OperatorHandle& op, c10::DeviceType device);
+
 class KernelWatch {
  public:
   // It must be an ATen operator, since those are never unregistered.

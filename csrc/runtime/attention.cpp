@@ -14,7 +14,8 @@ namespace {
 // Otherwise the program has asked for one of PyTorch's kernels.
 bool may_use_any_kernel() {
   const at::Context& context = at::globalContext();
-  return context.userEnabledFlashSDP() && context.userEnabledMemEfficientSDP() && context.userEnabledCuDNNSDP();
+  return context.userEnabledFlashSDP() && context.userEnabledMemEfficientSDP() &&
+         context.userEnabledCuDNNSDP();
 }
 
 fusion::Term broadcast_to_scores(fusion::Term mask) {
@@ -34,10 +35,13 @@ cuda::Code AttentionOperands::code() const {
 
 cuda::Attention AttentionOperands::bind(SymbolValues symbols, void* const* buffers) const {
   const auto strides = [&](const fusion::Term& term, const void* data) {
-    return cuda::Heads{data, term.strides[0].at(symbols), term.strides[1].at(symbols), term.strides[2].at(symbols)};
+    return cuda::Heads{data, term.strides[0].at(symbols), term.strides[1].at(symbols),
+                       term.strides[2].at(symbols)};
   };
   const auto heads = [&](const fusion::Term& term) { return strides(term, term.address(symbols, buffers)); };
-  const auto size = [&](const fusion::Term& term, int dim) { return static_cast<int>(term.sizes[dim].at(symbols)); };
+  const auto size = [&](const fusion::Term& term, int dim) {
+    return static_cast<int>(term.sizes[dim].at(symbols));
+  };
   return {.query = heads(query),
           .key = heads(key),
           .value = heads(value),
@@ -52,7 +56,8 @@ cuda::Attention AttentionOperands::bind(SymbolValues symbols, void* const* buffe
           .is_causal = is_causal,
           .batches = size(query, 0),
           .width = size(query, 3),
-          .has_changing_sizes = !query.sizes[0].is_constant() || !query.sizes[2].is_constant() || !key.sizes[2].is_constant()};
+          .has_changing_sizes =
+              !query.sizes[0].is_constant() || !query.sizes[2].is_constant() || !key.sizes[2].is_constant()};
 }
 
 // (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
@@ -77,7 +82,8 @@ std::optional<AttentionOperands> as_attention(const fusion::LibraryCall& call,
       .value = operands[2],
       .result = result,
       .mask = operands.size() > 3 ? std::optional(broadcast_to_scores(operands[3])) : std::nullopt,
-      .scale = parameters[6].constant.toOptional<double>().value_or(1 / std::sqrt(static_cast<double>(width.hint()))),
+      .scale = parameters[6].constant.toOptional<double>().value_or(
+          1 / std::sqrt(static_cast<double>(width.hint()))),
       .is_causal = parameters[5].constant.toBool()};
 }
 

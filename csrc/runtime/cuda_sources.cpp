@@ -15,7 +15,8 @@ std::vector<std::string> cuda_sources(const std::string& text) {
   for (const std::span<const ir::Instruction> step : split_into_steps(function)) {
     if (!step[0].is_in_stretch()) continue;
     std::vector<ir::ValueId> dying;
-    const Schedule schedule = make_schedule(make_dataflow(function, step, escapes, fusion::Recipes::Written), dying);
+    const Schedule schedule =
+        make_schedule(make_dataflow(function, step, escapes, fusion::Recipes::Written), dying);
     for (const Job& job : schedule.jobs) {
       const auto* kernel = std::get_if<cuda::GeneratedKernel>(&job.work);
       const std::optional<cuda::Code> code = kernel != nullptr ? kernel->code : layer_code(job);

@@ -1,6 +1,7 @@
 #include "runtime/executor.h"
 
 #include <algorithm>
+#include <cfenv>
 
 #include "ir/text.h"
 #include "log/log.h"
@@ -17,6 +18,21 @@ constexpr std::size_t kPlansKept = 32;
 
 using SymbolArray = c10::SmallVector<std::int64_t, 16>;
 
+// A plan's constants must not depend on whether denormal numbers were being flushed when it was made.
+class DefaultArithmetic {
+ public:
+  DefaultArithmetic() {
+    std::fegetenv(&before_);
+    std::fesetenv(FE_DFL_ENV);
+  }
+  ~DefaultArithmetic() { std::fesetenv(&before_); }
+  DefaultArithmetic(const DefaultArithmetic&) = delete;
+  DefaultArithmetic& operator=(const DefaultArithmetic&) = delete;
+
+ private:
+  std::fenv_t before_{};
+};
+
 bool admits(const Plan& plan, const Modes& modes, std::span<PyObject* const> arguments,
             SymbolArray& symbols) {
   symbols.resize(plan.signature.symbols().all().size());
@@ -25,7 +41,8 @@ bool admits(const Plan& plan, const Modes& modes, std::span<PyObject* const> arg
 
 }  // namespace
 
-Executor::Executor(Script script, std::span<PyObject* const> examples, std::string name, bool uses_cuda_graphs)
+Executor::Executor(Script script, std::span<PyObject* const> examples, std::string name,
+                   bool uses_cuda_graphs)
     : script_(std::move(script)), name_(std::move(name)), uses_cuda_graphs_(uses_cuda_graphs) {
   check_count(examples.size());
   account_.python_operations = script_.graph.operation_count();
@@ -76,9 +93,11 @@ void Executor::check_count(std::size_t given) const {
 std::shared_ptr<const Plan> Executor::add_plan(std::span<PyObject* const> arguments) {
   std::shared_ptr<const Plan> plan;
   try {
+    const DefaultArithmetic exact;
     Signature signature(script_, arguments, plans_.empty() ? nullptr : &plans_[0]->signature);
     plan = std::make_shared<const Plan>(script_, std::move(signature),
-                                        has_met_overlap_ ? Stores::OnlyToOwn : Stores::Anywhere, uses_cuda_graphs_);
+                                        has_met_overlap_ ? Stores::OnlyToOwn : Stores::Anywhere,
+                                        uses_cuda_graphs_);
     if (SymbolArray symbols; !admits(*plan, plan->modes, arguments, symbols))
       throw std::logic_error("a plan doesn't admit the inputs that it was made for");
   } catch (const PythonError&) {

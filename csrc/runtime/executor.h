@@ -23,13 +23,14 @@ class Executor {
     int kernels = 0;            // how many those are
     std::int64_t plans = 0;
     std::int64_t kernels_run = 0;
-    std::int64_t replays = 0;  // of CUDA graphs
+    std::int64_t replays = 0;                       // of CUDA graphs
     std::map<std::string, std::int64_t> fallbacks;  // how many calls went through Python, by reason
   };
 
   // Plans for inputs like the examples under the current modes, and neither runs on nor keeps the examples.
   // `name` is for the log.
-  Executor(Script script, std::span<PyObject* const> examples, std::string name, bool uses_cuda_graphs = true);
+  Executor(Script script, std::span<PyObject* const> examples, std::string name,
+           bool uses_cuda_graphs = true);
 
   // Returns what the graph's Output describes. Inputs that no plan admits get another.
   Ref run(std::span<PyObject* const> arguments);

@@ -10,12 +10,14 @@
 namespace torchtrace {
 namespace {
 
-// The settings by which libraries choose kernels, beside those in Modes. A recording has the choices built in.
+// The settings by which libraries choose kernels, beside those in Modes. A recording has the choices built
+// in.
 std::uint64_t library_settings() {
   at::Context& context = at::globalContext();
   std::uint64_t packed = 0;
   const auto add = [&](auto setting) { packed = packed * 8 + static_cast<std::uint64_t>(setting); };
-  for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV}) add(context.float32Precision(at::Float32Backend::CUDA, op));
+  for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
+    add(context.float32Precision(at::Float32Backend::CUDA, op));
   add(context.allowFP16ReductionCuBLAS());
   add(context.allowBF16ReductionCuBLAS());
   add(context.allowFP16AccumulationCuBLAS());
@@ -54,7 +56,8 @@ GpuSchedule::GpuSchedule(Schedule schedule, bool uses_own_layers, bool uses_grap
 bool GpuSchedule::load() {
   if (is_loaded_) return true;
   const cuda::OnDevice device(schedule_.device);
-  return is_loaded_ = std::ranges::all_of(programs_, [&](cuda::Program* each) { return each->load(should_wait_); });
+  return is_loaded_ =
+             std::ranges::all_of(programs_, [&](cuda::Program* each) { return each->load(should_wait_); });
 }
 
 int GpuSchedule::run(JobRunner& runner, const cuda::OnDevice& device) {
@@ -88,7 +91,8 @@ int GpuSchedule::run(JobRunner& runner, const cuda::OnDevice& device) {
 const GpuSchedule::Recording* GpuSchedule::recording_for(JobRunner& runner) {
   c10::SmallVector<void*, 256> addresses;
   for (const fusion::BufferId id : schedule_.inputs)
-    addresses.push_back(schedule_.buffers[id].kind == fusion::Buffer::Kind::Outside ? runner.address_of(id) : nullptr);
+    addresses.push_back(schedule_.buffers[id].kind == fusion::Buffer::Kind::Outside ? runner.address_of(id)
+                                                                                    : nullptr);
   const auto [index, forgets] = policy_.decide(addresses, runner.symbols(), library_settings());
   if (forgets) std::ranges::fill(recordings_, std::nullopt);
   if (index == cuda::RecordingPolicy::kNone) return nullptr;
@@ -102,7 +106,8 @@ const GpuSchedule::Recording* GpuSchedule::recording_for(JobRunner& runner) {
 // Nothing runs, so a failure has done no harm.
 GpuSchedule::Recording GpuSchedule::record(JobRunner& runner, bool fixes_symbols) const {
   std::vector<bool> is_steady(schedule_.buffers.size());
-  for (std::size_t i = 0; i < schedule_.inputs.size(); ++i) is_steady[schedule_.inputs[i]] = policy_.is_trusted(i);
+  for (std::size_t i = 0; i < schedule_.inputs.size(); ++i)
+    is_steady[schedule_.inputs[i]] = policy_.is_trusted(i);
   const Pieces pieces = cut_into_pieces(schedule_, is_steady, runner.symbols(), fixes_symbols);
   Recording recording;
   if (pieces.spans.empty()) return recording;
@@ -126,7 +131,8 @@ GpuSchedule::Recording GpuSchedule::record(JobRunner& runner, bool fixes_symbols
   try {
     memory_->lend(pieces.bytes, rehearse);
   } catch (const c10::Error& error) {
-    TORCH_WARN_ONCE("torchtrace could not record a CUDA graph, and launches its kernels one by one: ", error.msg());
+    TORCH_WARN_ONCE("torchtrace could not record a CUDA graph, and launches its kernels one by one: ",
+                    error.msg());
     return {};
   }
   return recording;

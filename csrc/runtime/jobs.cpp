@@ -39,21 +39,20 @@ JobRunner::JobRunner(const Schedule& schedule, Registers registers, OnMispredict
       symbols_(registers.symbols),
       on_misprediction_(on_misprediction),
       workspace_(workspace),
-        holders_(schedule.blocks.size()) {
-    const std::int64_t arena_bytes = lay_out_arena();
-    const std::size_t table_bytes =
-        (schedule.buffers.size() + schedule.inputs.size()) * sizeof(std::uint64_t);
-    arena_ = workspace.memory.at_least(arena_bytes + table_bytes);
-    numbers_ = reinterpret_cast<std::uint64_t*>(arena_ + arena_bytes);
-    addresses_ = reinterpret_cast<void**>(numbers_ + schedule.inputs.size());
-    workspace.is_in_use = true;
-  }
-  
+      holders_(schedule.blocks.size()) {
+  const std::int64_t arena_bytes = lay_out_arena();
+  const std::size_t table_bytes = (schedule.buffers.size() + schedule.inputs.size()) * sizeof(std::uint64_t);
+  arena_ = workspace.memory.at_least(arena_bytes + table_bytes);
+  numbers_ = reinterpret_cast<std::uint64_t*>(arena_ + arena_bytes);
+  addresses_ = reinterpret_cast<void**>(numbers_ + schedule.inputs.size());
+  workspace.is_in_use = true;
+}
+
 JobRunner::~JobRunner() {
-    workspace_.stack.clear();
-    workspace_.windows.close();
-    workspace_.is_in_use = false;
-  }
+  workspace_.stack.clear();
+  workspace_.windows.close();
+  workspace_.is_in_use = false;
+}
 
 std::int64_t JobRunner::lay_out_arena() {
   constexpr std::int64_t kLine = 64;
@@ -66,7 +65,6 @@ std::int64_t JobRunner::lay_out_arena() {
   }
   return end;
 }
-
 
 void JobRunner::run(std::span<const Job> jobs) {
   for (const Job& job : jobs) {
@@ -132,8 +130,8 @@ at::DimVector JobRunner::bound(std::span<const Size> sizes) const {
   return values;
 }
 
-
-at::Tensor JobRunner::allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) const {
+at::Tensor JobRunner::allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides,
+                               c10::ScalarType dtype) const {
   if (schedule_.device.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, dtype);
   return at::detail::empty_strided_generic(sizes, strides, cuda::allocator(),
                                            c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
@@ -213,12 +211,13 @@ const at::Tensor& JobRunner::window(const Term& view) {
 const at::Tensor& JobRunner::whole_window(BufferId id) {
   const Buffer& buffer = schedule_.buffers[id];
   if (buffer.meta->has_symbols()) return window(Term::of(id, *buffer.meta));
-  return workspace_.windows.next(static_cast<std::byte*>(addresses_[id]), buffer.dtype, schedule_.device, buffer.meta->sizes,
-                                 buffer.meta->strides,
+  return workspace_.windows.next(static_cast<std::byte*>(addresses_[id]), buffer.dtype, schedule_.device,
+                                 buffer.meta->sizes, buffer.meta->strides,
                                  buffer.extent.hint() * c10::elementSize(buffer.dtype));
 }
 
-void JobRunner::call_library(const LibraryCall& call, const std::optional<c10::OperatorHandle>& out_overload) {
+void JobRunner::call_library(const LibraryCall& call,
+                             const std::optional<c10::OperatorHandle>& out_overload) {
   Stack& stack = workspace_.stack;
   const Term* next = call.operands.data();
   const auto next_operand = [&]() -> c10::IValue {

@@ -36,7 +36,8 @@ using OnMisprediction = c10::function_ref<void(const std::string& what, bool has
 
 class JobRunner {
  public:
-  JobRunner(const Schedule& schedule, Registers registers, OnMisprediction on_misprediction, Workspace& workspace);
+  JobRunner(const Schedule& schedule, Registers registers, OnMisprediction on_misprediction,
+            Workspace& workspace);
   ~JobRunner();
   JobRunner(const JobRunner&) = delete;
   JobRunner& operator=(const JobRunner&) = delete;

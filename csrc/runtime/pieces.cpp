@@ -26,7 +26,8 @@ std::vector<fusion::BufferId> buffers_of(const Job& job) {
 bool are_constant(std::span<const Size> sizes) { return std::ranges::all_of(sizes, &Size::is_constant); }
 
 bool has_symbolic_size(const ir::Parameter& parameter) {
-  return parameter.kind == ir::Parameter::Kind::Size || std::ranges::any_of(parameter.items, has_symbolic_size);
+  return parameter.kind == ir::Parameter::Kind::Size ||
+         std::ranges::any_of(parameter.items, has_symbolic_size);
 }
 
 bool depends_on_symbols(const Job& job) {
@@ -74,11 +75,13 @@ Pieces cut_into_pieces(const Schedule& schedule, const std::vector<bool>& is_ste
       case fusion::Buffer::Kind::Number: return fixes_symbols && buffer.size.has_value();
       default:
         return !buffer.is_exported &&
-               (fixes_symbols || (buffer.extent.is_constant() && (buffer.meta == nullptr || !buffer.meta->has_symbols())));
+               (fixes_symbols ||
+                (buffer.extent.is_constant() && (buffer.meta == nullptr || !buffer.meta->has_symbols())));
     }
   };
   const auto can_be_replayed = [&](const Job& job) {
-    return only_launches(job) && (fixes_symbols || !depends_on_symbols(job)) && std::ranges::all_of(buffers_of(job), stays);
+    return only_launches(job) && (fixes_symbols || !depends_on_symbols(job)) &&
+           std::ranges::all_of(buffers_of(job), stays);
   };
 
   Pieces pieces{.is_pinned = std::vector<bool>(schedule.buffers.size())};

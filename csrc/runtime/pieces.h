@@ -1,8 +1,9 @@
 // Cuts a schedule for a GPU into the pieces that can be replayed as CUDA graphs.
 //
-// A piece touches only inputs that stay where they are, and temporaries that are pinned to the graphs' memory.
-// The jobs between pieces are launched on each call: those that take a moving input, a changing size or a
-// number, those that make a caller's result, and those that draw random numbers. So nothing is copied in or out.
+// A piece touches only inputs that stay where they are, and temporaries that are pinned to the graphs'
+// memory. The jobs between pieces are launched on each call: those that take a moving input, a changing size
+// or a number, those that make a caller's result, and those that draw random numbers. So nothing is copied in
+// or out.
 #pragma once
 
 #include <vector>

@@ -6,7 +6,8 @@ namespace torchtrace {
 
 kernels::Product ProductOperands::bind(SymbolValues symbols, void* const* buffers) const {
   const auto matrix = [&](const fusion::Term& term) {
-    return kernels::Matrix{term.address(symbols, buffers), term.strides[0].at(symbols), term.strides[1].at(symbols)};
+    return kernels::Matrix{term.address(symbols, buffers), term.strides[0].at(symbols),
+                           term.strides[1].at(symbols)};
   };
   return {.dtype = left.dtype,
           .rows = left.sizes[0].at(symbols),

@@ -180,7 +180,8 @@ class Run {
       if (!has_had_effect && !has_had_effect_) throw Restart();
     };
     try {
-      const StretchResult result = step.stretch->run({values_.data(), symbols_}, {on_start, on_misprediction});
+      const StretchResult result =
+          step.stretch->run({values_.data(), symbols_}, {on_start, on_misprediction});
       kernels_run_ += result.kernels;
       replays_ += result.replays;
       switch (result.obstacle) {

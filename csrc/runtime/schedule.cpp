@@ -111,9 +111,10 @@ class Scheduler {
     const Buffer& buffer = buffers_[id];
     is_placed_[id] = true;
     schedule_.block_of[id] = static_cast<int>(schedule_.blocks.size());
-    schedule_.blocks.push_back({buffer.bytes(),
-                                is_placed && !buffer.is_exported && schedule_.device.is_cpu() ? take_slot(buffer.bytes()) : -1,
-                                buffer.is_exported ? buffer.meta : nullptr});
+    schedule_.blocks.push_back(
+        {buffer.bytes(),
+         is_placed && !buffer.is_exported && schedule_.device.is_cpu() ? take_slot(buffer.bytes()) : -1,
+         buffer.is_exported ? buffer.meta : nullptr});
     return {id};
   }
 
@@ -145,7 +146,8 @@ class Scheduler {
       const BufferId result = member.primitive.result;
       is_stored_[result] = last_read_[result] > position_ || buffers_[result].is_seen_outside();
     }
-    Job job = schedule_.device.is_cpu() ? job_on_cpu(group) : Job{generate_cuda_kernel(group, buffers_, is_stored_)};
+    Job job = schedule_.device.is_cpu() ? job_on_cpu(group)
+                                        : Job{generate_cuda_kernel(group, buffers_, is_stored_)};
     for (const Group::Member& member : group.members) {
       const BufferId result = member.primitive.result;
       if (is_stored_[result] && !is_placed_[result] && buffers_[result].kind == Buffer::Kind::Made)
@@ -184,13 +186,15 @@ class Scheduler {
 
 std::optional<cuda::Code> layer_code(const Job& job) {
   if (job.attention) return job.attention->code();
-  if (job.product && fusion::is_half(job.product->left.dtype)) return cuda::product_code(job.product->left.dtype);
+  if (job.product && fusion::is_half(job.product->left.dtype))
+    return cuda::product_code(job.product->left.dtype);
   return std::nullopt;
 }
 
 Schedule make_schedule(fusion::Dataflow flow, std::vector<ir::ValueId>& dying) {
   fusion::Selection selection = select_work(std::move(flow.operations), flow.buffers, flow.device);
-  Schedule empty{.device = flow.device, .buffers = std::move(flow.buffers),
+  Schedule empty{.device = flow.device,
+                 .buffers = std::move(flow.buffers),
                  .epilogue = std::move(flow.epilogue),
                  .fused_calls = selection.fused_calls};
   return Scheduler(std::move(selection.works), std::move(empty)).run(dying);

@@ -12,7 +12,8 @@ class StretchRun {
   using BufferId = fusion::BufferId;
 
  public:
-  StretchRun(const Schedule& schedule, GpuSchedule* on_gpu, Registers registers, StretchHooks hooks, Workspace& workspace)
+  StretchRun(const Schedule& schedule, GpuSchedule* on_gpu, Registers registers, StretchHooks hooks,
+             Workspace& workspace)
       : schedule_(schedule),
         on_gpu_(on_gpu),
         registers_(registers),
@@ -73,7 +74,6 @@ class StretchRun {
     return true;
   }
 
-
   int run_jobs() {
     const at::AutoDispatchBelowADInplaceOrView straight_to_kernels;
     const c10::impl::ExcludeDispatchKeyGuard casts_are_explicit(c10::autocast_dispatch_keyset);
@@ -94,7 +94,6 @@ class StretchRun {
     for (const auto& store : epilogue.stores) count_write(store.value);
     for (const ir::ValueId value : epilogue.dropped) registers_.values[value] = {};
   }
-
 
   const Schedule& schedule_;
   GpuSchedule* on_gpu_;
@@ -126,7 +125,6 @@ void call_operator(const ir::Instruction& instruction, Registers registers, Stac
   });
 }
 
-
 Stretch::Stretch(const ir::Function& function, std::span<const ir::Instruction> instructions,
                  const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying, bool uses_cuda_graphs) {
   fusion::Dataflow flow = make_dataflow(function, instructions, escapes, fusion::Recipes::Written);
@@ -137,7 +135,8 @@ Stretch::Stretch(const ir::Function& function, std::span<const ir::Instruction> 
   // The two may release different values early, so all are released afterwards too.
   const auto for_gpu = [&](fusion::Dataflow work, bool uses_own_layers) {
     std::vector<ir::ValueId> unneeded = dying;
-    return std::make_unique<GpuSchedule>(make_schedule(std::move(work), unneeded), uses_own_layers, uses_cuda_graphs);
+    return std::make_unique<GpuSchedule>(make_schedule(std::move(work), unneeded), uses_own_layers,
+                                         uses_cuda_graphs);
   };
   on_gpu_ = for_gpu(std::move(flow), true);
   until_compiled_ = for_gpu(make_dataflow(function, instructions, escapes, fusion::Recipes::None), false);

@@ -28,8 +28,8 @@ struct StretchResult {
 
 class Stretch {
  public:
-  // `escapes` and `dying` are as for make_dataflow and make_schedule. It may assume conditions, and points into
-  // the function.
+  // `escapes` and `dying` are as for make_dataflow and make_schedule. It may assume conditions, and points
+  // into the function.
   Stretch(const ir::Function& function, std::span<const ir::Instruction> instructions,
           const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying, bool uses_cuda_graphs);
 

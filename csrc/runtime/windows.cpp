@@ -29,7 +29,8 @@ void Windows::close() {
   for (at::Tensor& tensor : std::span(tensors_).first(std::exchange(used_, 0))) {
     if (is_sole_owner(tensor)) continue;
     const c10::Storage& storage = tensor.storage();
-    storage.set_data_ptr_noswap(c10::GetAllocator(storage.device_type())->clone(storage.data(), storage.nbytes()));
+    storage.set_data_ptr_noswap(
+        c10::GetAllocator(storage.device_type())->clone(storage.data(), storage.nbytes()));
     tensor.reset();
   }
 }

@@ -13,8 +13,8 @@ inline bool is_sole_owner(const at::Tensor& tensor) {
 
 class Windows {
  public:
-  const at::Tensor& next(void* data, c10::ScalarType dtype, c10::Device device, c10::IntArrayRef sizes, c10::IntArrayRef strides,
-                         std::int64_t bytes);
+  const at::Tensor& next(void* data, c10::ScalarType dtype, c10::Device device, c10::IntArrayRef sizes,
+                         c10::IntArrayRef strides, std::int64_t bytes);
   // After the call. One that it has kept, as a kernel written in Python might, gets a copy of what it showed.
   void close();
 

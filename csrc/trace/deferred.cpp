@@ -97,6 +97,11 @@ Value* pending_text(Trace& trace, PyObject* function, Args args) {
   return make_object(trace, &PyUnicode_Type, function, std::move(args));
 }
 
+bool can_warning_raise(Trace& trace) {
+  Value* answer = trace.read_call(global<"torchtrace._tracing.deferred", "warning_can_raise">(), {});
+  return answer == nullptr || is_true(trace, answer);
+}
+
 Step first_call_that_cannot_wait(const Trace& trace) {
   Step first = 0;
   if (trace.shared_with_listeners.empty()) return first;

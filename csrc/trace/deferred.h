@@ -15,6 +15,9 @@ inline bool is_pending_text(Value* value) {
   return as<Object>(value) != nullptr && type_of(value) == &PyUnicode_Type;
 }
 
+// Whether a filter turns some warning into an error. It is guarded.
+bool can_warning_raise(Trace& trace);
+
 // The step of the first deferred call whose listener shares an object with the traced code, or 0.
 Step first_call_that_cannot_wait(const Trace& trace);
 

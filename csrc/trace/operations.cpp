@@ -7,6 +7,7 @@
 #include "infer/inference.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "trace/deferred.h"
 #include "trace/recording.h"
 #include "trace/sizes.h"
 #include "trace/subgraphs.h"
@@ -75,15 +76,18 @@ class Operation {
 
   Value* record(const Inference& inference, bool are_sizes_known) {
     are_sizes_known_ = are_sizes_known;
+    is_in_place_ = inference.effects.mutates;
     prepare_for_effects(inference);
     for (Argument& argument : node_.args) link(argument);
     for (Keyword& keyword : node_.kwargs) link(keyword.value);
     node_.effects = inference.effects;
     node_.effects.can_fail_on_data |= !are_sizes_known;
+    // As dropout would be, if the example were not empty.
+    node_.effects.is_random |= !are_sizes_known && !inference.runs_kernels;
+    trace_.recording.is_random |= node_.effects.is_random;
     trace_.recording.is_generalised |= !are_sizes_known;
     const NodeId id = add_node(trace_, std::move(node_));
     ++trace_.recording.tensor_operations;
-    trace_.recording.is_random |= inference.effects.is_random;
     for (const auto& [operand, meta] : inference.changed) change(tensor(operand), meta);
     return result(inference.outcome, id);
   }
@@ -131,13 +135,17 @@ class Operation {
   }
 
   void prepare_for_effects(const Inference& inference) {
-    if (inference.effects.can_fail_on_data || !are_sizes_known_) save_written_inputs();
+    const bool can_fail = inference.effects.can_fail_on_data || !are_sizes_known_;
+    if (inference.warns && trace_.settings.may_break) keep_place_of_warning();
     for (const int operand : inference.written) {
       Tensor* base = tensor(operand)->base;
       separate_snapshots_from(base);
       auto& written = trace_.recording.written_inputs;
       if (base->is_outside() && std::ranges::find(written, base) == written.end()) written.push_back(base);
+      // Neither a write that fails part-way nor one through `.data` moves a version.
+      trace_.recording.has_unseen_writes |= base->is_outside() && (can_fail || tensor(operand)->is_detached);
     }
+    if (can_fail) save_written_inputs();
     for (const auto& [operand, meta] : inference.changed) {
       // Guards don't tell whether another input is the same tensor, whose shape would change too.
       if (is_reshaped(operand, meta) && tensor(operand)->is_outside())
@@ -145,6 +153,12 @@ class Operation {
       if (tensor(operand)->base->is_outside()) trace_.mark_written(tensor(operand)->base);
       separate_snapshots_from(tensor(operand)->base);
     }
+  }
+
+  // A graph gives its warnings when it has run, and before the output that was put off.
+  void keep_place_of_warning() {
+    if (std::ranges::any_of(trace_.effects, &Effect::is_output) || can_warning_raise(trace_))
+      graph_break(Reason::TensorOperation, "it warns, which may be an error or follow other output");
   }
 
   // If the graph fails, the frame is run again in CPython, for which its inputs must be as they were.
@@ -209,7 +223,8 @@ class Operation {
     const bool are_sizes_known = are_sizes_known_ || outcome.meta.sizes.empty();
     if (are_sizes_known) trace_.recording.graph[id].meta = outcome.meta;
     trace_.recording.sizes.are_in_use |= are_sizes_known && outcome.meta.has_symbols();
-    if (outcome.same_as >= 0) {
+    // That a call returned its operand for the example's sizes says nothing of the true ones.
+    if (outcome.same_as >= 0 && (are_sizes_known_ || is_in_place_)) {
       if (are_sizes_known) tensor(outcome.same_as)->node = id;
       return tensor(outcome.same_as);
     }
@@ -248,6 +263,7 @@ class Operation {
   std::vector<Operand> operands_;
   FirstUses<Value*> first_uses_;
   bool are_sizes_known_ = true;
+  bool is_in_place_ = false;
 };
 
 Value* answer(Trace& trace, const Outcome& outcome) {
@@ -278,7 +294,8 @@ std::string name_of(PyObject* callee) {
 // callee's name.
 template <Literal Names>
 bool is_listed(PyObject* subject, PyObject* callee) {
-  const Ref name = PyUnicode_Check(subject) ? Ref::create(subject) : make_str(name_of(callee));
+  const std::string own = name_of(callee);  // as in "unbind.int" for an overload
+  const Ref name = PyUnicode_Check(subject) ? Ref::create(subject) : make_str(own.substr(0, own.find('.')));
   return check(PySet_Contains(global<"torchtrace._tracing.rules", Names>(), name)) != 0;
 }
 

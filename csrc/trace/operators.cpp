@@ -295,6 +295,10 @@ bool is_same(Trace& trace, Value* left, Value* right) {
     if (!left->is_outside() && !right->is_outside()) return left->real.get() == right->real.get();
     return trace.pin(trace.read_call(global<"operator", "is_">(), {left, right})) == Py_True;
   }
+  const auto* one = as<Tensor>(left);
+  const auto* other = as<Tensor>(right);
+  if (one != nullptr && other != nullptr && (one->has_unknown_sizes || other->has_unknown_sizes))
+    graph_break(Reason::DataDependentShape, "and that may decide whether two tensors are one");
   const auto is_empty_tuple = [&](Value* value) {
     return value->type == &PyTuple_Type && items_of(trace, value).empty();
   };

@@ -41,6 +41,8 @@ struct CallSite {
 struct Effect {
   Recipe call;
   std::vector<CallSite> callers{};  // outermost first, for callees that look at who called them
+
+  bool is_output() const { return !callers.empty(); }
 };
 
 // See sizes.h.
@@ -68,6 +70,7 @@ struct Recording {
   std::vector<Tensor*> written_inputs;
   // How many of `written_inputs` must be copied beforehand, because a later operation can fail.
   int inputs_to_save = 0;
+  bool has_unseen_writes = false;    // to inputs, which leave their versions as they were
   std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
   std::vector<Tensor*> snapshots;    // tensors that a deferred call must see as they are now
   std::unordered_map<SourceId, NodeId> number_nodes;

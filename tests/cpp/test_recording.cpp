@@ -33,12 +33,15 @@ std::string replayed_jobs(const std::string& text, bool fixes_symbols = false) {
   const Assumptions assumed;
   std::vector<ir::ValueId> dying;
   const Schedule schedule = make_schedule(
-      make_dataflow(function, function.instructions, find_escaping(function), fusion::Recipes::Written), dying);
+      make_dataflow(function, function.instructions, find_escaping(function), fusion::Recipes::Written),
+      dying);
   std::vector<bool> is_steady;
   is_steady.reserve(schedule.buffers.size());
-  for (const fusion::Buffer& buffer : schedule.buffers) is_steady.push_back(buffer.value == function.inputs[0]);
+  for (const fusion::Buffer& buffer : schedule.buffers)
+    is_steady.push_back(buffer.value == function.inputs[0]);
   std::string letters(schedule.jobs.size(), 'L');
-  for (const auto& [first, end] : cut_into_pieces(schedule, is_steady, hints_of(function.symbols), fixes_symbols).spans)
+  for (const auto& [first, end] :
+       cut_into_pieces(schedule, is_steady, hints_of(function.symbols), fixes_symbols).spans)
     letters.replace(first, end - first, end - first, 'R');
   return letters;
 }
@@ -99,8 +102,8 @@ TEST_CASE("only sizes that recur get recordings of their own, and only so many")
 
 TEST_CASE("what takes a moving input or makes a result is launched") {
   CHECK(replayed_jobs(matrix(0, "input") + matrix(1, "input") + matrix(2, "aten::mm %1, %0") +
-                      matrix(3, "aten::relu %2") + matrix(4, "aten::mm %3, %0") + matrix(5, "aten::mm %4, %0") +
-                      "return %5") == "LRRL");
+                      matrix(3, "aten::relu %2") + matrix(4, "aten::mm %3, %0") +
+                      matrix(5, "aten::mm %4, %0") + "return %5") == "LRRL");
 }
 
 TEST_CASE("a call with an effect splits a piece") {
@@ -112,7 +115,8 @@ TEST_CASE("a call with an effect splits a piece") {
 TEST_CASE("work on changing sizes is replayed only by a recording for those sizes") {
   const std::string text = "symbols s0 = 5; " + matrix(0, "input") + matrix(1, "aten::mm %0, %0") +
                            matrix(2, "view aten::slice.Tensor %1, 0, 0, s0, 1", "s0") +
-                           matrix(3, "aten::mm %2, %0", "s0") + matrix(4, "aten::mm %3, %0", "s0") + "return %4";
+                           matrix(3, "aten::mm %2, %0", "s0") + matrix(4, "aten::mm %3, %0", "s0") +
+                           "return %4";
   CHECK(replayed_jobs(text) == "RLL");
   CHECK(replayed_jobs(text, true) == "RRL");
 }

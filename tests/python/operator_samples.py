@@ -119,7 +119,10 @@ class Observation:
         self.inputs = tensors_in((args, kwargs))
         torch.manual_seed(0)
         self.result = run(args, kwargs)
-        self.next_random = [torch.rand(()), *(torch.rand((), device=t.device) for t in self.inputs[:1] if t.is_cuda)]
+        self.next_random = [
+            torch.rand(()),
+            *(torch.rand((), device=t.device) for t in self.inputs[:1] if t.is_cuda),
+        ]
         is_strided = all(tensor.layout == torch.strided for tensor in tensors_in(self.result))
         self.aliasing = aliasing(self.result, self.inputs) if is_strided else None
 
@@ -222,7 +225,11 @@ def main():
     operators = [op for op in database.op_db if not options.only or op.full_name in options.only]
     print(
         json.dumps(
-            {variant: survey(variant, operators, options.samples, options.device) for variant in options.variants}, indent=1
+            {
+                variant: survey(variant, operators, options.samples, options.device)
+                for variant in options.variants
+            },
+            indent=1,
         )
     )
 

@@ -40,7 +40,10 @@ def check_accuracy(function, optimized, *inputs):
     """Against float64, with some room for the few elements of a small result."""
     widened = [x.double() if torch.is_tensor(x) and x.is_floating_point() else x for x in inputs]
     actual, expected, exact = optimized(*inputs), function(*inputs), function(*widened)
-    layouts = [[stride for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1] for t in (actual, expected)]
+    layouts = [
+        [stride for size, stride in zip(t.shape, t.stride(), strict=True) if size > 1]
+        for t in (actual, expected)
+    ]
     assert (actual.dtype, actual.shape, layouts[0]) == (expected.dtype, expected.shape, layouts[1])
     one_rounding = exact.norm() * torch.finfo(actual.dtype).eps / 4
     assert (actual - exact).norm() <= 4 * max((expected - exact).norm(), one_rounding)
@@ -114,11 +117,15 @@ def attention_inputs(dtype, width, batch, queries, keys, mask, key_heads=4):
     return query, key, value, masks[mask]
 
 
-@pytest.mark.parametrize(("dtype", "width"), [(HALVES[0], 32), (HALVES[0], 64), (HALVES[1], 64), (HALVES[0], 128)])
+@pytest.mark.parametrize(
+    ("dtype", "width"), [(HALVES[0], 32), (HALVES[0], 64), (HALVES[1], 64), (HALVES[0], 128)]
+)
 @pytest.mark.parametrize("kind", [None, "bool", "padding", "added", "causal", "grouped"])
 def test_attention(dtype, width, kind):
     def attend(*inputs):
-        return F.scaled_dot_product_attention(*inputs, is_causal=kind == "causal", enable_gqa=kind == "grouped")
+        return F.scaled_dot_product_attention(
+            *inputs, is_causal=kind == "causal", enable_gqa=kind == "grouped"
+        )
 
     optimized = torchtrace.optimize(nopython=True, dynamic=True)(attend)
     mask = None if kind in ("causal", "grouped") else kind
@@ -316,13 +323,18 @@ def call():
 
 def run_script(ending, cache, **environment):
     environment = {**os.environ, "TORCHTRACE_CACHE_DIR": str(cache), **environment}
-    run = subprocess.run([sys.executable, "-c", SCRIPT + ending], env=environment, capture_output=True, text=True)
+    run = subprocess.run(
+        [sys.executable, "-c", SCRIPT + ending], env=environment, capture_output=True, text=True
+    )
     assert run.returncode == 0, run.stderr
     return run.stderr
 
 
 def test_library_kernels_run_until_ours_are_compiled(tmp_path):
-    ending = "assert call().kernels_run == 0\nassert any(time.sleep(0.1) or call().kernels_run for _ in range(300))"
+    ending = """
+assert call().kernels_run == 0
+assert any(time.sleep(0.1) or call().kernels_run for _ in range(300))
+"""
     run_script(ending, tmp_path, TORCHTRACE_WAIT_FOR_KERNELS="0")
 
 
@@ -331,7 +343,8 @@ def test_exit_while_compiling(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}]
+    "setting",
+    [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}],
 )
 def test_no_graphs_without_the_caching_allocator(tmp_path, setting):
     run_script("assert [call().replays for _ in range(6)] == [0] * 6", tmp_path, **setting)
@@ -345,7 +358,8 @@ def test_graphs_with_expandable_segments(tmp_path):
 def test_out_of_memory_while_recording_warns_once(tmp_path):
     ending = """
 call()
-torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + 1e5) / torch.cuda.mem_get_info()[1])
+in_use = torch.cuda.memory_reserved() + 1e5
+torch.cuda.set_per_process_memory_fraction(in_use / torch.cuda.mem_get_info()[1])
 assert [call().replays for _ in range(20)] == [0] * 20
 """
     assert run_script(ending, tmp_path).count("could not record a CUDA graph") == 1

@@ -98,3 +98,16 @@ def test_networkx_form_is_complete_and_plain():
         (2, (1, 3, 4, 1), "float32"),
     }
     assert "conv.weight" in {data.get("parameter") for _, data in graph.nodes(data=True)}
+
+
+@pytest.mark.parametrize("traced_order", ["abc", "cba"])
+@pytest.mark.parametrize(("positional", "order"), [("", "bac"), ("", "cba"), ("a", "cb"), ("abc", "")])
+def test_keywords_keep_their_meaning_through_torch_export(traced_order, positional, order):
+    class Difference(torch.nn.Module):
+        def forward(self, a, b, c):
+            return a - b / c
+
+    values = {"a": torch.tensor([10.0]), "b": torch.tensor([6.0]), "c": torch.tensor([2.0])}
+    graph = torchtrace.export(Difference(), kwargs={name: values[name] for name in traced_order}).graph_module
+    args, kwargs = tuple(values[name] for name in positional), {name: values[name] for name in order}
+    assert torch.export.export(graph, args, kwargs).module()(*args, **kwargs).item() == 7

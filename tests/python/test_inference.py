@@ -330,7 +330,11 @@ def test_shape_rules_agree_with_the_kernels_on_odd_layouts(seed):
     assert_inferred(F.conv2d, image(), weight, None, rng.choice([1, 2]), 1, 1, groups)
     assert_inferred(F.conv_transpose2d, image(), weight, None, 2, 0, 1, groups)
     assert_inferred(F.conv1d, image()[:, :, 0], weight[:, :, 0], None, 1, 1, 1, groups)
-    assert_inferred(F.conv3d, image()[..., None], weight[..., None], None, 1, 1, 1, groups)
+    volume = (F.conv3d, image()[..., None], weight[..., None], None, 1, 1, 1, groups)
+    if kernel == 1 and infer(*volume)["refusal"]:
+        assert infer(*volume)["message"] == "its layout depends on the number of threads"
+    else:
+        assert_inferred(*volume)
     assert_inferred(F.batch_norm, image(), torch.ones(channels), torch.ones(channels))
     assert_inferred(torch.group_norm, image(), groups)
     assert_inferred(F.layer_norm, image(), (width,))

@@ -22,7 +22,9 @@ def eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., 
     return with_direct_calls(gm).forward
 
 
-def native(gm: torch.fx.GraphModule, example_inputs: list[Any], cuda_graphs: bool = True) -> Callable[..., Any]:
+def native(
+    gm: torch.fx.GraphModule, example_inputs: list[Any], cuda_graphs: bool = True
+) -> Callable[..., Any]:
     """Runs the graph from C++, as fused kernels and ATen operations."""
     return _C.native_backend(gm, example_inputs, cuda_graphs)
 

@@ -170,4 +170,13 @@ def optimize(
     steps = tuple(passes)
     for step in steps:
         require_callable(step, "passes")
-    return Optimizer(Options(resolved, bool(nopython or fullgraph), dynamic, steps, bool(verify), _uses_cuda_graphs(resolved, options)))
+    return Optimizer(
+        Options(
+            resolved,
+            bool(nopython or fullgraph),
+            dynamic,
+            steps,
+            bool(verify),
+            _uses_cuda_graphs(resolved, options),
+        )
+    )

@@ -61,7 +61,9 @@ class Options:
 
     @property
     def configured_backend(self) -> registry.Backend:
-        return self.backend if self.uses_cuda_graphs else functools.partial(registry.native, cuda_graphs=False)
+        return (
+            self.backend if self.uses_cuda_graphs else functools.partial(registry.native, cuda_graphs=False)
+        )
 
     def to_stored(self) -> dict[str, Any]:
         """For pickles: a built-in backend goes by name, so that its function is free to move."""

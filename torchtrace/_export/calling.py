@@ -5,6 +5,8 @@ import dataclasses
 import enum
 import inspect
 import re
+import sys
+import types
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -247,6 +249,14 @@ class FlatCall(fx.graph.CodeGen):
         return args
 
 
+def _keywords_of_torch_export(caller: types.FrameType | None) -> list[str]:
+    """`torch.export` interprets a GraphModule with its keywords' values appended, and keeps their names."""
+    above = caller.f_back if caller else None
+    if caller is None or above is None or caller.f_code is not inspect.unwrap(fx.Interpreter.run).__code__:
+        return []
+    return list(above.f_locals["kwargs"]) if above.f_globals.get("__name__") == "torch.export._trace" else []
+
+
 class StructuredCall(fx.graph.CodeGen):
     """Generates a `forward` that takes and returns the function's own structures."""
 
@@ -275,6 +285,8 @@ class StructuredCall(fx.graph.CodeGen):
                 f"this graph was traced with autocast {self.autocast or 'off'}, "
                 f"and is called with autocast {autocast or 'off'}; trace it again"
             )
+        if not kwargs and (named := _keywords_of_torch_export(sys._getframe(1).f_back)):
+            args, kwargs = args[: -len(named)], dict(zip(named, args[-len(named) :], strict=True))
         return self.arguments.flatten(args, kwargs)
 
     def process_outputs(self, outputs: Any) -> Any:

@@ -24,21 +24,48 @@ def warning_can_raise() -> bool:
     return any(action == "error" for action, *_ in warnings.filters)
 
 
+def has_warning_hook() -> bool:
+    return any(map(_runs_users_code, _warning_hooks()))
+
+
+def has_log_listener(logger: logging.Logger) -> bool:
+    return any(map(_runs_users_code, _log_listeners(logger)))
+
+
 def state_of_warning_hooks() -> list[object]:
-    return [*_state_of(warnings.showwarning), *_state_of(getattr(warnings, "_showwarnmsg_impl", None))]
+    return [state for hook in _warning_hooks() for state in _state_of(hook)]
 
 
-def state_of_log_handlers(logger: logging.Logger | None) -> list[object]:
+def state_of_log_handlers(logger: logging.Logger) -> list[object]:
+    return [state for listener in _log_listeners(logger) for state in _state_of(listener)]
+
+
+def _warning_hooks() -> list[object]:
+    return [warnings.showwarning, getattr(warnings, "_showwarnmsg_impl", None)]
+
+
+def _log_listeners(logger: logging.Logger | None) -> list[object]:
     listeners: list[object] = [logger.filters, *logger.filters] if logger else []
     while logger:
         for handler in logger.handlers:
             listeners += [handler, handler.formatter, handler.filters, *handler.filters]
-        logger = logger.parent
-    return [state for listener in listeners for state in _state_of(listener)]
+        logger = logger.parent if logger.propagate else None
+    return listeners
 
 
 def _is_users(function: object) -> bool:
     return isinstance(function, types.FunctionType) and owner_of(function.__code__.co_filename) == Owner.USER
+
+
+def _users_methods(kind: type) -> list[object]:
+    """Only a class from outside the logging module can have any, which spares a guard most of the search."""
+    bases = [base for base in kind.__mro__ if base.__module__ not in ("builtins", "logging")]
+    return [part for base in bases for part in vars(base).values() if _is_users(part)]
+
+
+def _runs_users_code(listener: object) -> bool:
+    plugged = [getattr(listener, name, None) for name in ("__func__", "emit", "stream")]
+    return any(_is_users(part) or _users_methods(type(part)) for part in (listener, *plugged))
 
 
 def _state_of(target: Any, depth: int = _SEARCH_DEPTH) -> Iterator[object]:
@@ -54,7 +81,7 @@ def _state_of(target: Any, depth: int = _SEARCH_DEPTH) -> Iterator[object]:
         if _is_users(target):
             yield from _state_of_function(target, depth - 1)
     elif kind.__dictoffset__:
-        methods = [part for base in kind.__mro__ for part in vars(base).values() if _is_users(part)]
+        methods = _users_methods(kind)
         attributes = object.__getattribute__(target, "__dict__")
         if methods:
             yield attributes

@@ -70,7 +70,8 @@ bool beats_library(const Product& product) {
   if (!can_multiply(product)) return false;
   // So little arithmetic takes less time than reaching the library. Sums shorter than a vector keep its bits.
   if (product.depth * product.columns < (1 << 14))
-    return product.dtype == c10::kFloat && product.depth >= 16 && product.rows * product.depth * product.columns <= (1 << 15);
+    return product.dtype == c10::kFloat && product.depth >= 16 &&
+           product.rows * product.depth * product.columns <= (1 << 15);
   // Vectors run along the contiguous side of the weight, which has to be long enough to pay for a tile.
   const bool is_transposed = product.right.row_stride == 1;
   if (product.depth < (is_transposed ? 128 : 32) || product.columns < (is_transposed ? 16 : 128))

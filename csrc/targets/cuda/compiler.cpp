@@ -115,7 +115,8 @@ std::filesystem::path kernel_folder() {
   for (const auto& [variable, below] : kPlaces) {
     const char* root = std::getenv(variable);
     std::error_code error;
-    if (root != nullptr && *root != '\0') return std::filesystem::absolute(std::filesystem::path(root) / below, error);
+    if (root != nullptr && *root != '\0')
+      return std::filesystem::absolute(std::filesystem::path(root) / below, error);
   }
   return {};
 }
@@ -123,7 +124,8 @@ std::filesystem::path kernel_folder() {
 std::string compile(const std::string& source, int architecture, const std::filesystem::path& folder) {
   const std::string target = "--gpu-architecture=sm_" + std::to_string(architecture);
   // Eager rounds after each operation, so a product must not join the sum that follows it.
-  const CompilerFlags flags = {target.c_str(), "--std=c++17", "--fmad=false", "--device-as-default-execution-space"};
+  const CompilerFlags flags = {target.c_str(), "--std=c++17", "--fmad=false",
+                               "--device-as-default-execution-space"};
   if (folder.empty()) return run_nvrtc(source, flags);
 
   int major = 0;

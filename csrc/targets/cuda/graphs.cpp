@@ -27,7 +27,9 @@ LaunchGraph::LaunchGraph(Handle stream, c10::function_ref<void()> launch) {
   executable_.reset(executable);
 }
 
-void LaunchGraph::replay(Handle stream) const { check(driver().GraphLaunch(executable_.get(), stream), "replaying"); }
+void LaunchGraph::replay(Handle stream) const {
+  check(driver().GraphLaunch(executable_.get(), stream), "replaying");
+}
 
 void LaunchGraph::Destroy::operator()(Handle executable) const {
   const BesideCaptures beside;
@@ -81,7 +83,8 @@ void GraphMemory::lend(std::int64_t bytes, c10::function_ref<void(Handle)> recor
   if (bytes > limit_) return;
 
   // This is how PyTorch names a stream that it did not make.
-  const c10::StreamGuard on_stream(c10::Stream(c10::Stream::UNSAFE, device_, reinterpret_cast<c10::StreamId>(recording_stream_)));
+  const c10::StreamGuard on_stream(
+      c10::Stream(c10::Stream::UNSAFE, device_, reinterpret_cast<c10::StreamId>(recording_stream_)));
   const Ref index = make_int(device_.index());
   PyObject* const end = global<"torch._C", "_cuda_endAllocateToPool">();
   // Another allocator than PyTorch's own would not keep what a recording has freed.

@@ -25,7 +25,8 @@ class LaunchGraph {
   std::unique_ptr<void, Destroy> executable_;
 };
 
-// One pool of PyTorch's allocator holds the temporaries of every recording, so only one call can use it at a time.
+// One pool of PyTorch's allocator holds the temporaries of every recording, so only one call can use it at a
+// time.
 class GraphMemory {
  public:
   // Needs the GIL. It lasts as long as the process.

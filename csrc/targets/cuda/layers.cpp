@@ -39,8 +39,9 @@ bool beats_cublas(const kernels::Product& product) {
   // Each block reads its weights and its rows anew, which only the cache makes cheap.
   constexpr std::int64_t kFewRows = 2;
   constexpr double kMostElementsRead = 12e6;
-  return rows <= kFewRows || static_cast<double>(depth * columns) * static_cast<double>(tiles_in(rows, 16) + rows / 8) <=
-                                 kMostElementsRead;
+  return rows <= kFewRows ||
+         static_cast<double>(depth * columns) * static_cast<double>(tiles_in(rows, 16) + rows / 8) <=
+             kMostElementsRead;
 }
 
 void launch(const Program& program, const kernels::Product& product, Handle stream) {
@@ -63,18 +64,20 @@ void launch(const Program& program, const kernels::Product& product, Handle stre
 
 Code attention_code(c10::ScalarType dtype, c10::ScalarType mask_dtype, std::int64_t width) {
   const std::string mask = mask_dtype == c10::kBool ? "Bool" : mask_dtype == dtype ? "Element" : "Float32";
-  return {"attention", with_tensor_cores(dtype) + "using Mask = " + mask + ";\nconstexpr int kWidth = " +
-                           std::to_string(width) + ";\n" + kAttentionSource};
+  return {"attention", with_tensor_cores(dtype) + "using Mask = " + mask +
+                           ";\nconstexpr int kWidth = " + std::to_string(width) + ";\n" + kAttentionSource};
 }
 
 bool beats_library(const Attention& attention) {
-  if (!is_aligned(attention.query) || !is_aligned(attention.key) || !is_aligned(attention.value)) return false;
+  if (!is_aligned(attention.query) || !is_aligned(attention.key) || !is_aligned(attention.value))
+    return false;
   if (const char* forced = std::getenv("OWN")) return *forced == '1';
   // In multiplications. cuDNN's kernels are faster, but take tens of milliseconds to prepare for a new size.
   const double most = attention.has_changing_sizes ? 4e9 : 1e8;
   const int longest = attention.has_changing_sizes ? 16384 : 512;
-  return attention.keys <= longest && 16.0 * static_cast<double>(tiles_in(attention.queries, 16)) * attention.keys *
-                                              attention.width * attention.heads * attention.batches <=
+  return attention.keys <= longest && 16.0 * static_cast<double>(tiles_in(attention.queries, 16)) *
+                                              attention.keys * attention.width * attention.heads *
+                                              attention.batches <=
                                           most;
 }
 
@@ -83,7 +86,8 @@ void launch(const Program& program, Attention attention, Handle stream) {
   const std::int64_t heads = std::int64_t{attention.batches} * attention.heads;
   attention.shares_keys = attention.queries <= 16 || heads * tiles_in(attention.queries, 16) < kEnoughWarps;
   void* arguments[] = {&attention};
-  program.launch(heads * tiles_in(attention.queries, attention.shares_keys ? 16 : 64), 128, arguments, stream);
+  program.launch(heads * tiles_in(attention.queries, attention.shares_keys ? 16 : 64), 128, arguments,
+                 stream);
 }
 
 }  // namespace torchtrace::cuda

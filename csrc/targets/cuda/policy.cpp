@@ -6,7 +6,8 @@
 namespace torchtrace::cuda {
 
 RecordingPolicy::Decision RecordingPolicy::decide(std::span<void* const> addresses,
-                                                  std::span<const std::int64_t> symbols, std::uint64_t settings) {
+                                                  std::span<const std::int64_t> symbols,
+                                                  std::uint64_t settings) {
   inputs_.resize(addresses.size());
   const bool forgets = review_inputs(addresses, std::exchange(settings_, settings) != settings);
   if (forgets) {
@@ -49,7 +50,8 @@ int RecordingPolicy::recording_for(std::span<const std::int64_t> symbols) {
   if (sightings_.size() >= kMostRemembered)
     std::erase_if(sightings_, [](const auto& entry) { return entry.second.recording == kAnySizes; });
   Sighting& sighting = sightings_[{symbols.begin(), symbols.end()}];
-  if (sighting.recording == kAnySizes && recordings_ < kMostRecordings && ++sighting.count >= kSightingsToRecord)
+  if (sighting.recording == kAnySizes && recordings_ < kMostRecordings &&
+      ++sighting.count >= kSightingsToRecord)
     sighting.recording = recordings_++;
   return sighting.recording;
 }

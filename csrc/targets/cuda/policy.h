@@ -1,4 +1,5 @@
-// Decides when the launches of one stretch are worth recording, and which of its inputs a recording may trust.
+// Decides when the launches of one stretch are worth recording, and which of its inputs a recording may
+// trust.
 #pragma once
 
 #include <cstdint>
@@ -20,7 +21,8 @@ class RecordingPolicy {
   };
 
   // For each call. `settings` stands for whatever else chooses kernels.
-  Decision decide(std::span<void* const> addresses, std::span<const std::int64_t> symbols, std::uint64_t settings);
+  Decision decide(std::span<void* const> addresses, std::span<const std::int64_t> symbols,
+                  std::uint64_t settings);
 
   // Whether the recordings may take that input to stay where it is.
   bool is_trusted(std::size_t input) const { return inputs_[input].is_trusted; }

@@ -45,7 +45,8 @@ bool Program::load(bool should_wait) {
   if (function_ != nullptr) return true;
   const std::scoped_lock lock(mutex_);
   if (!machine_code_.valid()) return function_ != nullptr;
-  if (!should_wait && machine_code_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+  if (!should_wait && machine_code_.wait_for(std::chrono::seconds(0)) != std::future_status::ready)
+    return false;
   const std::shared_future<std::string> result = std::exchange(machine_code_, {});
   try {
     const BesideCaptures beside;

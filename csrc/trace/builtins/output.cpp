@@ -63,8 +63,7 @@ Value* trace_print(const Invocation& call) {
     Value* copy = frozen(trace, value);
     value = copy != nullptr ? copy : to_text(trace, value, 's');
   }
-  const auto is_output = [](const Effect& effect) { return !effect.callers.empty(); };
-  if (std::ranges::any_of(std::span(trace.effects).subspan(effect_count), is_output))
+  if (std::ranges::any_of(std::span(trace.effects).subspan(effect_count), &Effect::is_output))
     unsupported("printing an object whose __str__ prints");
   return defer({trace, call.callee, args, 0, false}, args.positional.size());
 }
@@ -75,10 +74,17 @@ void share_with_listeners(Trace& trace, const Ref& objects) {
     trace.shared_with_listeners.try_emplace(object, trace.current_step());
 }
 
+// The program's own code could see or change anything, so it hears of a call on time wherever it can.
+void break_for_listener(Trace& trace, PyObject* has_listener, const Values& args) {
+  if (!trace.settings.may_break) return;
+  Value* answer = trace.read_call(has_listener, args);
+  if (answer == nullptr || is_true(trace, answer))
+    graph_break(Reason::UnknownCall, "output that a handler or hook of the program's own gets");
+}
+
 Value* trace_warn(const Invocation& call) {
-  Value* can_raise = call.trace.read_call(global<"torchtrace._tracing.deferred", "warning_can_raise">(), {});
-  if (can_raise == nullptr || is_true(call.trace, can_raise))
-    graph_break(Reason::UnknownCall, "a warning that may be an error");
+  if (can_warning_raise(call.trace)) graph_break(Reason::UnknownCall, "a warning that may be an error");
+  break_for_listener(call.trace, global<"torchtrace._tracing.deferred", "has_warning_hook">(), {});
   share_with_listeners(call.trace,
                        call_python(global<"torchtrace._tracing.deferred", "state_of_warning_hooks">()));
   return defer(call, 0);
@@ -87,9 +93,11 @@ Value* trace_warn(const Invocation& call) {
 Value* trace_log(const Invocation& call) {
   const bool shows_exception = call.keyword("exc_info"_py) != nullptr;
   if (shows_exception || (call.datum != 0 && !resolve(call[0])->is_outside())) return nullptr;
-  PyObject* logger = call.datum != 0 ? call[0]->real.get() : global<"logging", "root">();
+  Value* logger = call.datum != 0 ? call[0] : call.trace.known(global<"logging", "root">());
+  break_for_listener(call.trace, global<"torchtrace._tracing.deferred", "has_log_listener">(), {logger});
   share_with_listeners(
-      call.trace, call_python(global<"torchtrace._tracing.deferred", "state_of_log_handlers">(), logger));
+      call.trace,
+      call_python(global<"torchtrace._tracing.deferred", "state_of_log_handlers">(), logger->real));
   return defer(call, call.datum);
 }
 

@@ -1,9 +1,10 @@
-"""Signals, recursion, patched functions and library corners."""
+"""Errors inside graphs, deferred output, signals, recursion, patched functions and library corners."""
 
 import collections
 import enum
 import functools
 import itertools
+import logging
 import math
 import operator
 import signal
@@ -15,6 +16,8 @@ import torch
 import torch.nn.functional as F
 from harness import case, opaque_call, outcome
 from torch import nn
+
+LARGE = 70_000
 
 
 def interrupted(error, seconds, fn, *args):
@@ -33,6 +36,23 @@ def interrupted(error, seconds, fn, *args):
     finally:
         signal.setitimer(signal.ITIMER_VIRTUAL, 0)
         signal.signal(signal.SIGVTALRM, before)
+
+
+def warnings_of(fn, *args):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        outcome(fn, *args)
+    return [str(each.message)[:24] for each in caught]
+
+
+def logger_calling(emit):
+    class Handler(logging.Handler):
+        def emit(self, record):
+            emit(record)
+
+    logger = logging.Logger("stress")
+    logger.addHandler(Handler())
+    return logger
 
 
 @case("any")
@@ -253,3 +273,117 @@ def argument_that_a_kernel_keeps_stays_valid(opt):
     first = kept[0]
     del kept[1:]
     return first.sum()
+
+
+@case("any")
+def write_that_fails_part_way_happens_once(opt):
+    """The items that index_add_ added before it met a bad index are added once."""
+
+    def f(totals, index):
+        return totals.index_add_(0, index, torch.ones(2))
+
+    totals = torch.zeros(4)
+    return [outcome(opt(f), totals, torch.tensor([0, 9])), totals]
+
+
+@case("any")
+def large_write_through_data_before_an_error_happens_once(opt):
+    """A large weight that is updated through .data before a bad index is updated once."""
+
+    def f(weight, x, index):
+        weight.data.add_(1)
+        return x[index]
+
+    weight = torch.zeros(LARGE)
+    return [outcome(opt(f), weight, torch.ones(4), torch.tensor([9])), weight]
+
+
+@case("any")
+def unused_factorization_still_checks(opt):
+    """cholesky_ex with check_errors raises for a bad matrix even if its result is unused."""
+
+    def f(matrix):
+        torch.linalg.cholesky_ex(matrix, check_errors=True)
+        return matrix + 1
+
+    return outcome(opt(f), -torch.eye(2))
+
+
+@case("any")
+def unused_operation_still_warns(opt):
+    """An operation whose result is unused gives its warning."""
+
+    def f(x):
+        x[:1].std()
+        return x + 1
+
+    return warnings_of(opt(f), torch.ones(4))
+
+
+@case("any")
+def warning_that_is_an_error_stops_later_writes(opt):
+    """Under an "error" filter, nothing after the operation that warns is done."""
+
+    def f(steps, x):
+        spread = x[:1].std()
+        steps.add_(1)
+        return spread
+
+    steps = torch.zeros(())
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        return [outcome(opt(f), steps, torch.ones(4)), steps]
+
+
+@case("any")
+def log_handler_sees_tensors_as_they_were(opt):
+    """A log handler that reads a tensor sees its value at the log call."""
+    step, seen = torch.zeros(()), []
+    logger = logger_calling(lambda record: seen.append(step.item()))
+
+    def f(x):
+        logger.warning("starting")
+        step.add_(1)
+        return x + 1
+
+    return [opt(f)(torch.ones(2)), seen]
+
+
+@case("any")
+def log_handler_added_later_is_seen(opt):
+    """What a handler that was added after the first call changes is seen by the rest of the function."""
+    logger, records = logging.Logger("stress"), []
+    logger.addHandler(logging.NullHandler())
+
+    def f(x):
+        logger.warning("step")
+        return x * len(records)
+
+    g = opt(f)
+    first = g(torch.ones(2))
+    logger.addHandler(logger_calling(records.append).handlers[0])
+    return [first, g(torch.ones(2))]
+
+
+@case("any")
+def warnings_keep_their_order(opt):
+    """warnings.warn comes before the warning of a later operation."""
+
+    def f(x):
+        warnings.warn("first", stacklevel=1)
+        return x[:1].std()
+
+    return warnings_of(opt(f), torch.ones(4))
+
+
+@case("any")
+def pointwise_result_of_windows_has_eagers_strides(opt):
+    """Dropout of the absolute values of overlapping windows drops the same elements."""
+    return opt(lambda x: F.dropout(x.unfold(0, 16, 1).abs()))(torch.arange(1.0, 20.0))
+
+
+@case("any")
+def clone_keeps_the_bytes_of_a_mask(opt):
+    """Cloning bytes that are viewed as bool copies them as they are."""
+    mask = torch.tensor([0, 1, 2, 255], dtype=torch.uint8).view(torch.bool)
+    return opt(lambda m: m.clone())(mask).view(torch.uint8)

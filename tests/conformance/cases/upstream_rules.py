@@ -280,3 +280,137 @@ def replaced_kernel_keeps_a_large_argument(opt):
         library.impl("flip", flip, "CPU")
         g(x)
     return kept[0].max(), len(kept)
+
+
+@case("any")
+def dropout_on_all_but_the_first_unique_value(opt):
+    """Dropout applies to a tensor whose length depends on data."""
+    return opt(lambda labels: F.dropout(labels.unique()[1:], 0.5))(torch.arange(20.0))
+
+
+@case("any")
+def broadcast_against_a_length_that_depends_on_data(opt):
+    """One weight is spread over as many values as there turn out to be."""
+
+    def f(x, weight):
+        _, weights = torch.broadcast_tensors(x.unique(), weight)
+        return weights.sum()
+
+    return opt(f)(torch.arange(5.0), torch.ones(1))
+
+
+@case("any")
+def unbind_overload_on_a_length_that_depends_on_data(opt):
+    """There is one piece for each value, however the operator is spelled."""
+    return opt(lambda x: list(torch.ops.aten.unbind.int(x.unique())))(torch.arange(3.0))
+
+
+@case("any")
+def squeeze_overload_on_a_length_that_depends_on_data(opt):
+    """The rank after squeezing follows from how many elements the mask chose."""
+
+    def f(x, mask):
+        chosen = torch.ops.aten.squeeze.default(x[mask])
+        return chosen * 2 if chosen.dim() == 0 else chosen
+
+    return opt(f)(torch.arange(3.0), torch.tensor([False, True, False]))
+
+
+@case("any")
+def composite_operator_in_python_runs_once_a_call(opt):
+    """The body of a user's operator runs as often as the operator is called."""
+    calls = []
+
+    def scale_by_count(t):
+        calls.append(None)
+        return t * len(calls)
+
+    with torch.library._scoped_library("upstream_rules", "FRAGMENT") as library:
+        library.define("scale_by_count(Tensor x) -> Tensor")
+        library.impl("scale_by_count", scale_by_count, "CompositeImplicitAutograd")
+        g = opt(lambda t: torch.ops.upstream_rules.scale_by_count(t) + 1)
+        return [g(torch.ones(2)) for _ in range(2)]
+
+
+@case("any")
+def factorisation_used_only_as_a_check(opt):
+    """With check_errors, a failed factorisation raises even if nobody uses the factor."""
+
+    def f(matrix):
+        try:
+            torch.linalg.cholesky_ex(matrix, check_errors=True)
+        except RuntimeError:
+            return matrix + 2 * torch.eye(3)
+        return matrix * 1
+
+    g = opt(f)
+    return g(torch.eye(3)), g(-torch.eye(3))
+
+
+@case("any")
+def large_integer_tensor_is_rejected_like_a_small_one(opt):
+    """An activation that has no integer kernel raises, whatever the size."""
+    g = opt(lambda t: F.leaky_relu(t))
+    return [outcome(g, torch.arange(size) - 5) for size in (70_000, 10)]
+
+
+@case("any")
+def slice_from_a_quotient_with_a_negative_divisor(opt):
+    """Dividing a changing size twice, the second time by a negative number, rounds down each time."""
+
+    def f(x):
+        tail = x[len(x) // 2 // -2 :]
+        return tail.sum() / len(tail)
+
+    g = opt(f)
+    return [g(torch.ones(size)) for size in (8, 12, 13, 9)]
+
+
+@case("whole")
+def denormal_constant_after_flushing_is_switched_off(opt):
+    """A tiny epsilon counts again once denormal numbers are no longer flushed."""
+    g, x = opt(lambda t: torch.log(t + 1e-40)), torch.zeros(4)
+    torch.set_flush_denormal(True)
+    try:
+        flushed = g(x)
+    finally:
+        torch.set_flush_denormal(False)
+    return flushed, g(x)
+
+
+@case("any")
+def layout_of_a_convolution_follows_the_thread_count(opt):
+    """The strides that the program reads are those of the tensor that it has."""
+    x = torch.randn(2, 4, 3, 3, 3).contiguous(memory_format=torch.channels_last_3d)
+    weight, agree = torch.randn(4, 4, 1, 1, 1), []
+
+    def f(t):
+        y = F.conv3d(t, weight)
+        return y, y.stride()
+
+    g, threads = opt(f), torch.get_num_threads()
+    for count in (1, 2):
+        torch.set_num_threads(count)
+        y, strides = g(x)
+        agree.append(y.stride() == strides)
+    torch.set_num_threads(threads)
+    return agree
+
+
+@case("any")
+def identity_of_a_result_whose_length_depends_on_data(opt):
+    """Dropout returns its operand only when that is empty, and a cast to the same dtype always does."""
+
+    def f(x):
+        chosen = x[x > 2][1:]
+        return F.dropout(chosen) is chosen, chosen.float() is chosen, chosen.add_(1) is chosen
+
+    g = opt(f)
+    return [g(torch.arange(8.0)), g(torch.zeros(8))]
+
+
+@case("whole")
+def windows_of_changing_sizes_have_eagers_strides(opt):
+    """Where two strides are equal, the longer dimension of the result lies outside the shorter."""
+    g = opt(lambda x: F.dropout(x.unfold(0, 8, 1).abs()))
+    return [g(torch.arange(1.0, length)) for length in (12, 13, 30, 16, 11)]
