@@ -54,8 +54,9 @@ class Grouper {
   void add(Primitive primitive) {
     const std::size_t placed = order_.size();
     const BufferId result = primitive.result;
-    const bool reads_result = std::ranges::count(primitive.sources, result, &Source::buffer) > 0;
-    if (!reads_result || producers_[result].access != primitive.result_access) close(group_of(result));
+    const bool follows_last_write = std::ranges::any_of(
+        primitive.sources, [&](const Source& source) { return group_of(source.buffer) == group_of(result); });
+    if (!follows_last_write || producers_[result].access != primitive.result_access) close(group_of(result));
     close_readers(result, [&](const Read& read) { return read.access != primitive.result_access; });
     std::optional<Position> position;
     while (!position) position = position_among_producers(primitive);

@@ -57,7 +57,24 @@ void widen_to_cover(Dims& shape, const Dims& other) {
   }
 }
 
+// On a GPU, casting an element again for each use costs less than a kernel that casts it once.
+Expr broadcast_to(Expr x, const Dims& shape) {
+  if (x.buffer < 0) return x;
+  x.strides.insert(x.strides.begin(), shape.size() - x.sizes.size(), 0);
+  x.sizes.insert(x.sizes.begin(), shape.size() - x.sizes.size(), 1);
+  return expanded(std::move(x), shape);
+}
+
 }  // namespace
+
+Expr expanded(Expr x, const Dims& shape) {
+  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
+    if (x.sizes[dim] != 1) continue;
+    x.sizes[dim] = shape[dim];
+    x.strides[dim] = 0;
+  }
+  return x;
+}
 
 Rule::Rule(std::string_view operators, Write write) {
   while (!operators.empty()) {
@@ -256,9 +273,10 @@ Expr Recipe::apply(Op op, std::initializer_list<Expr> operands) {
   for (const Expr& operand : operands) {
     const c10::ScalarType wanted = &operand < first_value ? c10::kBool : common;
     refuse_unless(operand.is_number || wide_dtype(operand.dtype) == wanted);
-    primitive.sources.push_back(operand.dtype == wanted && !operand.is_number
-                                    ? source_of(operand, shape)
-                                    : source_of(cast(operand, wanted), shape));
+    primitive.sources.push_back(
+        operand.dtype == wanted && !operand.is_number
+            ? source_of(operand, shape)
+            : source_of(cast(is_on_gpu ? broadcast_to(operand, shape) : operand, wanted), shape));
   }
   return emit(std::move(primitive), temporary(shape, result_dtype(op, common)));
 }

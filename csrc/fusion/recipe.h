@@ -35,6 +35,9 @@ inline Expr operator<=(const Expr& x, const Expr& y) { return apply(Op::LessEqua
 inline Expr where(const Expr& is_x, const Expr& x, const Expr& y) { return apply(Op::Where, {is_x, x, y}); }
 inline Expr rsqrt(const Expr& x) { return 1.0 / apply(Op::Sqrt, {x}); }
 
+// Its dimensions of size 1 take the shape's.
+Expr expanded(Expr x, const Dims& shape);
+
 // The value's bytes in that type. Throws as PyTorch does if it doesn't fit.
 std::uint64_t bits_of(const c10::Scalar& value, Type type);
 

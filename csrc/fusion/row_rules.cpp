@@ -183,12 +183,15 @@ void layer_norm(Recipe& r) {
   r.give(scale);
 }
 
-// Its dimensions of size 1 take the shape's.
-Expr expanded(Expr x, const Dims& shape) {
-  for (std::size_t dim = 0; dim < shape.size(); ++dim) {
-    if (std::exchange(x.sizes[dim], shape[dim]) == 1) x.strides[dim] = 0;
-  }
-  return x;
+// Only a GPU has a kernel for it.
+void rms_norm(Recipe& r) {
+  const Expr x = r.argument(0);
+  const Rows rows(r, dims_from(x.sizes.size() - r.sizes(1).size(), x), x);
+  const double least = x.dtype == c10::kDouble ? std::numeric_limits<double>::epsilon()
+                                               : std::numeric_limits<float>::epsilon();
+  const Expr scale = rsqrt(rows.mean(x * x) + (r.has(3) ? r.constant(3).toDouble() : least));
+  r.give(r.has(2) ? r.argument(2) * (scale * x) : scale * x);
+  r.give(scale);
 }
 
 void group_norm(Recipe& r) {
@@ -262,6 +265,7 @@ const Rule kRowRules[] = {
     {"linalg_vector_norm", euclidean_norm},
     {"mse_loss", mean_squared_error},
     {"native_layer_norm", layer_norm},
+    {"_fused_rms_norm", rms_norm},
     {"native_group_norm", group_norm},
     {"native_batch_norm cudnn_batch_norm", batch_norm},
 };

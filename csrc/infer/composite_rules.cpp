@@ -1,7 +1,6 @@
 #include "infer/composite_rules.h"
 
 #include <ATen/ExpandUtils.h>
-#include <ATen/SDPBackend.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 
@@ -58,15 +57,8 @@ Stack pooled(const OperatorCall& call) {
   return contiguous_result(call);
 }
 
-// The fused kernels lay the usual results out alike, so what the choice among them assumes is not kept.
-at::SDPBackend attention_backend(const OperatorCall& call) {
-  const Assumptions ignored;
-  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kProbeKeys);
-  return static_cast<at::SDPBackend>(call_sibling("aten::_fused_sdp_choice", call.args)[0].toInt());
-}
-
-// (query, key, value, attn_mask, dropout_p, is_causal, ...)
-bool is_fused_attention(const OperatorCall& call) {
+// (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+bool is_attention_on_gpu(const OperatorCall& call) {
   const at::Tensor& query = call.tensor(0);
   if (!query.is_cuda() || call.facts->sizes(call).empty()) return false;
   const bool is_causal = call.args[5].toBool();
@@ -80,17 +72,22 @@ bool is_fused_attention(const OperatorCall& call) {
   if (!is_like_query(call.tensor(1)) || !is_like_query(call.tensor(2)) ||
       (is_given(call.args[3]) && !suits_as_mask(call.tensor(3))))
     return false;
-  // Other widths are padded, and the result is a part of a wider tensor.
-  if (fixed(sizes_of(query)[3]) % 8 != 0 || fixed(sizes_of(call.tensor(2))[3]) % 8 != 0) return false;
-  if (is_causal) is_equal(sizes_of(query)[2], sizes_of(call.tensor(1))[2]);  // which some kernels need
-  return attention_backend(call) != at::SDPBackend::math;
+  const Sizes queries = sizes_of(query);
+  const Sizes keys = sizes_of(call.tensor(1));
+  if (!query.is_floating_point() || (!call.args[7].toBool() && !is_equal(queries[1], keys[1]))) return false;
+  if (is_causal) is_equal(queries[2], keys[2]);  // which some kernels need
+  // Flash attention pads other widths, and its result is then a part of a wider tensor.
+  return attention_backend(call.args) != at::SDPBackend::flash_attention || fixed(queries[3]) % 8 == 0;
 }
 
 Stack attended(const OperatorCall& call) {
   constexpr std::int64_t kHeadsWithinRows[] = {4, 2, 3, 1};
-  const bool follows_query = attention_backend(call) != at::SDPBackend::efficient_attention;
-  return {make_result(call, call.facts->sizes(call).at(0),
-                      follows_query ? call.tensor(0).strides() : kHeadsWithinRows)};
+  const Sizes sizes = call.facts->sizes(call).at(0);
+  switch (attention_backend(call.args)) {
+    case at::SDPBackend::math: return {make_result(call, sizes)};
+    case at::SDPBackend::efficient_attention: return {make_result(call, sizes, kHeadsWithinRows)};
+    default: return {make_result(call, sizes, call.tensor(0).strides())};
+  }
 }
 
 // cuDNN's takes the weights apart by their addresses. nn.RNNBase has checked the sizes.
@@ -128,7 +125,7 @@ constexpr CompositeRule kCompositeRules[] = {
     {"one_hot", is_told_classes, contiguous_result},
     {"rnn_relu", is_recurrence_on_gpu, recurred},
     {"rnn_tanh", is_recurrence_on_gpu, recurred},
-    {"scaled_dot_product_attention", is_fused_attention, attended},
+    {"scaled_dot_product_attention", is_attention_on_gpu, attended},
 };
 
 const CompositeRule* composite_rule_for(const OperatorCall& call) {
@@ -137,6 +134,13 @@ const CompositeRule* composite_rule_for(const OperatorCall& call) {
 }
 
 }  // namespace
+
+at::SDPBackend attention_backend(const Stack& arguments) {
+  // The fused kernels lay the usual results out alike, so what the choice among them assumes is not kept.
+  const Assumptions ignored;
+  const c10::impl::ExcludeDispatchKeyGuard unrecorded(kProbeKeys);
+  return static_cast<at::SDPBackend>(call_sibling("aten::_fused_sdp_choice", arguments)[0].toInt());
+}
 
 bool has_composite_rule(const OperatorCall& call) {
   const CompositeRule* rule = composite_rule_for(call);

@@ -2,6 +2,8 @@
 // themselves or get more than tensors from those. They are asked above autograd.
 #pragma once
 
+#include <ATen/SDPBackend.h>
+
 #include "ops/operators.h"
 
 namespace torchtrace {
@@ -10,5 +12,8 @@ namespace torchtrace {
 bool has_composite_rule(const OperatorCall& call);
 // It must have one, and no symbols.
 Stack apply_composite_rule(const OperatorCall& call);
+
+// Which kernel scaled_dot_product_attention would choose. The tensors need no data.
+at::SDPBackend attention_backend(const Stack& arguments);
 
 }  // namespace torchtrace

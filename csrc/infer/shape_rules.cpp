@@ -173,6 +173,7 @@ constexpr ShapeRule kShapeRules[] = {
     {"_adaptive_avg_pool3d", with_sizes_shrunk},
     {"_embedding_bag", embedding_bag},
     {"_embedding_bag_forward_only", embedding_bag},
+    {"_fused_rms_norm", with_sizes_shrunk},
     {"_grouped_mm", grouped_mm},
     {"arange", arange, Form::Out},
     {"convolution", convolution},

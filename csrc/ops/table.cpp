@@ -94,7 +94,7 @@ constexpr OperatorRow kRows[] = {
     {"_scaled_dot_product_flash_attention_for_cpu", attention, kOnMiniatures},
     {"scaled_dot_product_attention", whole_attention, kWholeOnGpu},
     {"gru lstm rnn_relu rnn_tanh", recurrence, kKeptWhole},
-    {"native_layer_norm", layer_norm},
+    {"_fused_rms_norm native_layer_norm", layer_norm},
     {"cudnn_batch_norm native_batch_norm", batch_norm, kOnMiniatures},
     {"native_group_norm", group_norm},
     {"_weight_norm_interface", weight_norm, kOnMiniatures},

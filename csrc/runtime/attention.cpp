@@ -1,12 +1,17 @@
 #include "runtime/attention.h"
 
 #include <ATen/Context.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/scaled_dot_product_attention.h>
+#include <ATen/ops/zeros.h>
 
 #include <algorithm>
 #include <cmath>
 #include <limits>
 
 #include "fusion/recipe.h"
+#include "infer/composite_rules.h"
+#include "infer/dataless.h"
 
 namespace torchtrace {
 namespace {
@@ -27,7 +32,36 @@ fusion::Term broadcast_to_scores(fusion::Term mask) {
   return mask;
 }
 
+// In some releases, cuDNN is given a finite number for False. A row that is all masked is then not zeros.
+std::optional<bool> masks_finitely_for_cudnn(c10::Device device, c10::ScalarType dtype, std::int64_t width) {
+  static std::optional<bool> known;
+  // Finding out waits for the device, which a capture doesn't allow.
+  if (known || cuda::OnDevice(device).is_capturing()) return known;
+  const at::Tensor ones = at::ones({1, 1, 8, width}, at::dtype(dtype).device(device));
+  const at::Tensor mask = at::zeros({8, 8}, ones.options().dtype(c10::kBool));
+  if (attention_backend({ones, ones, ones, mask, 0.0, false, {}, false}) == at::SDPBackend::cudnn_attention)
+    known = at::scaled_dot_product_attention(ones, ones, ones, mask).cpu()[0][0][0][0].item<float>() != 0;
+  return known;
+}
+
 }  // namespace
+
+bool AttentionOperands::follow_library(const fusion::LibraryCall& call, c10::Device device) {
+  constexpr float kLowestHalf = -65504;
+  const fusion::Term* next = call.operands.data();
+  const auto next_example = [&]() -> c10::IValue {
+    const fusion::Term& term = *next++;
+    return make_dataless(plain_meta(hints_of(term.sizes), hints_of(term.strides), term.dtype, device));
+  };
+  Stack arguments;
+  push_arguments(call.call(), next_example, {}, arguments);
+  const at::SDPBackend backend = attention_backend(arguments);
+  is_unfused_in_library = backend == at::SDPBackend::math;
+  if (backend != at::SDPBackend::cudnn_attention || !mask || mask->dtype != c10::kBool) return true;
+  const std::optional<bool> is_finite = masks_finitely_for_cudnn(device, query.dtype, query.sizes[3].hint());
+  if (is_finite == true) masked_score = kLowestHalf;
+  return is_finite.has_value();
+}
 
 cuda::Code AttentionOperands::code() const {
   return cuda::attention_code(query.dtype, mask ? mask->dtype : c10::kBool, query.sizes[3].hint());
@@ -53,11 +87,13 @@ cuda::Attention AttentionOperands::bind(SymbolValues symbols, void* const* buffe
           .queries = size(query, 2),
           .keys = size(key, 2),
           .scale = static_cast<float>(scale),
+          .masked_score = masked_score,
           .is_causal = is_causal,
           .batches = size(query, 0),
           .width = size(query, 3),
           .has_changing_sizes =
-              !query.sizes[0].is_constant() || !query.sizes[2].is_constant() || !key.sizes[2].is_constant()};
+              !query.sizes[0].is_constant() || !query.sizes[2].is_constant() || !key.sizes[2].is_constant(),
+          .is_unfused_in_library = is_unfused_in_library};
 }
 
 // (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)

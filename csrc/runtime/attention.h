@@ -1,6 +1,7 @@
 // Finds the attention that our CUDA kernel can do.
 #pragma once
 
+#include <cmath>
 #include <optional>
 
 #include "fusion/dataflow.h"
@@ -13,7 +14,11 @@ struct AttentionOperands {
   std::optional<fusion::Term> mask;  // with all four dimensions
   double scale;
   bool is_causal;
+  bool is_unfused_in_library = false;
+  float masked_score = -INFINITY;  // what a mask's False adds
 
+  // Sets those two by what the library would do with the call, on that device. False if that can't be told.
+  bool follow_library(const fusion::LibraryCall& call, c10::Device device);
   cuda::Code code() const;
   // Without its result's address. `buffers` has that of each.
   cuda::Attention bind(SymbolValues symbols, void* const* buffers) const;

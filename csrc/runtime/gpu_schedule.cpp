@@ -48,7 +48,9 @@ GpuSchedule::GpuSchedule(Schedule schedule, bool uses_own_layers, bool uses_grap
       kernel->program = compiled(kernel->code);
       kernel->code = {};
     } else if (const std::optional<cuda::Code> code = uses_own_layers ? layer_code(job) : std::nullopt) {
-      job.layer = compiled(*code);
+      if (!job.attention ||
+          job.attention->follow_library(std::get<fusion::LibraryCall>(job.work), schedule_.device))
+        job.layer = compiled(*code);
     }
   }
 }

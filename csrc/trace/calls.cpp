@@ -240,7 +240,9 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
       return call_torch(trace, callable, args, role == Role::Question);
     case Role::Reading: {
       Value* setting = trace_reading({trace, trace.pin(callee), args, 0, false});
-      return setting != nullptr && is_constant_type(setting->type) ? setting : nullptr;
+      const bool is_version =
+          setting != nullptr && PyFunction_Check(callable) && setting->type == &PyTuple_Type;
+      return is_version || (setting != nullptr && is_constant_type(setting->type)) ? setting : nullptr;
     }
     case Role::ReadsData: graph_break(Reason::TensorData, name_of(callable));
     case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));

@@ -124,7 +124,7 @@ def random_arguments(seed, growth=0):
     return {**tensors, "scale": rng.choice([0.5, -1.25, 3])}
 
 
-def random_program(seed, has_sums=True):
+def random_program(seed, device="cpu"):
     """Returns its lines, the names of its results, and its arguments by name."""
     rng, arguments = random.Random(-seed), random_arguments(seed)
     usable = ["x0", "x1", "x2"]
@@ -134,11 +134,14 @@ def random_program(seed, has_sums=True):
         is_exact = rng.random() < 0.8
         a, b, c = (rng.choice(usable[-3:] if rng.random() < 0.6 else usable) for _ in range(3))
         dim = rng.randrange(max(values[a].dim(), 1))
-        form = rng.choice(forms(EXACT if is_exact else ROUNDED + SUMMED * has_sums))
+        form = rng.choice(forms(EXACT if is_exact else ROUNDED + SUMMED * (device == "cpu")))
         name = f"v{len(lines)}"
         line = (
             f"{name} = (lambda a, b, c, n, d: {form})({a}, {b}, {c}, {rng.choice([2, -1, 0.25, 0])}, {dim})"
         )
+        shares_memory = values[a].untyped_storage()._cdata == values[b].untyped_storage()._cdata
+        if device != "cpu" and shares_memory and "_(b" in form:
+            continue  # eager's own threads would race
         if is_valid(line, values):
             lines.append(line)
             (usable if is_exact else rounded).append(name)
@@ -182,7 +185,7 @@ def compiled(lines, results, arguments):
 
 def check(seed, device="cpu"):
     """Returns how many kernels ran. Every other program has symbols, and is run at other sizes too."""
-    lines, results, arguments = random_program(seed, has_sums=device == "cpu")
+    lines, results, arguments = random_program(seed, device)
     source, program = compiled(lines, results, arguments)
     is_symbolic = seed % 2 == 1
     optimized = torchtrace.optimize(dynamic=is_symbolic)(program)

@@ -81,7 +81,7 @@ def test_sums_are_as_accurate_as_eagers(name, dtype, dynamic):
     optimized = torchtrace.optimize(nopython=True, dynamic=dynamic)(SUMS[name])
     for sizes in [(3, 5, 7), (50, 41, 384), (2, 3, 2050), (2, 2, 9000)]:
         check_accuracy(SUMS[name], optimized, randn(*sizes, dtype=dtype))
-    assert total(optimized, "kernels_run") > 0 or dtype != torch.float32
+    assert total(optimized, "kernels_run") > 0 or (dtype != torch.float32 and name in ("var", "logsumexp"))
 
 
 def test_elements_beyond_32_bits():
@@ -114,13 +114,14 @@ def attention_inputs(dtype, width, batch, queries, keys, mask, key_heads=4):
     kept = torch.rand(batch, 1, queries, keys, device="cuda") < 0.7
     kept[..., -1] = True
     masks = {None: None, "bool": kept, "padding": kept[:, :, :1], "added": randn(queries, keys, dtype=dtype)}
+    masks["expanded"] = kept[..., -1:].expand_as(kept)  # which none of PyTorch's fused kernels takes
     return query, key, value, masks[mask]
 
 
 @pytest.mark.parametrize(
     ("dtype", "width"), [(HALVES[0], 32), (HALVES[0], 64), (HALVES[1], 64), (HALVES[0], 128)]
 )
-@pytest.mark.parametrize("kind", [None, "bool", "padding", "added", "causal", "grouped"])
+@pytest.mark.parametrize("kind", [None, "bool", "padding", "added", "expanded", "causal", "grouped"])
 def test_attention(dtype, width, kind):
     def attend(*inputs):
         return F.scaled_dot_product_attention(
@@ -180,6 +181,14 @@ def test_gradient_transform_is_captured():
     gradient = torch.func.grad(lambda x: (x @ x).sin().sum())
     x = randn(4, 4)
     torch.testing.assert_close(torchtrace.optimize(nopython=True)(lambda x: gradient(x))(x), gradient(x))
+
+
+def test_questions_about_the_device_are_captured():
+    def function(x):
+        return x * torch.cuda.get_device_capability(x.device)[0], torch.cuda.current_device()
+
+    x = randn(3)
+    torch.testing.assert_close(torchtrace.optimize(nopython=True)(function)(x), function(x))
 
 
 def test_stretches_on_two_devices_follow_each_other():

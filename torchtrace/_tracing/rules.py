@@ -100,6 +100,7 @@ _NOT_OPERATIONS = _names("""
 _PYTHON_METHODS = _names("norm split stft istft unflatten unique unique_consecutive")
 PYTHON_NAMESPACES = ("torch.nn.functional", "torch.functional", "torch.masked._ops")
 _C_NAMESPACES = ("torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special")
+_DEVICE_QUESTIONS = _names("current_device get_device_capability get_device_name is_bf16_supported")
 _READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda_getDeviceCount")
 
 _DISABLED_CODE = control.disabled_function(print).__code__
@@ -133,6 +134,8 @@ def _role_of_function(function: types.FunctionType) -> Role:
     # Once torch.compile has run, every Module.__init__ reports to it through this.
     if (module, name) == ("torch._dynamo.mutation_guard", "tag"):
         return Role.IGNORED
+    if module == "torch.cuda" and name in _DEVICE_QUESTIONS:
+        return Role.READING
     is_public_operation = (
         function.__module__ in PYTHON_NAMESPACES
         and owner_of(function.__code__.co_filename) == Owner.LIBRARY

@@ -35,13 +35,11 @@ bool beats_cublas(const kernels::Product& product) {
       std::max({rows, depth, columns}) > std::numeric_limits<int>::max() / 2 ||
       !is_aligned(left.data, depth | left.row_stride) || !is_aligned(right.data, right.column_stride))
     return false;
-  if (const char* forced = std::getenv("OWN")) return *forced == '1';
-  // Each block reads its weights and its rows anew, which only the cache makes cheap.
-  constexpr std::int64_t kFewRows = 2;
-  constexpr double kMostElementsRead = 12e6;
-  return rows <= kFewRows ||
-         static_cast<double>(depth * columns) * static_cast<double>(tiles_in(rows, 16) + rows / 8) <=
-             kMostElementsRead;
+  // Each block reads its weights and its rows anew, which only the cache makes cheap. On a huge weight, the
+  // time that cuBLAS takes to start no longer counts.
+  const double weights = static_cast<double>(depth) * static_cast<double>(columns);
+  const std::int64_t readings = tiles_in(rows, 16) + rows / 8;
+  return rows <= 16 ? weights <= 64e6 : weights * static_cast<double>(readings) <= 24e6;
 }
 
 void launch(const Program& program, const kernels::Product& product, Handle stream) {
@@ -59,11 +57,12 @@ void launch(const Program& program, const kernels::Product& product, Handle stre
            static_cast<int>(product.depth),
            static_cast<int>(product.columns)};
   void* arguments[] = {&passed};
-  program.launch(tiles_in(product.rows, 16) * tiles_in(product.columns, 8), 256, arguments, stream);
+  const int warps = product.depth > 2048 ? 16 : 8;
+  program.launch(tiles_in(product.rows, 16) * tiles_in(product.columns, 8), 32 * warps, arguments, stream);
 }
 
 Code attention_code(c10::ScalarType dtype, c10::ScalarType mask_dtype, std::int64_t width) {
-  const std::string mask = mask_dtype == c10::kBool ? "Bool" : mask_dtype == dtype ? "Element" : "Float32";
+  const std::string mask = mask_dtype == c10::kBool ? "Bool" : "Element";
   return {"attention", with_tensor_cores(dtype) + "using Mask = " + mask +
                            ";\nconstexpr int kWidth = " + std::to_string(width) + ";\n" + kAttentionSource};
 }
@@ -71,14 +70,13 @@ Code attention_code(c10::ScalarType dtype, c10::ScalarType mask_dtype, std::int6
 bool beats_library(const Attention& attention) {
   if (!is_aligned(attention.query) || !is_aligned(attention.key) || !is_aligned(attention.value))
     return false;
-  if (const char* forced = std::getenv("OWN")) return *forced == '1';
-  // In multiplications. cuDNN's kernels are faster, but take tens of milliseconds to prepare for a new size.
-  const double most = attention.has_changing_sizes ? 4e9 : 1e8;
-  const int longest = attention.has_changing_sizes ? 16384 : 512;
-  return attention.keys <= longest && 16.0 * static_cast<double>(tiles_in(attention.queries, 16)) *
-                                              attention.keys * attention.width * attention.heads *
-                                              attention.batches <=
-                                          most;
+  if (attention.is_unfused_in_library) return true;
+  const double multiplications = 16.0 * static_cast<double>(tiles_in(attention.queries, 16)) *
+                                 attention.keys * attention.width * attention.heads * attention.batches;
+  // cuDNN's kernels are faster, but take tens of milliseconds to prepare for a new size, and a mask slows
+  // them.
+  if (attention.has_changing_sizes) return attention.keys <= 16384 && multiplications <= 4e9;
+  return attention.keys <= 512 && multiplications <= (attention.mask.data != nullptr ? 1e9 : 1e8);
 }
 
 void launch(const Program& program, Attention attention, Handle stream) {

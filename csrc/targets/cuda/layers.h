@@ -25,11 +25,11 @@ struct Attention {
   Heads query, key, value, mask, result;
   std::int64_t mask_column_stride;
   int heads, heads_per_key, queries, keys;
-  float scale;
+  float scale, masked_score;
   bool is_causal, shares_keys;  // the launch decides the second
 
   int batches, width;  // which the kernel is not passed
-  bool has_changing_sizes;
+  bool has_changing_sizes, is_unfused_in_library;
 };
 
 inline bool is_attention_width(std::int64_t width) { return width == 32 || width == 64 || width == 128; }

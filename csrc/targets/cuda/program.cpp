@@ -14,7 +14,7 @@ bool can_overlap_launches(int architecture) {
   constexpr int kFirstToRecordThat = 12030;
   int version = 0;
   check(driver().DriverGetVersion(&version), "asking for the driver's version");
-  return architecture >= 90 && version >= kFirstToRecordThat && !std::getenv("NOPDL");
+  return architecture >= 90 && version >= kFirstToRecordThat;
 }
 
 void warn_of_failure(const std::string& reason) {

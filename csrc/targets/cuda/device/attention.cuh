@@ -1,7 +1,7 @@
 // Attention over heads of `kWidth` elements, with no preparation for a new length.
 //
 // A warp takes 16 queries through the keys, 16 at a time, with a running softmax. The warps of a block either
-// have queries of their own, or share the keys for the same queries. `Mask` is Bool, Element or Float32.
+// have queries of their own, or share the keys for the same queries. `Mask` is Bool or Element.
 
 template <typename T>
 struct Heads {
@@ -17,7 +17,7 @@ struct Attention {
   Heads<Element> result;
   Int64 mask_column_stride;
   int heads, heads_per_key, queries, keys;
-  float scale;
+  float scale, masked_score;
   bool is_causal, shares_keys;
 };
 
@@ -26,11 +26,8 @@ constexpr int kTiles = kWidth / 8;  // of the result: a lane's column n of tile 
 
 inline float minus_infinity() { return __uint_as_float(0xff800000); }
 
-inline float masked(float score, Bool is_kept) { return is_kept ? score : score + minus_infinity(); }
-template <typename T>
-float masked(float score, T bias) {
-  return score + ToFloat32(bias);
-}
+inline float bias_of(Bool is_kept, float masked_score) { return is_kept ? 0 : masked_score; }
+inline float bias_of(Element bias, float /*masked_score*/) { return ToFloat32(bias); }
 
 // exp(x - largest), and 0 while every score is masked.
 inline float weight_of(float x, float largest) { return __expf(x - (largest == minus_infinity() ? 0 : largest)); }
@@ -144,7 +141,7 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) attention(const Attent
       float& score = scores[i / 4][i % 4];
       score *= a.scale;
       if (a.mask.data != nullptr)
-        score = masked(score, mask[row * a.mask.row_stride + min(key, end - 1) * a.mask_column_stride]);
+        score += bias_of(mask[row * a.mask.row_stride + min(key, end - 1) * a.mask_column_stride], a.masked_score);
       if (key >= end || (a.is_causal && key > row)) score = minus_infinity();
     }
     softmax.weigh(scores);
