@@ -16,7 +16,7 @@ TORCH_FOR_3.14 := 2.10
 BIN := $(CURDIR)/.venv/bin
 VENV := .venv/.complete
 CONDA_ENV = $(CACHE)/python$(VERSION)
-CXX_FILES = $(shell find csrc tests/cpp tests/fuzz -name '*.cpp' -o -name '*.h' | sort)
+CXX_FILES = $(shell find csrc tests/cpp tests/fuzz -name '*.cpp' -o -name '*.h' -o -name '*.cuh' | sort)
 
 export PATH := $(BIN):$(PATH)
 

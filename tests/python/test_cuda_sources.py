@@ -2,6 +2,7 @@
 
 import ctypes
 import importlib.util
+import pickle
 import re
 import subprocess
 import sys
@@ -168,3 +169,8 @@ def test_a_failure_carries_the_compilers_log(cache):
 def test_bad_options_are_named(backend, options, error, message):
     with pytest.raises(error, match=message):
         torchtrace.optimize(backend, options=options)
+
+
+def test_the_option_survives_pickling():
+    optimized = torchtrace.optimize(options={"cuda_graphs": False})(torch.nn.Tanh())
+    assert not pickle.loads(pickle.dumps(optimized)).__call__._options.uses_cuda_graphs

@@ -30,7 +30,9 @@ inline float bias_of(Bool is_kept, float masked_score) { return is_kept ? 0 : ma
 inline float bias_of(Element bias, float /*masked_score*/) { return ToFloat32(bias); }
 
 // exp(x - largest), and 0 while every score is masked.
-inline float weight_of(float x, float largest) { return __expf(x - (largest == minus_infinity() ? 0 : largest)); }
+inline float weight_of(float x, float largest) {
+  return __expf(x - (largest == minus_infinity() ? 0 : largest));
+}
 
 // What a lane knows of its two rows.
 struct Softmax {
@@ -43,7 +45,8 @@ struct Softmax {
     largest[half] = raised;
     total[half] *= factor;
 #pragma unroll
-    for (int tile = 0; tile < kTiles; ++tile) sums[tile][2 * half] *= factor, sums[tile][2 * half + 1] *= factor;
+    for (int tile = 0; tile < kTiles; ++tile)
+      sums[tile][2 * half] *= factor, sums[tile][2 * half + 1] *= factor;
   }
 
   // Turns the lane's scores, for two tiles of 8 keys, into weights.
@@ -141,7 +144,8 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) attention(const Attent
       float& score = scores[i / 4][i % 4];
       score *= a.scale;
       if (a.mask.data != nullptr)
-        score += bias_of(mask[row * a.mask.row_stride + min(key, end - 1) * a.mask_column_stride], a.masked_score);
+        score +=
+            bias_of(mask[row * a.mask.row_stride + min(key, end - 1) * a.mask_column_stride], a.masked_score);
       if (key >= end || (a.is_causal && key > row)) score = minus_infinity();
     }
     softmax.weigh(scores);
@@ -156,8 +160,10 @@ extern "C" __global__ void __launch_bounds__(32 * kWarps) attention(const Attent
     const float factor = total == 0 ? 0 : 1 / total;
     Pack<Element, 2 * kTiles> result;
 #pragma unroll
-    for (int i = 0; i < 2 * kTiles; ++i) result.at[i] = rounded(factor * softmax.sums[i % kTiles][2 * half + i / kTiles]);
+    for (int i = 0; i < 2 * kTiles; ++i)
+      result.at[i] = rounded(factor * softmax.sums[i % kTiles][2 * half + i / kTiles]);
     const int row = top + line + 8 * half;
-    if (row < a.queries) store(a.result.of(batch, head) + row * a.result.row_stride + 2 * kTiles * quarter, 1, result);
+    if (row < a.queries)
+      store(a.result.of(batch, head) + row * a.result.row_stride + 2 * kTiles * quarter, 1, result);
   }
 }
