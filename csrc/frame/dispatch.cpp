@@ -12,6 +12,7 @@
 #include "frame/unwind.h"
 #include "python/finalization.h"
 #include "python/frame_hook.h"
+#include "python/interrupts.h"
 #include "python/native_function.h"
 #include "python/parameters.h"
 #include "rewrite/resume.h"
@@ -156,7 +157,8 @@ bool is_watched(const Session& session, Site& site, const Modes& modes) {
 struct Progress {
   Ref result;  // null if the site's frames have to run in CPython
   bool resumes = false;
-  Ref failure{};  // an exception that came before any of the frames' Python had been done
+  Ref failure{};    // an exception that came before any of the frames' Python had been done
+  Ref interrupt{};  // one that came during the graph, and is still to be raised
 };
 
 Hit find_entry(Session& session, Site& site, Arguments arguments) {
@@ -190,10 +192,14 @@ Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments
   std::optional<CaptureScope> capture;
   if (hit.entry->resumes) capture.emplace(session);
   take_graph_failure();
+  InterruptHolder interrupts;
   try {
     PyObject* inputs = hit.inputs;
-    return {call_unhooked(hit.entry->function, &inputs, 1, nullptr), hit.entry->resumes};
+    Ref result = call_unhooked(hit.entry->function, &inputs, 1, nullptr);
+    if (!hit.entry->resumes) InterruptHolder::raise_held();
+    return {.result = std::move(result), .resumes = hit.entry->resumes, .interrupt = interrupts.take()};
   } catch (const PythonError& error) {
+    InterruptHolder::raise_held();
     const GraphFailure failure = take_graph_failure();
     if (failure == GraphFailure::None) throw;
     return {.failure = Ref::create(failure == GraphFailure::Undone ? nullptr : error.exception())};
@@ -223,6 +229,7 @@ Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Argumen
     PyObject* stub = tuple_items(pending)[0];
     PyObject* state = tuple_items(pending)[1];
     Site& site = *stub_of(stub).site;
+    if (progress.interrupt) return unwind(site.start, state, progress.interrupt);
     try {
       count_arrival(*session, stub);
     } catch (const PythonError& error) {

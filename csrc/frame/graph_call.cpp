@@ -5,6 +5,7 @@
 
 #include "frame/traceback.h"
 #include "fx/fx.h"
+#include "python/interrupts.h"
 #include "python/native_function.h"
 #include "torch/function_modes.h"
 
@@ -94,8 +95,10 @@ Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* c
   if (has_subclass_inputs_) plain_tensors.emplace();
 
   const Checkpoint checkpoint(inputs, written_, saved_count_, is_random_);
-  if (Ref outputs = Ref::steal(PyObject_Vectorcall(compiled, inputs.data(), inputs.size(), nullptr)))
+  if (Ref outputs = Ref::steal(PyObject_Vectorcall(compiled, inputs.data(), inputs.size(), nullptr))) {
+    InterruptHolder::hold_any();
     return outputs;
+  }
 
   PythonError error;
   GraphFailure failure = GraphFailure::Final;

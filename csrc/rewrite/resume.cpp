@@ -102,6 +102,10 @@ class StepWriter {
   void write_instruction() {
     const Instruction& instruction = shape_.instruction();
     const Label jumped = writer_.new_label();
+    writer_.emit(Op::LoadConst, 0, runtime::raise_interrupt());
+    writer_.prepare_call();
+    writer_.emit(Op::Call, 0);
+    writer_.emit(Op::PopTop);
     writer_.copy(shape_.index, jumped);
     writer_.clear_handler();
     if (op_falls_through(instruction.op)) leave(shape_after(shape_, false), kFallsThrough);

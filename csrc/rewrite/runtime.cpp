@@ -5,6 +5,7 @@
 #include "bytecode/writer.h"
 #include "python/c_stack.h"
 #include "python/frame_hook.h"
+#include "python/interrupts.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
 
@@ -56,6 +57,11 @@ Ref run_raise_only_item(Positional args) {
   throw PythonError(steal_or_throw(PySequence_GetItem(args[0], 0)));
 }
 
+Ref run_raise_interrupt(Positional /*args*/) {
+  InterruptHolder::raise_held();
+  return none();
+}
+
 Ref run_advanced(Positional args) {
   PyTypeObject* type = Py_TYPE(args[0]);
   if (PyList_Check(args[0])) type = &PyList_Type;
@@ -102,6 +108,7 @@ PyObject* fill_attributes() { return native_function<run_fill_attributes, 1>("fi
 PyObject* replace_items() { return native_function<run_replace_items, 3>("replace_items"); }
 PyObject* append_items() { return native_function<run_append_items, 1>("append_items"); }
 PyObject* raise_only_item() { return native_function<run_raise_only_item, 1>("raise_only_item"); }
+PyObject* raise_interrupt() { return native_function<run_raise_interrupt, 0>("raise_interrupt"); }
 PyObject* advanced() { return native_function<run_advanced, 2>("advanced"); }
 PyObject* set_handled() { return native_function<run_set_handled, 1>("set_handled"); }
 PyObject* with_extras() { return native_function<run_with_extras, 3>("with_extras"); }

@@ -13,6 +13,7 @@ PyObject* append_items();     // (list or deque, *items)
 PyObject* raise_only_item();  // ([exception])
 PyObject* advanced();         // (iterable, count) is an iterator that has yielded that many items
 PyObject* set_handled();      // (exception or None)
+PyObject* raise_interrupt();  // (): the one that came during the graph, if any
 PyObject* with_extras();      // (result, outputs, count) appends the graph's outputs past the first `count`
 
 // A callable of one argument that runs a CodeWriter's code without the hook taking it for the user's.

@@ -5,7 +5,9 @@ import collections
 import contextlib
 import ctypes
 import faulthandler
+import functools
 import gc
+import itertools
 import os
 import signal
 import subprocess
@@ -594,3 +596,39 @@ def test_what_another_thread_does_to_a_queue_during_a_graph_is_kept(kind):
     assert [*queue] == ["b", "c"]
     assert consume(X)[1] == "b"
     assert [*queue] == ["c", "d"]
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, TimeoutError])
+@pytest.mark.parametrize("breaks", [True, False])
+def test_a_signal_during_a_graph_leaves_no_block_open(error, breaks):
+    events = []
+
+    def backend(gm, example_inputs):
+        """Sends the signal from C as the graph ends, so that no Python runs before the graph has returned."""
+        compiled = torchtrace.lookup_backend("native")(gm, example_inputs)
+        outputs = compiled(*example_inputs)
+        sending = map(_thread.interrupt_main, [signal.SIGUSR1])
+        return functools.partial(next, itertools.chain(filter(None, sending), itertools.repeat(outputs)))
+
+    def function(x):
+        try:
+            with torch.no_grad():
+                y = x + 1
+                events.append("computed")
+                if breaks:
+                    os.sched_yield()
+                    events.append("went on")
+                return y
+        finally:
+            events.append("finally")
+
+    def handler(*_):
+        raise error
+
+    before = signal.signal(signal.SIGUSR1, handler)
+    try:
+        with pytest.raises(error):
+            torchtrace.optimize(backend)(function)(torch.ones(2))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert (events, torch.is_grad_enabled()) == (["computed", "finally"], True)

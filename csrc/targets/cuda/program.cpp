@@ -1,5 +1,6 @@
 #include "targets/cuda/program.h"
 
+#include <limits>
 #include <map>
 
 #include "device_sources.h"
@@ -19,8 +20,8 @@ bool can_overlap_launches(int architecture) {
 
 void warn_of_failure(const std::string& reason) {
   static std::atomic<bool> has_warned = false;
-  if (!has_warned.exchange(true))
-    TORCH_WARN("torchtrace could not compile a CUDA kernel, and uses PyTorch's instead: ", reason);
+  if (has_warned.exchange(true)) return;
+  TORCH_WARN("torchtrace could not compile a CUDA kernel, and uses PyTorch's instead: ", reason);
 }
 
 }  // namespace
@@ -64,8 +65,9 @@ bool Program::load(bool should_wait) {
 }
 
 void Program::launch(std::int64_t blocks, int threads, std::span<void*> arguments, Handle stream) const {
+  TORCH_CHECK(blocks <= std::numeric_limits<int>::max(), name_, " needs more blocks than CUDA can launch");
   static constexpr LaunchAttribute kOverlapping{.id = 6, .value = {1}};  // programmatic stream serialization
-  const LaunchConfig config{.blocks = {c10::checked_convert<unsigned>(blocks, "a count of blocks"), 1, 1},
+  const LaunchConfig config{.blocks = {static_cast<unsigned>(blocks), 1, 1},
                             .threads = {static_cast<unsigned>(threads), 1, 1},
                             .stream = stream,
                             .attributes = &kOverlapping,
