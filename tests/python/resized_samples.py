@@ -119,8 +119,8 @@ def main():
     torch.set_num_threads(1)
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     operators = [op for op in database.op_db if not options.only or op.full_name in options.only]
-    # Its offsets no longer rise once they are repeated, and then eager leaves rows uninitialized.
-    operators = [op for op in operators if op.name != "nn.functional.embedding_bag"]
+    # Their offsets don't fit resized data, and then eager leaves rows uninitialized or reads past the end.
+    operators = [op for op in operators if op.name not in ("nn.functional.embedding_bag", "_segment_reduce")]
     print(json.dumps({variant: survey(variant, operators, options.samples) for variant in options.variants}))
 
 

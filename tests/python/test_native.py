@@ -13,6 +13,7 @@ from graphs import Varying, graph_of
 from torch import fx, nn
 from torch.overrides import TorchFunctionMode
 
+import torchtrace
 from torchtrace import _C
 
 
@@ -370,3 +371,22 @@ def test_wrong_arguments():
         compiled(1, 2)
     with pytest.raises(TypeError, match="by position"):
         compiled(x=torch.ones(2))
+
+
+@pytest.mark.parametrize("backend", ["eager", "native"])
+def test_layout_of_a_convolution_follows_the_thread_count(backend):
+    """Not a conformance case, since those run in a fork, where a second thread would hang."""
+    x = torch.randn(2, 4, 3, 3, 3).contiguous(memory_format=torch.channels_last_3d)
+    weight, threads = torch.randn(4, 4, 1, 1, 1), torch.get_num_threads()
+
+    def function(t):
+        y = torch.conv3d(t, weight)
+        return y, y.stride()
+
+    optimized = torchtrace.optimize(backend)(function)
+    try:
+        for count in (1, 2):
+            torch.set_num_threads(count)
+            torch.testing.assert_close(optimized(x), function(x), check_stride=True)
+    finally:
+        torch.set_num_threads(threads)

@@ -379,25 +379,6 @@ def denormal_constant_after_flushing_is_switched_off(opt):
 
 
 @case("any")
-def layout_of_a_convolution_follows_the_thread_count(opt):
-    """The strides that the program reads are those of the tensor that it has."""
-    x = torch.randn(2, 4, 3, 3, 3).contiguous(memory_format=torch.channels_last_3d)
-    weight, agree = torch.randn(4, 4, 1, 1, 1), []
-
-    def f(t):
-        y = F.conv3d(t, weight)
-        return y, y.stride()
-
-    g, threads = opt(f), torch.get_num_threads()
-    for count in (1, 2):
-        torch.set_num_threads(count)
-        y, strides = g(x)
-        agree.append(y.stride() == strides)
-    torch.set_num_threads(threads)
-    return agree
-
-
-@case("any")
 def identity_of_a_result_whose_length_depends_on_data(opt):
     """Dropout returns its operand only when that is empty, and a cast to the same dtype always does."""
 
