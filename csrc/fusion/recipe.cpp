@@ -9,6 +9,7 @@
 #include <unordered_map>
 
 #include "targets/cpu/kernel.h"
+#include "torch/cuda_driver.h"
 #include "torch/symbolic.h"
 
 namespace torchtrace::fusion {
@@ -59,7 +60,7 @@ void widen_to_cover(Dims& shape, const Dims& other) {
 
 // On a GPU, casting an element again for each use costs less than a kernel that casts it once.
 Expr broadcast_to(Expr x, const Dims& shape) {
-  if (x.buffer < 0) return x;
+  if (x.buffer < 0 || !cuda::is_preview_on()) return x;
   x.strides.insert(x.strides.begin(), shape.size() - x.sizes.size(), 0);
   x.sizes.insert(x.sizes.begin(), shape.size() - x.sizes.size(), 1);
   return expanded(std::move(x), shape);

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "fusion/recipe.h"
+#include "torch/cuda_driver.h"
 
 namespace torchtrace::fusion {
 namespace {
@@ -185,6 +186,7 @@ void layer_norm(Recipe& r) {
 
 // Only a GPU has a kernel for it.
 void rms_norm(Recipe& r) {
+  r.refuse_unless(cuda::is_preview_on());
   const Expr x = r.argument(0);
   const Rows rows(r, dims_from(x.sizes.size() - r.sizes(1).size(), x), x);
   const double least = x.dtype == c10::kDouble ? std::numeric_limits<double>::epsilon()

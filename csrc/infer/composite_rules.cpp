@@ -10,6 +10,7 @@
 #include "infer/probe_keys.h"
 #include "ops/size_rules.h"
 #include "sizes/conditions.h"
+#include "torch/cuda_driver.h"
 
 namespace torchtrace {
 namespace {
@@ -77,7 +78,9 @@ bool is_attention_on_gpu(const OperatorCall& call) {
   if (!query.is_floating_point() || (!call.args[7].toBool() && !is_equal(queries[1], keys[1]))) return false;
   if (is_causal) is_equal(queries[2], keys[2]);  // which some kernels need
   // Flash attention pads other widths, and its result is then a part of a wider tensor.
-  return attention_backend(call.args) != at::SDPBackend::flash_attention || fixed(queries[3]) % 8 == 0;
+  const at::SDPBackend backend = attention_backend(call.args);
+  if (backend == at::SDPBackend::math) return cuda::is_preview_on();
+  return backend != at::SDPBackend::flash_attention || fixed(queries[3]) % 8 == 0;
 }
 
 Stack attended(const OperatorCall& call) {

@@ -47,6 +47,7 @@ std::optional<bool> masks_finitely_for_cudnn(c10::Device device, c10::ScalarType
 }  // namespace
 
 bool AttentionOperands::follow_library(const fusion::LibraryCall& call, c10::Device device) {
+  if (!cuda::is_preview_on()) return !mask || mask->dtype != c10::kBool;
   constexpr float kLowestHalf = -65504;
   const fusion::Term* next = call.operands.data();
   const auto next_example = [&]() -> c10::IValue {

@@ -1,6 +1,7 @@
 #include "torch/cuda_driver.h"
 
 #include <ATen/detail/CUDAHooksInterface.h>
+#include <c10/util/env.h>
 
 #include <optional>
 
@@ -49,6 +50,11 @@ const std::optional<Driver>& driver_if_any() {
 }  // namespace
 
 bool is_available() { return driver_if_any().has_value(); }
+
+bool is_preview_on() {
+  static const bool is_on = c10::utils::get_env("TORCHTRACE_CUDA_PREVIEW") == "1";
+  return is_on;
+}
 
 const Driver& driver() { return driver_if_any().value(); }
 

@@ -62,6 +62,9 @@ struct Driver {
 bool is_available();
 const Driver& driver();
 
+// Whether TORCHTRACE_CUDA_PREVIEW asks for what has not yet been run on a GPU. docs/gpu.md lists that.
+bool is_preview_on();
+
 // Throws c10::Error unless the status is success.
 void check(Status status, const char* what);
 

@@ -10,6 +10,7 @@ import torchtrace
 
 os.environ["TORCHTRACE_STRICT"] = "1"
 os.environ["TORCHTRACE_WAIT_FOR_KERNELS"] = "1"
+os.environ["TORCHTRACE_CUDA_PREVIEW"] = "1"
 # Scripts that tests start in other folders must import this same torchtrace.
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(torchtrace.__file__).parents[1]), os.environ.get("PYTHONPATH")])

@@ -57,7 +57,7 @@ void launch(const Program& program, const kernels::Product& product, Handle stre
            static_cast<int>(product.depth),
            static_cast<int>(product.columns)};
   void* arguments[] = {&passed};
-  const int warps = product.depth > 2048 ? 16 : 8;
+  const int warps = product.depth > 2048 && is_preview_on() ? 16 : 8;
   program.launch(tiles_in(product.rows, 16) * tiles_in(product.columns, 8), 32 * warps, arguments, stream);
 }
 
