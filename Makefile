@@ -90,8 +90,9 @@ format: $(VENV) ## Format all code
 	$(BIN)/ruff format .
 	@$(BIN)/clang-format -i $(CXX_FILES)
 
-benchmark: build ## Compare the cost of capture with torch.compile's
+benchmark: build ## Compare the cost of capture with torch.compile's, and of awkward programs with eager's
 	$(BIN)/python benchmarks/compare.py capture MODELS --require first_call=10 overhead=3
+	PYTHONPATH=. $(BIN)/python tests/conformance/run.py --cases benchmarks/costs --backend native
 
 clean: ## Remove what was built; keep the environments
 	rm -rf build dist *.egg-info torchtrace/*.so torchtrace/*.so.torch

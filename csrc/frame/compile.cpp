@@ -197,12 +197,23 @@ class Compilation {
     for (Step stop_at = -1;;) {
       traced_ = {};  // so that two traces never take up memory at once
       traced_ = trace_frames(site_.start, arguments_, settings_, stop_at);
+      if (varies_more_counters()) continue;
       const Step earlier = try_exit();
       if (earlier < 0) return;
       if (earlier == 0 || (stop_at >= 0 && earlier >= stop_at))
         throw std::logic_error("no place to break at: " + break_->cause.text());
       stop_at = earlier;
     }
+  }
+
+  bool varies_more_counters() {
+    if (traced_.ending == Traced::Ending::Broke || settings_.numbers_vary == Variation::Never) return false;
+    const std::size_t count = settings_.varying.size();
+    for (const std::string& name : counters_to_vary(*traced_.trace)) {
+      settings_.varying.insert(name);
+      site_.varying.insert(name);
+    }
+    return settings_.varying.size() > count;
   }
 
   // The step to stop at next time, or -1 if this trace will do.
@@ -213,6 +224,9 @@ class Compilation {
       if (may_pass(traced_.cause->reason)) entry_.preconditions.push_back(std::move(traced_.trace->guards));
       return traced_.break_step;
     }
+    // A reason that was found at the end of a trace has no line until one stops there.
+    if (traced_.ending == Traced::Ending::Stopped && break_ && break_->cause.reason == Reason::SharedCounter)
+      break_ = Break::in(site_, break_->cause, traced_.frames);
     if (traced_.ending == Traced::Ending::Stopped && unrebuildable_) {
       break_ = Break::in(site_, *std::exchange(unrebuildable_, std::nullopt), traced_.frames);
     }
@@ -252,7 +266,8 @@ class Compilation {
   void plan_resumption() {
     // Once the program holds a frame object, that frame has to be the one that goes on.
     const bool is_inspected = break_->cause.reason == Reason::InspectsFrame;
-    exit_.runs_instruction = !is_inspected && break_->cause.reason != Reason::Lifetime;
+    exit_.runs_instruction = !is_inspected && break_->cause.reason != Reason::Lifetime &&
+                             break_->cause.reason != Reason::SharedCounter;
     const Successors successors =
         exit_.runs_instruction ? successors_of(exit_.frames)
                                : Successors{Start{.frames = exit_.frames, .is_left_to_python = is_inspected}};
@@ -294,7 +309,7 @@ class Compilation {
   std::string compile_graph() {
     Trace& trace = *traced_.trace;
     Stub& stub = stub_of(compiled_);
-    stub.call.emplace(trace.recording, trace.guards.modes);
+    stub.call.emplace(trace);
     stub.graph = std::move(trace.recording.graph);
     if (!has_symbols(trace)) stub.guards = finished_guards();  // a backend can add to those on symbols
     locate(stub);
@@ -362,6 +377,10 @@ class Compilation {
 
   void install() {
     entry_.checker = std::make_unique<Checker>(finished_guards(), std::move(wanted_));
+    entry_.compiled = compiled_;
+    entry_.settings = settings_;
+    entry_.lacks_mortals = traced_.trace->is_resumed && traced_.trace->mortals.empty();
+    entry_.needs_recheck = compiled_ && traced_.trace->updates.are_any;
     std::vector<Ref> fresh;
     if (compiled_) {
       site_.has_graph = true;

@@ -9,6 +9,8 @@
 #include "frame/constructors.h"
 #include "frame/diagnostics.h"
 #include "frame/interest.h"
+#include "frame/recheck.h"
+#include "frame/side_exit.h"
 #include "frame/unwind.h"
 #include "python/finalization.h"
 #include "python/frame_hook.h"
@@ -18,6 +20,7 @@
 #include "rewrite/resume.h"
 #include "torch/function_modes.h"
 #include "torch/profiler.h"
+#include "trace/lifetimes.h"
 
 namespace torchtrace {
 namespace {
@@ -96,6 +99,7 @@ Hit look_up(Site& site, Arguments arguments, const Modes& modes) {
   std::vector<Ref> values;
   for (std::size_t index = 0; index < site.entries.size(); ++index) {
     std::shared_ptr<const Entry> entry = site.entries[index];
+    if (entry->lacks_mortals && has_plain_mortal(arguments)) continue;
     const auto holds = [&](const GuardSet& guards) { return guards.holds(arguments, modes, values); };
     Ref inputs =
         std::ranges::all_of(entry->preconditions, holds) ? entry->checker->check(arguments, modes) : Ref();
@@ -157,8 +161,9 @@ bool is_watched(const Session& session, Site& site, const Modes& modes) {
 struct Progress {
   Ref result;  // null if the site's frames have to run in CPython
   bool resumes = false;
-  Ref failure{};    // an exception that came before any of the frames' Python had been done
-  Ref interrupt{};  // one that came during the graph, and is still to be raised
+  Ref failure{};       // an exception that came before any of the frames' Python had been done
+  Ref continuation{};  // after a side exit: it finishes the call, given `result`
+  Ref interrupt{};     // one that came during the graph, and is still to be raised
 };
 
 Hit find_entry(Session& session, Site& site, Arguments arguments) {
@@ -178,6 +183,17 @@ void count_arrival(Session& session, PyObject* object) {
   announce(object);
 }
 
+Progress recover(const Session& session, const Site& site, const Entry& entry, Arguments arguments,
+                 GraphFailure& failure) {
+  if (failure.remedy == GraphFailure::Remedy::RunInPython) return {};
+  if (failure.remedy == GraphFailure::Remedy::SideExit) {
+    if (auto rest =
+            take_side_exit(site, entry, session.options ? session.options : none(), arguments, failure))
+      return {.result = std::move(rest->state), .continuation = std::move(rest->continuation)};
+  }
+  return {.failure = failure.exception};
+}
+
 Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments arguments) {
   Hit hit;
   try {
@@ -193,17 +209,22 @@ Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments
   if (hit.entry->resumes) capture.emplace(session);
   take_graph_failure();
   InterruptHolder interrupts;
+  std::optional<Recheck> recheck;
+  if (hit.entry->needs_recheck) recheck.emplace(*hit.entry, arguments, hit.inputs);
+  std::unique_ptr<GraphFailure> failure;
   try {
     PyObject* inputs = hit.inputs;
     Ref result = call_unhooked(hit.entry->function, &inputs, 1, nullptr);
     if (!hit.entry->resumes) InterruptHolder::raise_held();
     return {.result = std::move(result), .resumes = hit.entry->resumes, .interrupt = interrupts.take()};
-  } catch (const PythonError& error) {
+  } catch (const PythonError&) {
+    failure = take_graph_failure();
     InterruptHolder::raise_held();
-    const GraphFailure failure = take_graph_failure();
-    if (failure == GraphFailure::None) throw;
-    return {.failure = Ref::create(failure == GraphFailure::Undone ? nullptr : error.exception())};
+    if (!failure) throw;
   }
+  capture.reset();
+  recheck.reset();
+  return recover(*session, site, *hit.entry, arguments, *failure);
 }
 
 // The frames become the only owners of their values, which then die where they would in eager.
@@ -240,7 +261,8 @@ Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Argumen
     if (progress.failure) return unwind(site.start, state, progress.failure);
     if (!progress.result) return finish_in_python(session, site, std::move(pending));
   }
-  return std::move(progress.result);
+  return progress.continuation ? call_python(progress.continuation, progress.result)
+                               : std::move(progress.result);
 }
 
 // Null if nothing is to be captured. A `with` block outlives reset(), with a new session.

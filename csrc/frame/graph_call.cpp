@@ -1,121 +1,161 @@
 #include "frame/graph_call.h"
 
 #include <algorithm>
-#include <optional>
 
 #include "frame/traceback.h"
 #include "fx/fx.h"
+#include "graph/interpreter.h"
 #include "python/interrupts.h"
 #include "python/native_function.h"
-#include "torch/function_modes.h"
+#include "runtime/callable.h"
 
 namespace torchtrace {
 namespace {
 
-thread_local GraphFailure last_failure = GraphFailure::None;
+// Taken as soon as the exception has left the rewritten code.
+thread_local GraphFailure* last_failure = nullptr;
 
-// Null for an inference tensor, which has no version.
-Ref version_of(PyObject* tensor) {
-  Ref version = Ref::steal(PyObject_GetAttr(tensor, "_version"_py));
-  if (!version) PyErr_Clear();
-  return version;
-}
-
-// The state of everything that a graph can change, from before its call.
-class Checkpoint {
- public:
-  Checkpoint(std::span<PyObject* const> inputs, std::span<const int> written, std::size_t saved_count,
-             bool is_random) {
-    if (is_random) random_.emplace();
-    for (const int position : written) {
-      PyObject* tensor = inputs[position];
-      if (copies_.size() < saved_count || shares_memory_with_a_copied_one(tensor)) {
-        copies_.emplace_back(tensor, copy_of(tensor));
-      } else {
-        versions_.emplace_back(tensor, version_of(tensor));
-      }
-    }
-  }
-
-  bool can_restore(bool are_versions_trusted) const {
-    return std::ranges::all_of(versions_, [&](const auto& entry) {
-      return are_versions_trusted && entry.second && is_same_constant(entry.second, version_of(entry.first));
-    });
-  }
-
-  void restore() const {
-    if (random_) random_->restore();
-    for (const auto& [tensor, copy] : copies_) restore_data(tensor, copy);
-  }
-
- private:
-  // Its version then moves with the other's, and can't tell whether it was written itself.
-  bool shares_memory_with_a_copied_one(PyObject* tensor) const {
-    return std::ranges::any_of(copies_, [&](const auto& entry) {
-      return call_python(global<"torch._C", "_is_alias_of">(), entry.first, tensor).get() == Py_True;
-    });
-  }
-
-  std::optional<RandomState> random_;
-  std::vector<std::pair<PyObject*, Ref>> copies_;
-  std::vector<std::pair<PyObject*, Ref>> versions_;
-};
-
-// Tells the program's own errors from those of a backend or pass, which running eagerly would hide.
-bool fails_as_traced(const Graph& graph, std::span<PyObject* const> inputs) {
-  const Ref result = Ref::steal(
-      PyObject_Vectorcall(attribute(to_fx(graph), "forward"), inputs.data(), inputs.size(), nullptr));
-  if (!result && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw PythonError();
-  PyErr_Clear();
-  return !result;
+bool is_out_of_memory(const PythonError& error) {
+  return error.matches(PyExc_MemoryError) || error.matches(global<"torch", "OutOfMemoryError">());
 }
 
 }  // namespace
 
-GraphCall::GraphCall(const Recording& recording, const Modes& modes)
-    : input_count_(recording.inputs.size()),
-      saved_count_(recording.inputs_to_save),
-      has_unseen_writes_(recording.has_unseen_writes),
-      is_random_(recording.is_random),
+GraphCall::GraphCall(const Trace& trace)
+    : input_count_(trace.recording.inputs.size()),
+      first_committed_(trace.exits.first_committed()),
+      has_unseen_writes_(trace.recording.has_unseen_writes),
+      has_other_effects_(trace.recording.has_other_effects),
+      has_updates_(trace.updates.are_any),
+      is_random_(trace.recording.is_random),
       has_subclass_inputs_(std::ranges::any_of(
-          recording.tensors,
+          trace.recording.tensors,
           [](const Tensor* tensor) { return tensor->is_outside() && !is_plain_tensor(tensor->real); })),
-      modes_(modes) {
-  for (const Value* tensor : recording.written_inputs) {
-    written_.push_back(
-        static_cast<int>(std::ranges::find(recording.inputs, tensor->source) - recording.inputs.begin()));
-  }
+      modes_(trace.guards.modes) {
+  const std::vector<SourceId>& inputs = trace.recording.inputs;
+  for (const Value* tensor : trace.recording.written_inputs)
+    written_.push_back(static_cast<int>(std::ranges::find(inputs, tensor->source) - inputs.begin()));
+}
+
+GraphCall::Setting::Setting(const GraphCall& call) {
+  if (call.modes_.intercepted) no_modes_.emplace(call.modes_);
+  if (call.has_subclass_inputs_) plain_tensors_.emplace();
 }
 
 Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* const> inputs) const {
-  // The trace has inlined their handlers.
-  std::optional<FunctionModesSuspended> no_modes;
-  std::optional<SubclassesDisabled> plain_tensors;
-  if (modes_.intercepted) no_modes.emplace(modes_);
-  if (has_subclass_inputs_) plain_tensors.emplace();
-
-  const Checkpoint checkpoint(inputs, written_, saved_count_, is_random_);
+  const Setting setting(*this);
+  std::optional<RandomState> random;
+  if (is_random_) random.emplace();
+  const bool says_where_it_stops = written_.empty() || executor_of(compiled) != nullptr;
+  const std::vector<Ref> versions = says_where_it_stops ? std::vector<Ref>() : versions_of_written(inputs);
+  StoppageListener listener;
   if (Ref outputs = Ref::steal(PyObject_Vectorcall(compiled, inputs.data(), inputs.size(), nullptr))) {
     InterruptHolder::hold_any();
     return outputs;
   }
 
   PythonError error;
-  GraphFailure failure = GraphFailure::Final;
   restore_modes(modes_);
-  if (error.matches(PyExc_Exception) && checkpoint.can_restore(!has_unseen_writes_)) {
-    checkpoint.restore();
-    const bool is_programs_own = fails_as_traced(graph, inputs);
-    restore_modes(modes_);
-    if (is_programs_own) checkpoint.restore();
-    if (is_programs_own) failure = GraphFailure::Undone;
-  } else if (error.matches(PyExc_Exception)) {
-    add_failed_operation(error, graph, inputs, written_);
-  }
-  last_failure = failure;
+  auto failure = std::make_unique<GraphFailure>(
+      GraphFailure{.exception = Ref::create(error.exception()),
+                   .own_traceback = attribute(error.exception(), "__traceback__"),
+                   .stoppage = listener.take(),
+                   .random = std::move(random)});
+  if (auto in_code = stoppage_in_generated_code(error.exception())) failure->stoppage = std::move(in_code);
+  if (failure->stoppage && failure->stoppage->turn < 0) failure->stoppage = nullptr;
+  failure->is_reversible =
+      !first_committed_ ||
+      (failure->stoppage ? failure->stoppage->turn < *first_committed_
+                         : !has_other_effects_ && has_left_inputs_alone(compiled, inputs, versions));
+  choose_remedy(*failure, graph, inputs);
+  delete std::exchange(last_failure, failure.release());
   throw std::move(error);
 }
 
-GraphFailure take_graph_failure() { return std::exchange(last_failure, GraphFailure::None); }
+void GraphCall::discard_if_possible() const {
+  if (first_committed_) return;
+  restore_modes(modes_);
+  const Ref signal = call_python(PyExc_RuntimeError);
+  delete std::exchange(last_failure, new GraphFailure{GraphFailure::Remedy::RunInPython, signal, none()});
+  throw PythonError(signal);
+}
+
+// Null for an inference tensor, which has no version.
+std::vector<Ref> GraphCall::versions_of_written(std::span<PyObject* const> inputs) const {
+  std::vector<Ref> versions;
+  versions.reserve(written_.size());
+  for (const int position : written_) {
+    if (!versions.emplace_back(Ref::steal(PyObject_GetAttr(inputs[position], "_version"_py)))) PyErr_Clear();
+  }
+  return versions;
+}
+
+bool GraphCall::has_left_inputs_alone(PyObject* compiled, std::span<PyObject* const> inputs,
+                                      std::span<const Ref> versions) const {
+  if (optional_attribute(compiled, "writes_last")) return true;
+  const auto is_unmoved = [](const Ref& before, const Ref& now) {
+    return before && now && is_same_constant(before, now);
+  };
+  return !has_unseen_writes_ && std::ranges::equal(versions, versions_of_written(inputs), is_unmoved);
+}
+
+void GraphCall::choose_remedy(GraphFailure& failure, const Graph& graph,
+                              std::span<PyObject* const> inputs) const {
+  using Remedy = GraphFailure::Remedy;
+  const PythonError error(failure.exception);
+  const bool is_error = error.matches(PyExc_Exception);
+  if (failure.stoppage && !(failure.is_reversible && is_error)) {
+    failure.remedy = Remedy::SideExit;
+    return;
+  }
+  if (!is_error || (!failure.is_reversible && has_other_effects_)) return;
+
+  const int last_turn = failure.stoppage ? std::exchange(failure.stoppage, nullptr)->turn : -1;
+  if (failure.is_reversible && failure.random) failure.random->restore();
+  // Eager takes memory in other amounts, so it has its own try.
+  if (is_out_of_memory(error)) {
+    if (failure.is_reversible) failure.remedy = Remedy::RunInPython;
+    return;
+  }
+  // If the traced graph doesn't fail, the error is a backend's or a pass's, which running eagerly would hide.
+  const std::optional<Node> failing = find_failing_node(graph, inputs, last_turn);
+  if (failing && failure.is_reversible) {
+    failure.remedy = Remedy::RunInPython;
+    return;
+  }
+  for (const Origin* at = failing ? failing->origin.get() : nullptr; at != nullptr; at = at->caller.get())
+    add_to_traceback(error.exception(), str_of(at->function), at->filename, at->line);
+}
+
+// Runs the traced graph up to a turn, or with -1 all of it on copies, and changes nothing.
+std::optional<Node> GraphCall::find_failing_node(const Graph& graph, std::span<PyObject* const> inputs,
+                                                 int last_turn) const {
+  Graph start;
+  for (const Node& node : graph.nodes()) {
+    if (last_turn >= 0 && node.exit.turn > last_turn) break;
+    start.add(node);
+  }
+  const GraphInterpreter interpreter(std::move(start));
+  std::vector<Ref> own(inputs.size());
+  std::ranges::transform(inputs, own.begin(), Ref::create<PyObject>);
+  if (last_turn < 0) {
+    for (const int position : written_) own[position] = copy_of(inputs[position]);
+  }
+  const Isolation isolation;
+  StoppageListener listener;
+  try {
+    interpreter.run_from(0, interpreter.input_values(std::vector<PyObject*>(own.begin(), own.end())),
+                         nullptr);
+  } catch (const PythonError& error) {
+    if (!error.matches(PyExc_Exception)) throw;
+    const int turn = listener.take()->turn;
+    return *std::ranges::find(graph.nodes(), turn, [](const Node& node) { return node.exit.turn; });
+  }
+  return std::nullopt;
+}
+
+std::unique_ptr<GraphFailure> take_graph_failure() {
+  return std::unique_ptr<GraphFailure>(std::exchange(last_failure, nullptr));
+}
 
 }  // namespace torchtrace

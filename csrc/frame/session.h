@@ -25,6 +25,11 @@ struct Entry {
   std::unique_ptr<Checker> checker;  // gives the tuple that the function takes
   bool resumes = false;              // the function returns (resume stub, state)
   std::shared_ptr<TraceRecord> record;
+  bool needs_recheck = false;
+  bool lacks_mortals = false;  // it is for resumed frames, none of whose values showed when it died
+  // For a side exit.
+  PyObject* compiled = nullptr;  // the stub, which the function holds
+  TraceSettings settings;
 };
 
 // The function that users think of a site as part of. For a module, that is its forward.

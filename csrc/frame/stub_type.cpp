@@ -1,4 +1,5 @@
 // torchtrace.Stub: what rewritten code calls is also the user's live view of it.
+#include "frame/recheck.h"
 #include "frame/stubs.h"
 #include "frame/traceback.h"
 #include "guards/explain.h"
@@ -32,7 +33,7 @@ Ref run_graph(const Stub& stub, std::span<PyObject* const> inputs) {
   try {
     return stub.call->run(stub.compiled, stub.graph, inputs);
   } catch (const PythonError& error) {
-    add_to_traceback(error, stub.name, stub.filename, stub.line);
+    add_to_traceback(error.exception(), stub.name, stub.filename, stub.line);
     throw;
   }
 }
@@ -52,6 +53,7 @@ PyObject* call_stub(PyObject* self, PyObject* const* args, std::size_t nargsf, P
     const HookScope unhooked(nullptr);
     Ref outputs = run_graph(stub, inputs);
     check_outputs(stub, outputs);
+    if (stub.call->has_updates() && !Recheck::passes(self)) stub.call->discard_if_possible();
     return outputs;
   });
 }

@@ -90,7 +90,7 @@ Ref raise_inside(std::vector<FrameShape> frames, PyObject* state, PyObject* exce
 }  // namespace
 
 Ref unwind(const Start& start, PyObject* state, const Ref& failure) {
-  const bool is_error = PyErr_GivenExceptionMatches(failure, PyExc_Exception) != 0;
+  const bool is_error = PythonError(failure).matches(PyExc_Exception);
   const Ref raised = is_error ? call_python(carrier_class(), failure) : failure;
   try {
     Ref result = raise_inside(start.frames, state, raised);

@@ -10,16 +10,10 @@
 #include "python/native_function.h"
 #include "rewrite/rebuild.h"
 #include "rewrite/rewrite.h"
+#include "rewrite/runtime.h"
 
 namespace torchtrace {
 namespace {
-
-Ref first_argument(Positional args) { return Ref::create(args[0]); }
-
-// Stands for the graph in the rewritten code: it returns `outputs`, whatever it is given.
-Ref returning(PyObject* outputs) {
-  return steal_or_throw(PyMethod_New(native_function<first_argument, 1>("first_argument"), outputs));
-}
 
 // (name, object) for each source.
 Ref named(const Trace& trace, const std::vector<SourceId>& sources) {
@@ -104,7 +98,7 @@ Ref stub_for(Trace& trace, const Subject& subject, Session* session) {
                           .filename = Ref::create(code->co_filename),
                           .line = code->co_firstlineno});
   Stub& stub = stub_of(object);
-  stub.call.emplace(trace.recording, trace.guards.modes);
+  stub.call.emplace(trace);
   stub.graph = std::move(trace.recording.graph);
   stub.guards = std::make_shared<GuardSet>(std::move(trace.guards));
   if (session != nullptr) enroll(*session, object);
@@ -146,7 +140,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
   set("changed", named_if(trace, is_changed));
   set("calls", drop_effects(trace, scratch));
   const Ref outputs = make_list({});
-  const Ref graph_call = returning(outputs);
+  const Ref graph_call = runtime::returning(outputs);
   set("outputs", outputs);
   try {
     const Rewritten rewritten =

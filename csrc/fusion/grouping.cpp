@@ -18,6 +18,7 @@ namespace torchtrace::fusion {
 namespace {
 
 constexpr std::size_t kMemberLimit = 512;
+constexpr std::int64_t kSliver = 16;  // times smaller than what it is cut from
 
 // Where a primitive would stand in a group.
 struct Position {
@@ -179,7 +180,7 @@ class Grouper {
   }
 
   // A waiting group keeps its operands alive, which eager would have freed. One operand stands for the result
-  // that eager would hold instead, unless the result is reduced.
+  // that eager would hold instead, unless the result is reduced or much smaller.
   void close_hoarders(std::size_t allowed) {
     std::vector<int> hoarders;
     for (const int id : holding_) {
@@ -190,7 +191,10 @@ class Grouper {
           if (is_held(source.buffer)) held.insert(source.buffer);
         }
       }
-      if (held.size() + (group.row_length != 1 ? 1 : 0) > allowed) hoarders.push_back(id);
+      const bool reads_a_sliver = std::ranges::any_of(held, [&](BufferId buffer) {
+        return kSliver * group.count.hint() < buffers_[buffer].extent.hint();
+      });
+      if (reads_a_sliver || held.size() + (group.row_length != 1 ? 1 : 0) > allowed) hoarders.push_back(id);
     }
     for (const int id : hoarders) close(id);
   }

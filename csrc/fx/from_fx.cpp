@@ -29,21 +29,19 @@ class Reader {
     values_.reserve(fx_nodes().size());
     for (PyObject* fx_node : fx_nodes()) {
       const NodeId id = graph.add(read_node(fx_node));
+      if (const Note* note = note_of(get(fx_node, "meta"_py))) graph[id].exit = note->exit;
       values_.emplace(fx_node, value_of(graph[id], id));
     }
     return graph;
   }
 
   void read_notes(Graph& graph) const {
-    const Ref meta_type = imported("torchtrace._fx.meta", "LazyMeta");
     const Ref edited_facts = imported("torchtrace._fx.meta", "edited_facts");
     for (NodeId id = 0; id < graph.size(); ++id) {
       const Ref meta = get(fx_nodes()[id], "meta"_py);
-      if (as_object(Py_TYPE(meta.get())) == meta_type) {
-        const Ref reader = get(get(meta, "notes"_py), "read_tensor"_py);
-        const Note& note = notes_of(reader).at(PyLong_AsSize_t(get(meta, "node_id"_py)));
-        graph[id].meta = note.meta;
-        graph[id].origin = note.origin;
+      if (const Note* note = note_of(meta)) {
+        graph[id].meta = note->meta;
+        graph[id].origin = note->origin;
       }
       // This looks at the entries that were set or read, so it makes no fake tensor.
       if (!PyDict_Check(meta) || PyDict_GET_SIZE(meta.get()) == 0) continue;
@@ -55,6 +53,13 @@ class Reader {
 
  private:
   std::span<PyObject* const> fx_nodes() const { return tuple_items(nodes_); }
+
+  // Null for a node that to_fx did not make.
+  const Note* note_of(PyObject* meta) const {
+    if (as_object(Py_TYPE(meta)) != meta_type_) return nullptr;
+    const Ref reader = get(get(meta, "notes"_py), "read_tensor"_py);
+    return &notes_of(reader).at(PyLong_AsSize_t(get(meta, "node_id"_py)));
+  }
 
   Node read_node(PyObject* fx_node) {
     Node node{.kind = kind_of(get(fx_node, "op"_py)), .target = get(fx_node, "target"_py)};
@@ -127,6 +132,7 @@ class Reader {
   PyObject* graph_module_;
   Ref nodes_ = steal_or_throw(PySequence_Tuple(attribute(attribute(graph_module_, "graph"), "nodes")));
   Ref node_type_ = imported("torch.fx", "Node");
+  Ref meta_type_ = imported("torchtrace._fx.meta", "LazyMeta");
   Ref unalias_ = imported("torchtrace._fx.targets", "unalias");
   Ref is_held_constant_ = imported("torchtrace._fx.builder", "is_held_constant");
   std::unordered_map<PyObject*, Argument> values_;  // what a use of each FX node reads
@@ -141,6 +147,19 @@ Graph from_fx(PyObject* graph_module) {
   Graph graph = reader.read_calls();
   reader.read_notes(graph);
   return graph;
+}
+
+std::unique_ptr<Stoppage> stoppage_in_generated_code(PyObject* exception) {
+  if (!Ref::steal(PyException_GetTraceback(exception))) return nullptr;
+  const Ref found = call_python(imported("torchtrace._fx.failure", "stoppage_of"), exception);
+  if (found.get() == Py_None) return nullptr;
+  auto stoppage = std::make_unique<Stoppage>();
+  stoppage->turn = static_cast<int>(PyLong_AsLong(tuple_items(found)[0]));
+  PyObject* turn = nullptr;
+  PyObject* value = nullptr;
+  for (Py_ssize_t position = 0; PyDict_Next(tuple_items(found)[1], &position, &turn, &value) != 0;)
+    stoppage->values[static_cast<int>(PyLong_AsLong(turn))] = Ref::create(value);
+  return stoppage;
 }
 
 }  // namespace torchtrace

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "graph/graph.h"
+#include "graph/stoppage.h"
 
 namespace torchtrace {
 
@@ -24,5 +24,8 @@ Graph from_fx(PyObject* graph_module);
 
 // from_fx without tensor metadata or origins, which takes a fraction of the time.
 Graph calls_from_fx(PyObject* graph_module);
+
+// Null unless the exception has come out of the code that FX generates for a graph.
+std::unique_ptr<Stoppage> stoppage_in_generated_code(PyObject* exception);
 
 }  // namespace torchtrace

@@ -52,6 +52,14 @@ PyObject* read_frames(PyObject* capsule, PyObject* id) {
   });
 }
 
+PyObject* read_exit(PyObject* capsule, PyObject* id) {
+  return at_boundary([&] {
+    const ExitNotes& exit = note_at(capsule, id).exit;
+    return make_tuple({make_int(exit.turn), make_int(exit.kept_until)});
+  });
+}
+
+PyMethodDef exit_reader = {"read_exit", read_exit, METH_O, nullptr};
 PyMethodDef tensor_reader = {"read_tensor", read_tensor, METH_O, nullptr};
 PyMethodDef frames_reader = {"read_frames", read_frames, METH_O, nullptr};
 
@@ -60,16 +68,17 @@ PyMethodDef frames_reader = {"read_frames", read_frames, METH_O, nullptr};
 NoteReaders make_note_readers(const Graph& graph) {
   auto notes = std::make_unique<std::vector<Note>>();
   notes->reserve(graph.nodes().size());
-  for (const Node& node : graph.nodes()) notes->push_back({node.meta, node.origin});
+  for (const Node& node : graph.nodes()) notes->push_back({node.meta, node.origin, node.exit});
   const Ref capsule =
       steal_or_throw(PyCapsule_New(notes.get(), kCapsuleName, [](PyObject* self) { delete notes_in(self); }));
   std::ignore = notes.release();
   return {steal_or_throw(PyCFunction_New(&tensor_reader, capsule)),
-          steal_or_throw(PyCFunction_New(&frames_reader, capsule))};
+          steal_or_throw(PyCFunction_New(&frames_reader, capsule)),
+          steal_or_throw(PyCFunction_New(&exit_reader, capsule))};
 }
 
 const std::vector<Note>& notes_of(PyObject* reader) {
-  const std::vector<Note>* notes = notes_in(attribute(reader, "__self__"));
+  const std::vector<Note>* notes = notes_in(PyCFunction_GetSelf(reader));
   if (notes == nullptr) throw PythonError();
   return *notes;
 }

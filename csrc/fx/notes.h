@@ -12,17 +12,19 @@ namespace torchtrace {
 struct Note {
   std::optional<TensorMeta> meta;
   std::shared_ptr<const Origin> origin;
+  ExitNotes exit;
 };
 
-// Two Python functions of a node's id: one returns a TensorFacts tuple, the other the Frame tuples, outermost
-// first. They hold nothing that could be part of a reference cycle.
+// Python functions of a node's id, for a TensorFacts tuple, the Frame tuples outermost first, and
+// (turn, kept_until). They hold nothing that could be part of a reference cycle.
 struct NoteReaders {
   Ref tensor;
   Ref frames;
+  Ref exit;
 };
 NoteReaders make_note_readers(const Graph& graph);
 
-// The notes behind either reader.
+// The notes behind any of them.
 const std::vector<Note>& notes_of(PyObject* reader);
 
 // A TensorFacts tuple.

@@ -237,7 +237,8 @@ class Converter {
 Ref to_fx(const Graph& graph, std::span<PyObject* const> examples) {
   const CollectorPause pause;
   const NoteReaders readers = make_note_readers(graph);
-  Ref builder = call_python(imported("torchtrace._fx.builder", "Builder"), readers.tensor, readers.frames);
+  Ref builder = call_python(imported("torchtrace._fx.builder", "Builder"), readers.tensor, readers.frames,
+                            readers.exit);
   return Converter(graph, std::move(builder)).convert(examples);
 }
 

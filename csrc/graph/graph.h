@@ -56,6 +56,16 @@ struct Effects {
   bool operator==(const Effects&) const = default;
 };
 
+// What it takes to leave a graph at a node; see trace/exits.h. Passes may move nodes, so these count in
+// turns: the places that the tensor operations had in the trace.
+struct ExitNotes {
+  int turn = -1;
+  int kept_until = -1;        // an exit at this turn, or just after it, still needs the node's value
+  int newest_needed = -1;     // of the values that an exit needs, if the node is one that may fail
+  bool takes_signals = true;  // an exit just after it is sure to work
+  bool ends_try = false;      // a signal that is noticed any later would miss the handlers
+};
+
 struct Node {
   // The kinds of torch.fx. An Output has one argument: in a traced graph, a flat tuple of nodes.
   enum class Kind : std::uint8_t { Input, CallFunction, CallMethod, CallModule, GetAttr, Output };
@@ -67,6 +77,7 @@ struct Node {
   Effects effects{};
   std::shared_ptr<const Origin> origin{};
   std::optional<Size> size{};  // if the value is an int that has symbols
+  ExitNotes exit{};
 };
 
 // Nodes only use earlier nodes. Inputs may stand anywhere; their order is that of the graph's parameters.

@@ -1,7 +1,9 @@
 #include "graph/interpreter.h"
 
+#include <algorithm>
 #include <numeric>
 
+#include "graph/stoppage.h"
 #include "python/objects.h"
 
 namespace torchtrace {
@@ -22,6 +24,22 @@ GraphInterpreter::GraphInterpreter(Graph source)
     names.reserve(node.kwargs.size());
     for (const Keyword& keyword : node.kwargs) names.push_back(keyword.name);
     if (!names.empty()) keyword_names_[id] = torchtrace::make_tuple(names);
+  }
+  keep_for_exits();
+  releases_.reserve(graph.size());
+  for (NodeId id = 0; id < graph.size(); ++id) releases_.emplace_back(last_use[id], id);
+  std::ranges::sort(releases_);
+}
+
+void GraphInterpreter::keep_for_exits() {
+  const NodeId last = output >= 0 ? output : graph.size() - 1;
+  std::vector<int> turns_so_far(last + 1);
+  for (NodeId id = 0; id <= last; ++id)
+    turns_so_far[id] = std::max(graph[id].exit.turn, id > 0 ? turns_so_far[id - 1] : -1);
+  for (NodeId id = 0; id < last; ++id) {
+    if (graph[id].exit.kept_until < 0) continue;
+    const auto later = std::ranges::upper_bound(turns_so_far, graph[id].exit.kept_until);
+    last_use[id] = std::max(last_use[id], std::min(last, static_cast<NodeId>(later - turns_so_far.begin())));
   }
 }
 
@@ -58,16 +76,18 @@ Ref GraphInterpreter::call(NodeId id, const ValueOf& value_of, PyObject* owner) 
 Ref GraphInterpreter::run_from(NodeId first, std::vector<Ref> values, PyObject* owner) const {
   const auto value_of = [&](NodeId id) { return values[id]; };
   Arguments arguments;
+  auto release = std::ranges::lower_bound(releases_, std::pair(first, 0));
   for (NodeId id = first; id < graph.size(); ++id) {
     const Node& node = graph[id];
     if (node.kind == Node::Kind::Output) return evaluate_argument(node.args.at(0), value_of);
-    if (node.kind == Node::Kind::Input) continue;
-    values[id] = call(id, value_of, owner, arguments);
-    const auto release_if_dead = [&](NodeId used) {
-      if (last_use[used] == id) values[used] = {};
-    };
-    for_each_use(node, release_if_dead);
-    release_if_dead(id);
+    try {
+      if (node.kind != Node::Kind::Input) values[id] = call(id, value_of, owner, arguments);
+      if (node.exit.turn >= 0 && node.exit.takes_signals) check(PyErr_CheckSignals());
+    } catch (const PythonError&) {
+      StoppageListener::report(graph, id, value_of);
+      throw;
+    }
+    for (; release != releases_.end() && release->first == id; ++release) values[release->second] = {};
   }
   return none();
 }

@@ -25,7 +25,7 @@ class GraphInterpreter {
   Graph graph;
   std::vector<NodeId> inputs;
   NodeId output = -1;            // if there is one
-  std::vector<NodeId> last_use;  // of each node; itself if it has none
+  std::vector<NodeId> last_use;  // of each node, by a side exit too; itself if it has none
 
  private:
   struct Arguments {
@@ -34,7 +34,10 @@ class GraphInterpreter {
   };
   Ref call(NodeId id, const auto& value_of, PyObject* owner, Arguments& arguments) const;
 
-  std::vector<Ref> keyword_names_;  // for each node; null without keywords
+  void keep_for_exits();
+
+  std::vector<Ref> keyword_names_;                   // for each node; null without keywords
+  std::vector<std::pair<NodeId, NodeId>> releases_;  // each last use and its node, in order
 };
 
 }  // namespace torchtrace

@@ -75,10 +75,7 @@ bool same_bits(double left, double right) {
 
 Ref fetch(const Source& source, std::span<const Ref> earlier, std::span<PyObject* const> arguments) {
   PyObject* value = new_reference_to(source, earlier, arguments);
-  if (value == nullptr && PyErr_Occurred() != nullptr) {
-    if (PyErr_ExceptionMatches(PyExc_Exception) == 0) throw PythonError();  // such as KeyboardInterrupt
-    PyErr_Clear();
-  }
+  if (value == nullptr && PyErr_Occurred() != nullptr) drop_error();
   return Ref::steal(value);
 }
 

@@ -75,6 +75,7 @@ class Experiment {
     }
     inference.runs_kernels =
         is_foreign || probe.reached_kernels() || !inference.changed.empty() || made_tensor_;
+    inference.runs_foreign_code = is_foreign || probe.findings().has_foreign_operator;
     inference.warns = warnings.caught_any() || probe.has_warned();
     found.is_repeatable = !is_foreign && probe.is_repeatable();
     // Called through Python, it warns as in eager.

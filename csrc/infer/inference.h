@@ -49,6 +49,8 @@ struct Inference {
   // Operands whose own metadata it changes (unsqueeze_, or add_ of something that requires grad).
   std::vector<std::pair<int, TensorMeta>> changed;
   bool warns = false;
+  bool runs_foreign_code =
+      false;                  // a custom operator or a function of the program's, with effects of its own
   bool runs_kernels = false;  // false for a question about metadata, such as x.size(0)
   // Whether all of the above holds for any other values of the free numbers, of the same types. An int must
   // fit in 64 bits.

@@ -220,6 +220,7 @@ Stack Simulator::run_fake_implementation(const OperatorCall& call) {
   }
   if (!returns_only_tensors(call)) refuse(Refusal::Kind::Unsupported, call, "returns more than tensors");
 
+  findings_.has_foreign_operator = true;
   findings_.effects.is_random = true;
   findings_.effects.can_fail_on_data = true;
   Stack results = call.args;

@@ -17,6 +17,7 @@ class Simulator {
     std::vector<c10::Storage> written;
     // Whether a layout came from anything but PyTorch's own code run at the real sizes.
     bool has_estimates = false;
+    bool has_foreign_operator = false;
   };
 
   // Throws Refused, or what the kernel would throw. The operators that kernels call come back here.

@@ -50,7 +50,15 @@ class Lowerer {
     }
     first_of_stretch_ = std::ssize(function_.values);
     for (node_ = 0; node_ < script_.output; ++node_) {
-      if (graph_[node_].kind != Node::Kind::Input) settle(node_, lower_node());
+      const Node& node = graph_[node_];
+      if (node.kind == Node::Kind::Input) continue;
+      // If it fails, its side exit needs real tensors, and a stretch makes those at its end.
+      if (is_in_stretch() && node.exit.newest_needed > last_real_turn_) add_exit(node_ - 1);
+      settle(node_, lower_node());
+      if (node.exit.ends_try && node.exit.takes_signals) {
+        if (exits_.empty() || function_.instructions[exits_.back()].node != node_) add_exit();
+        lowered_.signals_after.insert(node_);
+      }
     }
     std::ranges::copy(values_used_by(graph_[script_.output]), std::back_inserter(function_.outputs));
     keep_values_for_exits();
@@ -267,11 +275,13 @@ class Lowerer {
     return result;
   }
 
+  bool is_in_stretch() const {
+    return !function_.instructions.empty() && function_.instructions.back().is_in_stretch();
+  }
+
   // A stretch has one device.
   void move_to(c10::Device device) {
-    const std::vector<ir::Instruction>& all = function_.instructions;
-    if (!all.empty() && all.back().is_in_stretch() && device_of(function_, all.back()) != device)
-      add_exit(node_ - 1);
+    if (is_in_stretch() && device_of(function_, function_.instructions.back()) != device) add_exit(node_ - 1);
   }
 
   void add_exit() { add_exit(node_); }
@@ -280,6 +290,8 @@ class Lowerer {
     function_.instructions.push_back(
         {.kind = ir::Instruction::Kind::Exit, .node = after, .checked = std::exchange(checked_, {})});
     first_of_stretch_ = std::ssize(function_.values);
+    for (; last_real_node_ < after; ++last_real_node_)
+      last_real_turn_ = std::max(last_real_turn_, graph_[last_real_node_ + 1].exit.turn);
   }
 
   Place lower_attribute(PyObject* example) {
@@ -476,7 +488,13 @@ class Lowerer {
       if (graph_[id].kind == Node::Kind::Input || later == exits_.begin() || node_of_exit(later[-1]) < id)
         continue;
       for_each_place(lowered_.places[id], [&](const Place& place) {
-        if (place.value >= 0) function_.instructions[later[-1]].operands.push_back(place.value);
+        if (place.value < 0) return;
+        function_.instructions[later[-1]].operands.push_back(place.value);
+        // A side exit from the midst of the next stretch needs it too.
+        if (graph_[id].exit.kept_until <= graph_[node_of_exit(later[-1])].exit.turn) return;
+        if (graph_[id].exit.kept_until < 0) return;
+        later != exits_.end() ? function_.instructions[*later].operands.push_back(place.value)
+                              : function_.outputs.push_back(place.value);
       });
     }
   }
@@ -492,6 +510,8 @@ class Lowerer {
   ir::Function& function_ = lowered_.function;
   NodeId node_ = -1;
   ValueId first_of_stretch_ = 0;
+  NodeId last_real_node_ = -1;  // the last before the newest exit
+  int last_real_turn_ = -1;
   std::vector<Tracked> tracked_;
   std::set<ValueId> outside_;
   std::set<int> exposed_lists_;  // the cells of the lists that other code may have changed

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "ir/function.h"
@@ -34,6 +35,7 @@ struct Lowered {
   std::vector<Place> places;  // one for each node
   std::vector<NodeId> last_use_of_cell;
   std::unordered_map<NodeId, Modes> modes_after;  // the nodes whose code could change them
+  std::unordered_set<NodeId> signals_after;       // the nodes at whose exits signals are handled
   std::vector<Condition> conditions;              // on the signature's symbols
   int python_operations = 0;
 };

@@ -85,6 +85,7 @@ class Inliner {
     auto next_operand = operands.begin();
     for (const Node& original : body.nodes()) {
       Node node = substituted(original, substitutes);
+      node.exit = {};  // they are those of the first copy of the region
       if (node.kind == Node::Kind::Output) return std::move(node.args.at(0));
       if (node.kind == Node::Kind::GetAttr || node.kind == Node::Kind::CallModule) {
         node.target = make_str(path + "." + str_of(node.target));

@@ -44,6 +44,16 @@ std::vector<PyObject*> referents(PyObject* object) {
   return found;
 }
 
+bool has_other_threads() {
+  return PyThreadState_Next(PyInterpreterState_ThreadHead(PyInterpreterState_Get())) != nullptr;
+}
+
+PyWeakReference* first_weak_reference(PyObject* object) {
+  if (PyType_Check(object) || PyType_SUPPORTS_WEAKREFS(Py_TYPE(object)) == 0) return nullptr;
+  return *reinterpret_cast<PyWeakReference**>(reinterpret_cast<char*>(object) +
+                                              Py_TYPE(object)->tp_weaklistoffset);
+}
+
 Ref weak_target(PyObject* reference) {
 #if PY_VERSION_HEX >= 0x030D0000
   PyObject* target = nullptr;

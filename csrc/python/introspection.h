@@ -36,6 +36,12 @@ bool is_writable(PyObject* descriptor);
 // What the collector sees the object refer to.
 std::vector<PyObject*> referents(PyObject* object);
 
+// Whether the interpreter has a thread besides this one.
+bool has_other_threads();
+
+// Null if the object has none.
+PyWeakReference* first_weak_reference(PyObject* object);
+
 // The target of a weak reference, or null if it is gone.
 Ref weak_target(PyObject* reference);
 

@@ -46,6 +46,10 @@ const char* PythonError::what() const noexcept {
   return description_.c_str();
 }
 
+void drop_error() {
+  if (PythonError error; !error.matches(PyExc_Exception)) throw std::move(error);
+}
+
 void throw_python(PyObject* type, const std::string& message) {
   PyErr_SetObject(type, make_str(message));
   throw PythonError();

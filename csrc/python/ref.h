@@ -71,6 +71,9 @@ Status check(Status status) {
   return status;
 }
 
+// Clears the pending exception, but throws an interrupt.
+void drop_error();
+
 [[noreturn]] void throw_python(PyObject* type, const std::string& message);
 
 // Turns the C++ exception being handled into a pending Python one.

@@ -11,7 +11,9 @@ namespace {
 using Items = std::span<Value* const>;
 
 // An item that was looked at is another Value with the same source.
-bool is_same_item(const Value* before, const Value* after) { return before->source == after->source; }
+bool is_same_item(const Value* before, const Value* after) {
+  return before == after || (before->is_outside() && before->source == after->source);
+}
 
 std::size_t common_length(const auto& before, const auto& after) {
   return std::ranges::mismatch(before, after, is_same_item).in1 - before.begin();
@@ -21,7 +23,8 @@ std::size_t common_length(const auto& before, const auto& after) {
 std::optional<std::size_t> taken_from_front(Items before, Items after) {
   if (before.empty()) return 0;
   if (after.empty()) return std::nullopt;
-  const auto first = std::ranges::find(before, after[0]->source, &Value::source);
+  const auto first =
+      std::ranges::find_if(before, [&](const Value* item) { return is_same_item(item, after[0]); });
   const Items rest(first, before.end());
   if (rest.empty() || common_length(rest, after) != rest.size()) return std::nullopt;
   return before.size() - rest.size();
@@ -29,7 +32,7 @@ std::optional<std::size_t> taken_from_front(Items before, Items after) {
 
 }  // namespace
 
-std::vector<Effect> edits_of(Trace& trace, List* list) {
+std::vector<Effect> edits_of(Trace& trace, List* list, Items before, Items after) {
   std::vector<Effect> edits;
   const auto add = [&](PyObject* function, Values args, Items items) {
     args.insert(args.end(), items.begin(), items.end());
@@ -41,8 +44,6 @@ std::vector<Effect> edits_of(Trace& trace, List* list) {
       add(runtime::replace_items(), {list, number(start), number(count)}, items);
   };
 
-  Items before = list->original;
-  Items after = list->items;
   if (const auto taken = taken_from_front(before, after)) {
     replace(0, *taken, {});
     const Items added = after.subspan(before.size() - *taken);

@@ -313,12 +313,19 @@ std::vector<Effect> Rebuilder::gather_effects() {
   if (trace_.recording.tensor_operations == 0) {
     for (const Recipe& change : trace_.recording.mode_changes) effects.push_back({change});
   }
-  std::ranges::copy(trace_.effects, std::back_inserter(effects));
-  std::vector<List*> edited;  // gathered first, since working out the edits makes more values
-  for (const auto& value : trace_.values()) {
-    if (value->kind == Kind::List && value->is_written) edited.push_back(static_cast<List*>(value.get()));
+  std::unordered_map<const List*, Values> states;
+  const auto update = [&](List* list, Values items, bool is_loaded) {
+    if (!is_loaded) items.insert(items.begin(), list->original.begin(), list->original.end());
+    Values& state = states.try_emplace(list, list->original).first->second;
+    std::ranges::move(edits_of(trace_, list, state, items), std::back_inserter(effects));
+    state = std::move(items);
+  };
+  for (const Effect& effect : trace_.effects)
+    effect.list != nullptr ? update(effect.list, effect.items, effect.is_list_loaded)
+                           : effects.push_back(effect);
+  for (List* list : trace_.written_lists) {
+    if (list->is_written) update(list, list->items, list->is_loaded);
   }
-  for (List* list : edited) std::ranges::move(edits_of(trace_, list), std::back_inserter(effects));
   if (Value* handled = trace_.handled_exceptions.front(); handled != trace_.initially_handled) {
     effects.push_back({{Ref::create(runtime::set_handled()), {{handled}}}});
   }
@@ -328,12 +335,15 @@ std::vector<Effect> Rebuilder::gather_effects() {
 // This code is the outermost caller. Each further one gets a frame, for the sake of log records and warnings.
 void Rebuilder::call_from(const Effect& effect) {
   if (!effect.callers.empty()) writer_.set_position(effect.callers.front().position);
-  if (effect.callers.size() <= 1) return call(effect.call);
+  Recipe recipe = effect.call;
+  if (effect.modes_on_failure)
+    recipe.function = runtime::restoring(*effect.modes_on_failure, recipe.function);
+  if (effect.callers.size() <= 1) return call(recipe);
   Dict* keywords = make_dict(trace_);
   for (const auto& [name, value] : effect.call.args.keywords)
     dict_set(trace_, keywords, trace_.known(name), value);
-  Value* inner = trace_.tuple(
-      {trace_.constant(effect.call.function), trace_.tuple(effect.call.args.positional), keywords});
+  Value* inner =
+      trace_.tuple({trace_.constant(recipe.function), trace_.tuple(effect.call.args.positional), keywords});
   for (auto site = effect.callers.rbegin(); site + 2 != effect.callers.rend(); ++site) {
     inner = trace_.tuple({trace_.constant(frame_like(*site)), trace_.tuple({inner}), make_dict(trace_)});
   }

@@ -1,6 +1,7 @@
 #include "rewrite/runtime.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "bytecode/writer.h"
 #include "python/c_stack.h"
@@ -87,6 +88,18 @@ Ref run_with_extras(Positional args) {
       PyTuple_CheckExact(args[0]) ? Ref::create(args[0]) : tuple_of(args.first(1)), extras));
 }
 
+// `bound` is the function, and the bytes of the modes.
+PyObject* call_restoring(PyObject* bound, PyObject* args, PyObject* keywords) {
+  PyObject* result = PyObject_Call(PyTuple_GET_ITEM(bound, 0), args, keywords);
+  if (result != nullptr) return result;
+  Modes modes;
+  std::memcpy(&modes, PyBytes_AS_STRING(PyTuple_GET_ITEM(bound, 1)), sizeof(modes));
+  restore_modes(modes);
+  return nullptr;
+}
+
+Ref first_argument(Positional args) { return Ref::create(args[0]); }
+
 PyObject* run_written_code(PyObject* function, PyObject* argument) {
   return at_boundary([&] {
     require_stack_room();  // the frames may have been traced on a thread with a larger stack
@@ -112,6 +125,19 @@ PyObject* raise_interrupt() { return native_function<run_raise_interrupt, 0>("ra
 PyObject* advanced() { return native_function<run_advanced, 2>("advanced"); }
 PyObject* set_handled() { return native_function<run_set_handled, 1>("set_handled"); }
 PyObject* with_extras() { return native_function<run_with_extras, 3>("with_extras"); }
+
+Ref restoring(const Modes& modes, PyObject* function) {
+  static PyMethodDef definition = {
+      "print", reinterpret_cast<PyCFunction>(reinterpret_cast<void (*)()>(call_restoring)),
+      METH_VARARGS | METH_KEYWORDS, nullptr};
+  const Ref bytes =
+      steal_or_throw(PyBytes_FromStringAndSize(reinterpret_cast<const char*>(&modes), sizeof(modes)));
+  return steal_or_throw(PyCFunction_New(&definition, make_tuple({Ref::create(function), bytes})));
+}
+
+Ref returning(PyObject* outputs) {
+  return steal_or_throw(PyMethod_New(native_function<first_argument, 1>("first_argument"), outputs));
+}
 
 Ref callable_for(PyObject* code, PyObject* globals) {
   static PyMethodDef definition = {"rebuilt_frame", run_written_code, METH_O, nullptr};

@@ -2,7 +2,7 @@
 // that.
 #pragma once
 
-#include "python/ref.h"
+#include "torch/tensors.h"
 
 namespace torchtrace::runtime {
 
@@ -15,6 +15,11 @@ PyObject* advanced();         // (iterable, count) is an iterator that has yield
 PyObject* set_handled();      // (exception or None)
 PyObject* raise_interrupt();  // (): the one that came during the graph, if any
 PyObject* with_extras();      // (result, outputs, count) appends the graph's outputs past the first `count`
+
+// The function, but if it raises the thread is given these modes.
+Ref restoring(const Modes& modes, PyObject* function);
+// Stands for the graph in rewritten code: it returns `outputs`, whatever it is given.
+Ref returning(PyObject* outputs);
 
 // A callable of one argument that runs a CodeWriter's code without the hook taking it for the user's.
 Ref callable_for(PyObject* code, PyObject* globals);

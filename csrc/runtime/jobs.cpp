@@ -81,12 +81,14 @@ void JobRunner::work_on(const Job& job) {
     generated->launch(symbols_, addresses_, stream);
   } else if (const auto& call = std::get<LibraryCall>(job.work);
              !passes_check(call) && !multiply(job, call) && !attend(job, call)) {
+    if (!job.out_overload && !call.results.empty()) spares_.clear();  // it allocates its own
+    *registers_.running = call.instruction->node;
     stores_made_ = call.earlier_stores;
     has_had_effect_ |= call.earlier_stores > 0 || call.call().facts->is_random;
     call_library(call, job.out_overload);
     stores_made_ = schedule_.epilogue.stores.size();
   }
-  for (const int block : job.released_blocks) holders_[block].reset();
+  for (const int block : job.released_blocks) release_block(block);
 }
 
 void JobRunner::release_values(const Job& job) const {
@@ -150,12 +152,35 @@ void JobRunner::place(const Placement& placement) {
   if (placement.donor >= 0) {
     addresses_[id] = addresses_[placement.donor];
   } else if (block.exported_as != nullptr) {
+    if (block.bytes.at(symbols_) > kLargestInArena) spares_.clear();
     hold(id, allocate_like(*block.exported_as));
   } else if (block.slot >= 0 && workspace_.slot_offsets[block.slot] >= 0) {
     addresses_[id] = arena_ + workspace_.slot_offsets[block.slot];
   } else {
-    hold(id, allocate({block.bytes.at(symbols_)}, {1}, c10::kByte));
+    hold(id, take_memory(block.bytes.at(symbols_)));
   }
+}
+
+// Giving a large block back only to ask for one again has malloc fault its pages in anew, or fragment its
+// heap.
+at::Tensor JobRunner::take_memory(std::int64_t bytes) {
+  const auto fits = [&](const at::Tensor& spare) {
+    return bytes <= spare.numel() && spare.numel() <= 2 * bytes;
+  };
+  if (auto* found = std::ranges::find_if(spares_, fits); found != spares_.end()) {
+    at::Tensor spare = *found;
+    spares_.erase(found);
+    return spare;
+  }
+  spares_.clear();
+  return allocate({bytes}, {1}, c10::kByte);
+}
+
+void JobRunner::release_block(int block) {
+  at::Tensor holder = std::move(holders_[block]);
+  const bool is_ours = holder.defined() && holder.is_cpu() && holder.scalar_type() == c10::kByte &&
+                       holder.dim() == 1 && holder.is_contiguous() && holder.numel() > kLargestInArena;
+  if (is_ours) spares_.push_back(std::move(holder));
 }
 
 bool JobRunner::passes_check(const LibraryCall& call) const {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "graph/graph.h"
 #include "runtime/schedule.h"
 #include "runtime/windows.h"
 #include "targets/cpu/scratch.h"
@@ -18,6 +19,7 @@ namespace torchtrace {
 struct Registers {
   c10::IValue* values;
   SymbolValues symbols;
+  NodeId* running;  // the node that a failure would be put down to
 };
 
 // What a thread keeps between calls.
@@ -78,7 +80,9 @@ class JobRunner {
   at::DimVector bound(std::span<const Size> sizes) const;
   at::Tensor allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides, c10::ScalarType dtype) const;
   at::Tensor allocate_like(const TensorMeta& meta) const;
+  at::Tensor take_memory(std::int64_t bytes);
   void place(const Placement& placement);
+  void release_block(int block);
   void* result_of(const Job& job, const fusion::LibraryCall& call);
 
   bool passes_check(const fusion::LibraryCall& call) const;
@@ -95,6 +99,7 @@ class JobRunner {
   OnMisprediction on_misprediction_;
   Workspace& workspace_;
   c10::SmallVector<at::Tensor, 8> holders_;  // of the blocks that are not in the arena
+  c10::SmallVector<at::Tensor, 4> spares_;   // released ones, until other memory is needed
   std::byte* arena_;
   std::uint64_t* numbers_;
   void** addresses_;  // of each buffer, once it has its place

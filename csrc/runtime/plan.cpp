@@ -73,6 +73,8 @@ Plan::Plan(const Script& script, Signature inputs, Stores stores, bool uses_cuda
     if (const auto found = lowered.modes_after.find(step.instruction->node);
         found != lowered.modes_after.end())
       step.modes = &found->second;
+    step.takes_signals = step.instruction->kind == ir::Instruction::Kind::Exit &&
+                         lowered.signals_after.contains(step.instruction->node);
     step.is_brief = step.instruction->kind != ir::Instruction::Kind::Eager;
     if (!step.instruction->is_in_stretch()) continue;
     step.stretch = std::make_unique<Stretch>(function, runs[i], escapes, step.released, uses_cuda_graphs);

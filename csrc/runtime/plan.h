@@ -17,6 +17,7 @@ struct Step {
   const ir::Instruction* instruction = nullptr;  // the first, if it is a stretch
   std::unique_ptr<const Stretch> stretch{};
   const Modes* modes = nullptr;  // that an exit expects, after code that could change them
+  bool takes_signals = false;    // of an exit
   bool is_brief = false;         // giving up the GIL would cost about as much as running it
   // What only the exit before a stretch needs. That exit is also the way out if the stretch can't start.
   std::vector<ir::ValueId> released_at_start{};

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "graph/evaluation.h"
+#include "graph/stoppage.h"
 #include "python/objects.h"
 #include "runtime/stretch.h"
 
@@ -49,34 +50,68 @@ class Run {
 
   RunResult run() {
     for (std::size_t i = 0; i < arguments_.size(); ++i) store(places_[script_.inputs[i]], arguments_[i]);
-    const ValueOf value_of = [this](NodeId id) { return load(places_[id]); };
+    try {
+      if (follow_plan()) {
+        return {evaluate_argument(script_.graph[script_.output].args[0], value_of_), std::move(fallback_),
+                kernels_run_, replays_};
+      }
+    } catch (...) {
+      if (running_ >= 0)
+        StoppageListener::report(script_.graph, running_, [&](NodeId id) { return salvage(id); });
+      throw;
+    }
+    return leave_plan();
+  }
+
+ private:
+  struct Restart {};
+
+  // False if the graph must go on in Python after `last_node_`.
+  bool follow_plan() {
     const Step* const end = plan_.steps.data() + plan_.steps.size();
     for (const Step* step = plan_.steps.data(); step != end;) {
       const Step* const first = step;
       if (step->instruction->kind == ir::Instruction::Kind::Python) {
-        const NodeId node = step->instruction->node;
-        Ref result = script_.call(node, value_of, script_.owner);
+        const NodeId node = running_ = step->instruction->node;
+        Ref result = script_.call(node, value_of_, script_.owner);
         has_had_effect_ |= script_.graph[node].kind != Node::Kind::GetAttr;
         last_node_ = node;
-        if (!store(places_[node], result)) return leave_plan(std::move(result));
+        if (!store(places_[node], result)) {
+          misfit_ = std::move(result);
+          return false;
+        }
         release(step++->released);
         // Its exit, which must not give up the GIL for nothing.
         while (step != end && is_only_a_check(*step)) {
-          if (!run_step(*step++)) return leave_plan();
+          if (!run_check(*step++)) return false;
         }
+      } else if (step->takes_signals) {
+        if (!run_check(*step++)) return false;
       } else if (!run_without_python(step, end)) {
-        return leave_plan();
+        return false;
       }
       for (const Step& done : std::span(first, step)) {
         for (const int cell : done.released_cells) cells_[cell] = {};
       }
     }
-    return {evaluate_argument(script_.graph[script_.output].args[0], value_of), std::move(fallback_),
-            kernels_run_, replays_};
+    return true;
   }
 
- private:
-  struct Restart {};
+  bool run_check(const Step& step) {
+    if (step.takes_signals) {
+      running_ = step.instruction->node;
+      check(PyErr_CheckSignals());
+    }
+    return run_step(step);
+  }
+
+  // Null unless it is a real tensor that nothing has been free to overwrite.
+  Ref salvage(NodeId id) const {
+    const Place& place = places_[id];
+    const bool is_there = place.kind == Kind::Tensor && values_[place.value].isTensor();
+    if (script_.last_use[id] < running_) return {};
+    return is_there ? wrap(values_[place.value].toTensor()) : place.cell >= 0 ? cells_[place.cell] : Ref();
+  }
 
   static bool is_only_a_check(const Step& step) {
     return step.instruction->kind == ir::Instruction::Kind::Exit ||
@@ -135,7 +170,8 @@ class Run {
     bool is_on_course = true;
     run_as_binding([&] {
       std::optional<WithoutGil> released;
-      while (is_on_course && step != end && step->instruction->kind != ir::Instruction::Kind::Python) {
+      while (is_on_course && step != end && step->instruction->kind != ir::Instruction::Kind::Python &&
+             !step->takes_signals) {
         if (!released && !step->is_brief) released.emplace();
         is_on_course = run_step(*step++);
       }
@@ -156,7 +192,8 @@ class Run {
         break;
       case ir::Instruction::Kind::Eager:
         has_had_effect_ = true;
-        call_operator(instruction, {values_.data(), symbols_}, stack_);
+        running_ = instruction.node;
+        call_operator(instruction, {values_.data(), symbols_, &running_}, stack_);
         break;
       case ir::Instruction::Kind::Exit:
         last_node_ = instruction.node;
@@ -166,6 +203,7 @@ class Run {
         if (step.modes != nullptr && current_modes() != *step.modes) return false;
         break;
       default:
+        running_ = instruction.node;
         if (!run_fused(step)) return false;
     }
     release(step.released);
@@ -181,7 +219,7 @@ class Run {
     };
     try {
       const StretchResult result =
-          step.stretch->run({values_.data(), symbols_}, {on_start, on_misprediction});
+          step.stretch->run({values_.data(), symbols_, &running_}, {on_start, on_misprediction});
       kernels_run_ += result.kernels;
       replays_ += result.replays;
       switch (result.obstacle) {
@@ -204,10 +242,9 @@ class Run {
     return true;
   }
 
-  // `result` is the value of the last node, if that didn't fit its place.
-  RunResult leave_plan(Ref result = {}) {
+  RunResult leave_plan() {
     std::vector<Ref> values = script_.input_values(arguments_);
-    if (last_node_ >= 0) values[last_node_] = std::move(result);
+    if (last_node_ >= 0) values[last_node_] = std::move(misfit_);
     for (NodeId id = 0; id <= last_node_; ++id) {
       if (!values[id] && script_.last_use[id] > last_node_) values[id] = load(places_[id]);
     }
@@ -228,6 +265,9 @@ class Run {
   std::vector<Ref> cells_;
   Stack stack_;
   NodeId last_node_ = -1;  // whose exit was reached last
+  Ref misfit_;             // its value, if that didn't fit its place
+  NodeId running_ = -1;
+  const ValueOf value_of_ = [this](NodeId id) { return load(places_[id]); };
   bool has_had_effect_ = false;
   int kernels_run_ = 0;
   int replays_ = 0;

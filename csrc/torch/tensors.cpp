@@ -104,15 +104,6 @@ at::Tensor raw_alias(const at::Tensor& tensor, const TensorMeta& layout) {
   return make_tensor(layout, tensor.storage(), tensor.storage_offset());
 }
 
-// An expanded dimension repeats one element, and copy_ refuses to write it twice.
-at::Tensor distinct_elements(const at::Tensor& tensor) {
-  TensorMeta layout = plain_meta(tensor);
-  for (std::size_t dim = 0; dim < layout.sizes.size(); ++dim) {
-    if (layout.strides[dim] == 0) layout.sizes[dim] = std::min<std::int64_t>(layout.sizes[dim], 1);
-  }
-  return raw_alias(tensor, layout);
-}
-
 }  // namespace
 
 bool is_tensor_type(PyTypeObject* type) {
@@ -258,17 +249,6 @@ Ref copy_of(PyObject* tensor) {
     copy = make_tensor(*meta, raw_alias(unwrap(tensor), span).clone().storage());
   });
   return wrap(copy);
-}
-
-void restore_data(PyObject* tensor, PyObject* copy) {
-  if (!describe(tensor)) {
-    call_python(attribute(attribute(tensor, "data"), "copy_"), copy);
-    return;
-  }
-  run_as_binding([&] {
-    const OutsideAllModes outside;
-    distinct_elements(unwrap(tensor)).copy_(distinct_elements(unwrap(copy)));
-  });
 }
 
 void run_as_binding(void (*body)(void*), void* context) {

@@ -75,7 +75,5 @@ class RandomState {
 
 // A copy with its own memory and the same metadata, made outside autograd and all modes.
 Ref copy_of(PyObject* tensor);
-// Writes such a copy's data back, unseen by autograd.
-void restore_data(PyObject* tensor, PyObject* copy);
 
 }  // namespace torchtrace

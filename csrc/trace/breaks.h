@@ -24,6 +24,8 @@ enum class Reason : std::uint8_t {
   InspectsFrame,
   CannotRebuild,
   Lifetime,
+  SharedState,
+  SharedCounter,
   Unsupported,
   Watched,
   Limit,

@@ -83,6 +83,13 @@ Ref call_if_pure(Trace& trace, PyObject* function, PyObject* positional, PyObjec
   }
 }
 
+// What was folded without one of the program's methods is wrong once the class has been given one.
+void guard_special_methods(Trace& trace, PyTypeObject* type) {
+  for (PyObject* name : tuple_items(global<"torchtrace._tracing.rules", "FOLDED_METHODS">())) {
+    if (Value* method = type_attribute(trace, type, name)) trace.pin(method);
+  }
+}
+
 Ref list_of(Positional items) { return steal_or_throw(PySequence_List(tuple_of(items))); }
 
 }  // namespace
@@ -110,6 +117,7 @@ Ref to_plain(Trace& trace, Value* value) {
   descend(trace);
   value = resolve(value);
   PyTypeObject* type = value->type;
+  if (is_enum_member(value)) guard_special_methods(trace, type);
   if (value->kind == Value::Kind::Constant || as_class(value) != nullptr || is_enum_member(value)) {
     return Ref::create(trace.pin(value));
   }

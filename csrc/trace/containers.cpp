@@ -41,6 +41,7 @@ Values read_elements(Trace& trace, Value* container) {
 }
 
 void note_write(Trace& trace, List* list) {
+  if (list->is_outside() && !list->is_written) trace.written_lists.push_back(list);
   list->is_written = list->is_outside();
   trace.outside_list_writes += list->is_written ? 1 : 0;
 }
@@ -164,6 +165,9 @@ void dict_store(Trace& trace, Dict* dict, Value* key, Value* value) {
   if (dict->is_outside()) {
     check_replaced_item(trace, dict, resolve(key));
     trace.mark_written(dict);
+    const auto known = searching(dict, [&] { return dict->positions.find(hashed); });
+    if (value == nullptr) note_removal(trace, dict);
+    if (known != dict->positions.end()) note_replacement(trace, dict->entries[known->second].value);
   }
   const std::size_t entry_count = dict->entries.size();
   if (dict->is_loaded) {

@@ -39,8 +39,7 @@ bool succeeds_on_samples(Trace& trace, PyObject* function, const Args& args) {
   for (const auto& [name, value] : args.keywords)
     check(PyDict_SetItem(keywords, name, sample_of(trace, value)));
   const Ref text = Ref::steal(PyObject_Call(function, samples_of(trace, args.positional), keywords));
-  if (!text && PyErr_ExceptionMatches(PyExc_Exception) == 0) throw PythonError();
-  PyErr_Clear();
+  if (!text) drop_error();
   return text && PyUnicode_CheckExact(text.get());
 }
 
@@ -100,6 +99,11 @@ Value* pending_text(Trace& trace, PyObject* function, Args args) {
 bool can_warning_raise(Trace& trace) {
   Value* answer = trace.read_call(global<"torchtrace._tracing.deferred", "warning_can_raise">(), {});
   return answer == nullptr || is_true(trace, answer);
+}
+
+void share_with_listeners(Trace& trace, const Ref& objects) {
+  for (PyObject* object : tuple_items(trace.keep(steal_or_throw(PySequence_Tuple(objects)))))
+    trace.shared_with_listeners.try_emplace(object, trace.current_step());
 }
 
 Step first_call_that_cannot_wait(const Trace& trace) {

@@ -18,6 +18,8 @@ inline bool is_pending_text(Value* value) {
 // Whether a filter turns some warning into an error. It is guarded.
 bool can_warning_raise(Trace& trace);
 
+// `objects` is a list of what the program's code can reach when the call in progress is made for real.
+void share_with_listeners(Trace& trace, const Ref& objects);
 // The step of the first deferred call whose listener shares an object with the traced code, or 0.
 Step first_call_that_cannot_wait(const Trace& trace);
 

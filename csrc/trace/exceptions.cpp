@@ -66,6 +66,7 @@ const BuiltinTable table = {
 
 void mark_raised(Trace& trace, Value* exception, Value* context) {
   exception = resolve(exception);
+  if (trace.exits.is_failure(exception)) return;
   if (exception->is_outside()) unsupported("raising an exception that exists already");
   if (context->kind != Value::Kind::Unread && !context->is_outside() && !is_none(context) &&
       context != exception)

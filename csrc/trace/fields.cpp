@@ -80,6 +80,7 @@ Value* load_field(Trace& trace, Value* owner, PyObject* descriptor) {
 void store_field(Trace& trace, Value* owner, PyObject* descriptor, Value* value) {
   if (owner->is_outside()) check_replaced_field(trace, owner, descriptor);
   if (auto* field = find_field(owner, descriptor)) {
+    if (owner->is_outside()) note_replacement(trace, field->second);
     field->second = value;
   } else {
     owner->attributes().fields.emplace_back(descriptor, value);
@@ -148,6 +149,7 @@ void write_descriptor(Trace& trace, Value* owner, PyObject* descriptor, Value* v
     set_tensor_attribute(trace, tensor, name, value);
     return;
   }
+  if (name == "__traceback__"_py && trace.exits.is_failure(owner)) return;  // the side exit writes that
   if (name == "__dict__"_py || name == "__weakref__"_py || !may_write(owner, descriptor) ||
       PyType_IsSubtype(owner->type, PyDescr_TYPE(descriptor)) == 0 ||
       (value == nullptr && load_field(trace, owner, descriptor) == nullptr)) {

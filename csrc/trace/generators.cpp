@@ -40,10 +40,16 @@ Resumption resume(Trace& trace, Generator* generator, Value* value, Value* excep
     unsupported("sending to a generator that has not started");
   }
   Frame& frame = *generator->frame;
+  const auto has_cleanup = [&] {
+    const bool is_in_block = frame.owner != Owner::StandIn && frame.instruction().handler.exists();
+    return generator->state == State::Suspended && is_in_block ? 1 : 0;
+  };
+  trace.exits.generators_with_cleanup -= has_cleanup();
   generator->state = State::Running;
   trace.handled_exceptions.push_back(generator->handled_exception);
   const auto leave = [&](State state) {
     generator->state = state;
+    trace.exits.generators_with_cleanup += has_cleanup();
     generator->handled_exception = trace.handled_exceptions.back();
     trace.handled_exceptions.pop_back();
     trace.frame = frame.caller;

@@ -54,10 +54,11 @@ class Interpreter {
   }
 
   void unwind(Value* exception) {
+    trace_.exits.note_unwinding(exception);
     const Handler& handler = frame_.instruction().handler;
     if (!handler.exists()) {
       // Only a real frame can add its line to the traceback of a real exception.
-      if (exception->is_outside() && frame_.caller != nullptr)
+      if (exception->is_outside() && frame_.caller != nullptr && !trace_.exits.is_failure(exception))
         unsupported("passing on an exception that exists already");
       trace_.frame = frame_.caller;
       throw TracedException{exception};

@@ -58,6 +58,7 @@ Value* next_from_outside(Trace& trace, Iterator* iterator) {
     Value* list = trace.read({.kind = Source::Kind::SequenceItem, .base = args->source, .index = 0});
     if (resolve(list)->is_written) graph_break(Reason::OutsideIterator, "its list has changed");
   }
+  note_removal(trace, iterator);
   iterator->is_written = true;
   trace.add_effect(global<"builtins", "next">(), {iterator, trace.none()});
   Value* item =

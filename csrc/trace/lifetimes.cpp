@@ -12,8 +12,7 @@ namespace {
 constexpr int kSearchDepth = 3;
 
 bool is_death_noticed(PyObject* object, int depth) {
-  if (find_in_mro(Py_TYPE(object), "__del__"_py) != nullptr ||
-      PyLong_AsLong(call_python(global<"_weakref", "getweakrefcount">(), object)) > 0) {
+  if (Py_TYPE(object)->tp_finalize != nullptr || first_weak_reference(object) != nullptr) {
     return true;
   }
   return depth > 0 && std::ranges::any_of(referents(object), [&](PyObject* part) {
@@ -52,12 +51,24 @@ Value* trace_dereference(const Invocation& call) {
   return target;
 }
 
-bool has_finalizer(PyObject* object) { return object != nullptr && Py_TYPE(object)->tp_finalize != nullptr; }
+// Whether its death would run code: its own, a weak reference's, or that of something which only it holds.
+bool runs_code_at_death(PyObject* object, int depth) {
+  if (PyType_Check(object) || PyModule_Check(object) || is_constant_type(Py_TYPE(object))) return false;
+  if (Py_TYPE(object)->tp_finalize != nullptr) return true;
+  for (auto* reference = first_weak_reference(object); reference != nullptr; reference = reference->wr_next) {
+    if (reference->wr_callback != nullptr) return true;
+  }
+  return depth > 0 && std::ranges::any_of(referents(object), [&](PyObject* part) {
+           return Py_REFCNT(part) == 1 && runs_code_at_death(part, depth - 1);
+         });
+}
+
+bool has_finalizer(PyObject* object) { return object != nullptr && runs_code_at_death(object, kSearchDepth); }
 
 // (dict, key)
 Ref item_has_finalizer(Positional args) { return make_bool(has_finalizer(PyDict_GetItem(args[0], args[1]))); }
 
-// (list or deque)
+// (container)
 Ref any_has_finalizer(Positional args) {
   return make_bool(std::ranges::any_of(referents(args[0]), has_finalizer));
 }
@@ -90,13 +101,20 @@ std::vector<PyObject*> find_mortals(std::span<PyObject* const> state) {
   return mortals;
 }
 
-void check_replaced_item(Trace& trace, Dict* dict, Value* key) {
-  if (key->kind == Value::Kind::Constant)
-    check_replaced(trace, native_function<item_has_finalizer, 2>("item_has_finalizer"), {dict, key});
+bool has_plain_mortal(std::span<PyObject* const> state) {
+  return std::ranges::any_of(state, [](PyObject* object) {
+    return Py_REFCNT(object) == 1 &&
+           (Py_TYPE(object)->tp_finalize != nullptr || first_weak_reference(object) != nullptr);
+  });
 }
 
-void check_replaced_items(Trace& trace, List* list) {
-  check_replaced(trace, native_function<any_has_finalizer, 1>("any_has_finalizer"), {list});
+void check_replaced_item(Trace& trace, Dict* dict, Value* key) {
+  if (key->kind != Value::Kind::Constant) return check_replaced_items(trace, dict);
+  check_replaced(trace, native_function<item_has_finalizer, 2>("item_has_finalizer"), {dict, key});
+}
+
+void check_replaced_items(Trace& trace, Value* container) {
+  check_replaced(trace, native_function<any_has_finalizer, 1>("any_has_finalizer"), {container});
 }
 
 void check_replaced_field(Trace& trace, Value* owner, PyObject* descriptor) {

@@ -1,7 +1,6 @@
 // The path of a torch operation: arguments, inference, effects, results.
 #include <algorithm>
 #include <functional>
-#include <numeric>
 
 #include "graph/first_uses.h"
 #include "infer/inference.h"
@@ -16,10 +15,6 @@
 
 namespace torchtrace {
 namespace {
-
-// Inputs up to this size are always copied before an operation that can fail, so that the error is eager's
-// own.
-constexpr std::int64_t kElementsCheapToSave = 1 << 16;
 
 // One call on its way into the graph. Until it is recorded, its arguments refer to operands, not to nodes,
 // so that asking about a tensor doesn't make it an input.
@@ -86,7 +81,8 @@ class Operation {
     node_.effects.is_random |= !are_sizes_known && !inference.runs_kernels;
     trace_.recording.is_random |= node_.effects.is_random;
     trace_.recording.is_generalised |= !are_sizes_known;
-    const NodeId id = add_node(trace_, std::move(node_));
+    const bool may_fail = node_.effects.can_fail_on_data || may_overlap(inference);
+    const NodeId id = add_operation(trace_, std::move(node_), may_fail);
     ++trace_.recording.tensor_operations;
     for (const auto& [operand, meta] : inference.changed) change(tensor(operand), meta);
     return result(inference.outcome, id);
@@ -142,17 +138,33 @@ class Operation {
       separate_snapshots_from(base);
       auto& written = trace_.recording.written_inputs;
       if (base->is_outside() && std::ranges::find(written, base) == written.end()) written.push_back(base);
+      if (base->is_outside()) trace_.exits.commit();
       // Neither a write that fails part-way nor one through `.data` moves a version.
       trace_.recording.has_unseen_writes |= base->is_outside() && (can_fail || tensor(operand)->is_detached);
     }
-    if (can_fail) save_written_inputs();
+    // The operations of a subgraph have answered for themselves.
+    if (inference.warns || (inference.runs_foreign_code && !runs_subgraph(node_.target)))
+      commit_other_effect();
+    if (inference.runs_foreign_code && trace_.settings.may_break)
+      share_with_listeners(
+          trace_, call_python(global<"torchtrace._tracing.deferred", "state_of_operator">(), node_.target));
+    const auto is_shared = [&](int operand) { return tensor(operand)->base->is_outside(); };
+    if (trace_.has_put_off_print &&
+        (inference.effects.is_random || std::ranges::any_of(inference.written, is_shared)))
+      graph_break(Reason::TensorOperation, "it writes or draws random numbers after a print, which may fail");
     for (const auto& [operand, meta] : inference.changed) {
       // Guards don't tell whether another input is the same tensor, whose shape would change too.
       if (is_reshaped(operand, meta) && tensor(operand)->is_outside())
         graph_break(Reason::TensorOperation, "reshaping an input in place");
       if (tensor(operand)->base->is_outside()) trace_.mark_written(tensor(operand)->base);
+      if (tensor(operand)->base->is_outside() && inference.written.empty()) commit_other_effect();
       separate_snapshots_from(tensor(operand)->base);
     }
+  }
+
+  void commit_other_effect() {
+    trace_.exits.commit();
+    trace_.recording.has_other_effects = true;
   }
 
   // A graph gives its warnings when it has run, and before the output that was put off.
@@ -161,23 +173,15 @@ class Operation {
       graph_break(Reason::TensorOperation, "it warns, which may be an error or follow other output");
   }
 
-  // If the graph fails, the frame is run again in CPython, for which its inputs must be as they were.
-  void save_written_inputs() {
-    Recording& recording = trace_.recording;
-    bool is_observable = !trace_.effects.empty();
-    for (const Frame* frame = trace_.frame; frame != nullptr; frame = frame->caller) {
-      is_observable = is_observable || frame->instruction().handler.exists();
-    }
-    std::int64_t elements = 0;
-    for (const Tensor* input : recording.written_inputs) {
-      if (!input->meta->is_leaf && is_observable)
-        graph_break(Reason::TensorOperation, "it can fail after an input's history has changed");
-      if (!input->meta->is_leaf) return;
-      elements += std::reduce(input->meta->sizes.begin(), input->meta->sizes.end(), std::int64_t{1},
-                              std::multiplies());
-    }
-    if (is_observable || elements <= kElementsCheapToSave)
-      recording.inputs_to_save = static_cast<int>(recording.written_inputs.size());
+  // PyTorch refuses some overlaps between what it writes and what it reads, and any two inputs may have one.
+  bool may_overlap(const Inference& inference) const {
+    const auto is_shared = [](const Tensor* tensor) { return tensor->base->is_outside(); };
+    return std::ranges::any_of(inference.written, [&](int written) {
+      const Tensor* target = tensor(written);
+      return any_tensor([&](const Tensor* other) {
+        return other != target && (other->base == target->base || (is_shared(target) && is_shared(other)));
+      });
+    });
   }
 
   // Any two inputs may share memory.
@@ -187,10 +191,10 @@ class Operation {
       if (meta_of(trace_, snapshot).requires_grad)
         graph_break(Reason::TensorOperation, "it changes a printed tensor that requires grad");
       const NodeId original = snapshot->node >= 0 ? snapshot->node : node_of(trace_, snapshot->base);
-      snapshot->node = add_node(trace_, {.kind = Node::Kind::CallMethod,
-                                         .target = Ref::create("clone"_py),
-                                         .args = {Argument::of_node(original)},
-                                         .meta = snapshot->meta});
+      snapshot->node = add_operation(trace_, {.kind = Node::Kind::CallMethod,
+                                              .target = Ref::create("clone"_py),
+                                              .args = {Argument::of_node(original)},
+                                              .meta = snapshot->meta});
       snapshot->source = kNoSource;
       return true;
     });
@@ -248,9 +252,9 @@ class Operation {
       const NodeId part =
           item.kind == Outcome::Kind::Constant
               ? id
-              : add_node(trace_, {.target = Ref::create(global<"operator", "getitem">()),
-                                  .args = {Argument::of_node(id),
-                                           Argument::of_constant(make_int(std::ssize(items)))}});
+              : add_operation(trace_, {.target = Ref::create(global<"operator", "getitem">()),
+                                       .args = {Argument::of_node(id),
+                                                Argument::of_constant(make_int(std::ssize(items)))}});
       items.push_back(result(item, part));
     }
     if (as_type(outcome.object) == &PyList_Type) return trace_.list(std::move(items));

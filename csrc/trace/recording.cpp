@@ -64,6 +64,14 @@ std::shared_ptr<const Origin> origin_of(Trace& trace, Frame* frame) {
   return frame->origin = std::make_shared<const Origin>(std::move(origin));
 }
 
+Node located(Trace& trace, Node node) {
+  if (trace.recording.graph.size() >= trace.settings.limits.nodes) {
+    graph_break(Reason::Limit, "node_limit (" + std::to_string(trace.settings.limits.nodes) + ")");
+  }
+  node.origin = origin_of(trace, trace.frame);
+  return node;
+}
+
 NodeId add_input(Trace& trace, SourceId source, std::optional<TensorMeta> meta) {
   trace.recording.inputs.push_back(source);
   const Ref name = make_str(identifier_from(source_name(trace.guards, source)));
@@ -75,11 +83,12 @@ NodeId add_input(Trace& trace, SourceId source, std::optional<TensorMeta> meta) 
 std::shared_ptr<const Origin> current_origin(Trace& trace) { return origin_of(trace, trace.frame); }
 
 NodeId add_node(Trace& trace, Node node) {
-  if (trace.recording.graph.size() >= trace.settings.limits.nodes) {
-    graph_break(Reason::Limit, "node_limit (" + std::to_string(trace.settings.limits.nodes) + ")");
-  }
-  node.origin = current_origin(trace);
-  return trace.recording.graph.add(std::move(node));
+  return trace.recording.graph.add(located(trace, std::move(node)));
+}
+
+NodeId add_operation(Trace& trace, Node node, bool may_fail) {
+  if (trace.updates.first_operation == 0) trace.updates.first_operation = trace.current_step();
+  return trace.exits.add_operation(located(trace, std::move(node)), may_fail);
 }
 
 NodeId node_of(Trace& trace, Value* value) {

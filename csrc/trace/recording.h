@@ -9,6 +9,8 @@ namespace torchtrace {
 
 // Appends a node, with the user's stack as its origin.
 NodeId add_node(Trace& trace, Node node);
+// The same for a node whose value takes tensor work to compute; see exits.h.
+NodeId add_operation(Trace& trace, Node node, bool may_fail = false);
 
 // The node of a tensor or of a number that varies. An outside one becomes an input on first use.
 NodeId node_of(Trace& trace, Value* value);

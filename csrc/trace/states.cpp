@@ -171,6 +171,17 @@ std::optional<std::string> State::first_change() const {
   return std::nullopt;
 }
 
+void for_each_reference(const Value* value, const std::function<void(const Value*)>& visit) {
+  for_each_content(value, visit);
+  if (value->kind == Kind::Iterator) visit(static_cast<const Iterator*>(value)->container);
+  const Attributes* attributes = value->attributes_or_null.get();
+  if (attributes == nullptr) return;
+  if (attributes->dict != nullptr) for_each_entry(attributes->dict, visit);
+  for (const auto& field : attributes->fields) visit(field.second);
+  std::ranges::for_each(attributes->recipe.args.positional, visit);
+  for (const auto& keyword : attributes->recipe.args.keywords) visit(keyword.second);
+}
+
 bool leads_to(const Value* value, const std::function<bool(const Value*)>& test) {
   std::unordered_set<const Value*> seen = {value};
   std::vector<const Value*> pending = {value};

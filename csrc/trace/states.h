@@ -26,6 +26,9 @@ class State {
   std::vector<std::uint64_t> digests_;  // one for each value
 };
 
+// All that rebuilding a new object would load. A part may be null.
+void for_each_reference(const Value* value, const std::function<void(const Value*)>& visit);
+
 // Whether the value passes the test, or refers to one that does by way of objects that the trace made.
 bool leads_to(const Value* value, const std::function<bool(const Value*)>& test);
 

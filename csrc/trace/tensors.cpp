@@ -2,11 +2,14 @@
 #include "trace/tensors.h"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/names.h"
+#include "trace/recording.h"
 #include "trace/sizes.h"
 #include "trace/subgraphs.h"
 #include "trace/torch_function.h"
@@ -63,6 +66,17 @@ Value* trace_is_compiling(const Invocation& call) {
   const Ref is_pytorch =
       call_python(global<"torchtrace._tracing.rules", "is_pytorch">(), asker->code->object->co_filename);
   return call.trace.boolean(is_pytorch.get() != Py_True);
+}
+
+// Keeping such a view until the graph ends would keep all of its base. A copy would show another grad_fn.
+bool is_small_part_of_temporary(const Tensor* tensor) {
+  constexpr std::int64_t kLargeBase = 1 << 14;
+  const auto count = [](const Tensor* each) {
+    return std::reduce(each->meta->sizes.begin(), each->meta->sizes.end(), std::int64_t{1},
+                       std::multiplies());
+  };
+  return !tensor->base->is_outside() && !tensor->meta->requires_grad && count(tensor->base) > kLargeBase &&
+         2 * count(tensor) <= count(tensor->base);
 }
 
 const BuiltinTable table = {
@@ -146,6 +160,13 @@ Tensor* snapshot(Trace& trace, Tensor* tensor) {
   copy->meta = tensor->meta;
   copy->has_unknown_sizes = tensor->has_unknown_sizes;
   copy->base = tensor->base;
+  if (is_small_part_of_temporary(tensor)) {
+    copy->base = copy;
+    copy->node = add_operation(trace, {.kind = Node::Kind::CallMethod,
+                                       .target = Ref::create("clone"_py),
+                                       .args = {Argument::of_node(tensor->node)}});
+    return copy;
+  }
   trace.recording.snapshots.push_back(copy);
   return copy;
 }
@@ -180,7 +201,7 @@ bool has_stock_callees(Trace& trace, PyObject* function) {
            Value* found = PyType_Check(space)
                               ? type_attribute(trace, as_type(space), name)
                               : dict_get(trace, named_globals(trace, space), trace.known(name));
-           return found != nullptr && trace.pin(found) == parts[2];
+           return (found != nullptr ? trace.pin(found) : Py_None) == parts[2];
          });
 }
 

@@ -13,7 +13,9 @@
 #include "guards/guard_set.h"
 #include "trace/breaks.h"
 #include "trace/budget.h"
+#include "trace/exits.h"
 #include "trace/frame.h"
+#include "trace/updates.h"
 #include "trace/values.h"
 
 namespace torchtrace {
@@ -42,6 +44,13 @@ struct Effect {
   Recipe call;
   std::vector<CallSite> callers{};  // outermost first, for callees that look at who called them
 
+  std::optional<Modes> modes_on_failure{};  // of a call that can fail: as they are once the error has left
+  // Instead of a call: this outside list is brought to hold these items, or if it is not loaded, to end in
+  // them.
+  List* list = nullptr;
+  Values items{};
+  bool is_list_loaded = false;
+
   bool is_output() const { return !callers.empty(); }
 };
 
@@ -68,9 +77,8 @@ struct Recording {
   bool has_stale_views = false;
   std::vector<Tensor*> tensors;  // all that are in the graph
   std::vector<Tensor*> written_inputs;
-  // How many of `written_inputs` must be copied beforehand, because a later operation can fail.
-  int inputs_to_save = 0;
   bool has_unseen_writes = false;    // to inputs, which leave their versions as they were
+  bool has_other_effects = false;    // than writes and random draws, such as a warning or a custom operator
   std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
   std::vector<Tensor*> snapshots;    // tensors that a deferred call must see as they are now
   std::unordered_map<SourceId, NodeId> number_nodes;
@@ -153,6 +161,9 @@ class Trace {
   std::vector<Ref> examples;  // the value of each source on this call
   Recording recording;
   std::vector<Effect> effects;
+  std::vector<List*> written_lists;  // outside ones, whose edits are worked out at the end
+  Exits exits{*this};
+  Updates updates;
   Overrides overrides;
   Subgraph* subgraph = nullptr;  // the innermost that is being traced
 
@@ -162,9 +173,11 @@ class Trace {
   bool is_dry_run = false;                          // any instruction that could have an effect breaks
   const Generator* unfinished_generator = nullptr;  // see drop_generators
 
+  bool has_put_off_print = false;  // which may fail, and must then be the last thing that was done
   bool is_resumed = false;
   std::vector<PyObject*> mortals;  // see lifetimes.h
-  // The objects that a log handler or warning hook can change, each with the first call that it will get.
+  // The objects that a custom operator, log handler or warning hook can reach, each with the first call that
+  // it will get.
   std::unordered_map<PyObject*, Step> shared_with_listeners;
   int outside_list_writes = 0;
 

@@ -98,11 +98,12 @@ bool FrameShape::operator==(const FrameShape& other) const {
 }
 
 Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, const TraceSettings& settings,
-                    Step stop_at) {
+                    Step stop_at, std::optional<Failure> failure) {
   const ModesKept modes;
   Traced traced = {.trace = std::make_unique<Trace>(arguments, settings)};
   Trace& trace = *traced.trace;
   trace.stop_at = stop_at;
+  trace.exits.failure = std::move(failure);
   trace.is_resumed = !start.frames.empty();
   if (trace.is_resumed) trace.mortals = find_mortals(arguments);
   try {
@@ -114,14 +115,24 @@ Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, co
     traced.ending = Traced::Ending::Broke;
     traced.cause = cause;
     traced.break_step = trace.current_step();
-  } catch (const TracedException&) {
+  } catch (const TracedException& raised) {
     traced.ending = Traced::Ending::Raised;
+    traced.result = raised.exception;
   }
+  trace.exits.finish();
   for (Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) traced.frames.push_back(frame);
   std::ranges::reverse(traced.frames);
-  if (const Step step = first_call_that_cannot_wait(trace); step > 0) {
+  if (const Step step = first_call_that_cannot_wait(trace); step > 0 && !trace.exits.failure) {
     traced.ending = Traced::Ending::Broke;
-    traced.cause = {Reason::UnknownCall, "a log handler or warning hook that shares state with this code"};
+    traced.cause = {Reason::UnknownCall,
+                    "a custom operator, log handler or warning hook that shares state with this code"};
+    traced.break_step = step;
+  }
+  const bool is_usable =
+      traced.ending == Traced::Ending::Returned || traced.ending == Traced::Ending::Stopped;
+  if (const Step step = is_usable && !trace.exits.failure ? step_after_counters(trace) : 0; step > 0) {
+    traced.ending = Traced::Ending::Broke;
+    traced.cause = {Reason::SharedCounter, ""};
     traced.break_step = step;
   }
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);

@@ -45,7 +45,7 @@ struct Traced {
   };
   Ending ending = Ending::Returned;
   std::unique_ptr<Trace> trace;
-  Value* result = nullptr;
+  Value* result = nullptr;     // or the exception
   std::vector<Frame*> frames;  // outermost first
   std::optional<GraphBreak> cause;
   Step break_step = 0;
@@ -53,6 +53,6 @@ struct Traced {
 
 // Leaves the thread's modes as it found them.
 Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, const TraceSettings& settings,
-                    Step stop_at);
+                    Step stop_at, std::optional<Failure> failure = std::nullopt);
 
 }  // namespace torchtrace

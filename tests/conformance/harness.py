@@ -74,9 +74,16 @@ def difference(want: Any, got: Any, where: str = "result") -> str | None:
     return None if same else f"{where}: {got!r:.120}, eager gives {want!r:.120}"
 
 
+def _strides(tensor: torch.Tensor) -> list[int]:
+    """Those that decide where an element is."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
 def _tensor_difference(want: torch.Tensor, got: torch.Tensor, where: str) -> str | None:
     if want.requires_grad != got.requires_grad:
         return f"{where}: requires_grad {got.requires_grad}, eager gives {want.requires_grad}"
+    if want.layout is torch.strided and want.shape == got.shape and _strides(want) != _strides(got):
+        return f"{where}: strides {got.stride()}, eager gives {want.stride()}"
     try:
         torch.testing.assert_close(got.detach(), want.detach(), equal_nan=True)
     except AssertionError as error:

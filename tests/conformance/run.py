@@ -17,6 +17,7 @@ import random
 import signal
 import sys
 import traceback
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -58,11 +59,14 @@ def torchtrace_optimizer(backend: str, whole: bool) -> tuple[Callable[..., Any],
 def observe(case: Case, opt: Callable[..., Any]) -> dict[str, Any]:
     torch.manual_seed(0)
     random.seed(0)
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
+    with contextlib.redirect_stdout(io.StringIO()) as printed, warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "torchtrace")
         returned = case.body(opt)
     return {
         "returned": returned,
         "printed": printed.getvalue(),
+        "warnings": [f"{each.category.__name__}: {each.message}" for each in warned],
         "grad mode": torch.is_grad_enabled(),
         "next torch.rand": torch.rand(()),
         "next random.random": random.random(),

@@ -51,13 +51,11 @@ TEST_CASE("unusual tensors have no description") {
   call_python(attribute(level, "__exit__"), none(), none(), none());
 }
 
-TEST_CASE("data is restored without autograd noticing") {
+TEST_CASE("a copy has memory of its own") {
   const Ref tensor = with_torch("torch.arange(6.0)[1::2].expand(2, 3)");
   const Ref copy = copy_of(tensor);
   call_python(with_torch("lambda t: t._base.data.zero_()"), tensor);
   CHECK(holds("lambda t, _: t[0].tolist() == [1, 3, 5]", copy));
-  restore_data(tensor, copy);
-  CHECK(holds("lambda t, _: t._base.tolist() == [0, 1, 0, 3, 0, 5] and t._version == 0", tensor));
 }
 
 TEST_CASE("modes are put back") {

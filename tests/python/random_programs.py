@@ -8,11 +8,13 @@ import re
 import textwrap
 
 PRELUDE = """
-import collections, contextlib, dataclasses, itertools, os, random, torch
+import collections, contextlib, dataclasses, io, itertools, os, random, torch, warnings
 
 total = 0
 offset = torch.ones(3)
 events = []
+places = torch.tensor([2, 0, 1])  # out of range on some calls
+stream = io.StringIO()  # closed on some calls
 pause = os.sched_yield  # a C function that no tracer can know, so it breaks the graph
 
 class Box:
@@ -86,7 +88,11 @@ tensor: <t>; (<t> + <int>); (<tensor> - <tensor>); (<tensor> * <tensor>).clamp(-
     torch.randint(3, (3,)).float(); items[<small>]; items.pop(); table[<key>]; table.get(<key>, <t>);
     table.setdefault(<key>, <t>); table.pop(<key>, <t>); (<tensor> if <test> else <tensor>);
     sum(<tensors>, <t>); (lambda v, k=<int>: v - k + m)(<tensor>); torch.where(<t> > 0, <tensor>, <t>);
-    <t>[torch.tensor([0, 1, 2]) + <int> % 2]; <call>; <call>
+    <t>[torch.tensor([0, 1, 2]) + <int> % 2]; <call>; <call>; <risky>; <risky>; <risky>
+
+risky: <t>[places]; <tensor>.index_select(0, places); <t>.index_add_(0, places, <t> + 1);
+    (<t>.long() // (<tensor>.long() + 2)).to(x.dtype); torch.ops.random_programs.checked(<tensor>);
+    <tensor>.gather(0, <t>.long().abs()); (<t>[:1].std(), <t>)[1]
 
 test: n > 1; <t>.sum() > 0; <int> < <int>; <int> % 2; items; <key> in table; <t> is <t>; not (<test>);
     (<test> and <test>); (<test> or <test>); 0 <= <int> < 3; hasattr(box, 'extra')
@@ -98,7 +104,8 @@ numbers: range(2); (2, 0, 1); range(<int> % 3); counting(<small>); sorted([<int>
 tensors: items[:2]; (x, y); [<tensor>, <tensor>]; list(table.values())[:3];
     [<tensor> * k for k in <numbers>]; (v + 1 for v in <tensors>); [v for v in <tensors> if <test>]
 
-error: ValueError; KeyError; IndexError; ZeroDivisionError; (LookupError, ValueError); Exception
+error: ValueError; KeyError; IndexError; ZeroDivisionError; (LookupError, ValueError); Exception;
+    RuntimeError; (IndexError, RuntimeError)
 
 scope: Scope(False); noting(<int>); torch.no_grad()
 
@@ -112,7 +119,9 @@ simple: <var> = <tensor>; <ivar> = <int> % 9; <var> = <tensor>; <ivar> = <int> %
     table = {**table, <key>: <t>}; box.tensor = <tensor>; box.count = <int> % 9; box.extra = <int> % 9;
     del box.extra; Box.shared = <int> % 9; box = Box(<tensor>, <int>); events.append(<int>);
     print(<int>, <t>); print(f'{<int>} {<t>.sum():.1f} {<t>}'); pause(); pause(); held = Resource();
-    held = None; assert <test>, <int>; events.append(len(events))
+    held = None; assert <test>, <int>; events.append(len(events)); <var> = <risky>; <var> = <risky>;
+    <t>[places] = <tensor>; <t>[1:].copy_(<t>[:2]); events.append(<tensor>); warnings.warn(str(<int>));
+    print(<int>, file=stream)
 
 exit: return <tensor>; raise ValueError(<int>); raise KeyError(n) from None
 
@@ -130,6 +139,7 @@ compound:
     try:\n<block>\nexcept <error> as error:\n\tevents.append(type(error).__name__)\nelse:\n<block>;
     try:\n<block>\nexcept <error>:\n\t<simple>\n\traise;
     try:\n<block>\nfinally:\n\t<simple>;
+    <t>.add_(1)\ntry:\n<block>\n\t<var> = <risky>\nexcept Exception:\n<block>;
     with <manager>:\n<block>;
     with <manager>, <manager>:\n<block>;
     match <int>, <int>:\n\tcase 0, m:\n\t\t<simple>\n\tcase _, 1 | 2 if <test>:\n\t\t<simple>;

@@ -372,3 +372,25 @@ def test_inductor_caches_on_disk(tmp_path):
     assert run_script(source, **folders).split() == ["False", "True"]
     assert run_script(source, **folders).split() == ["True", "False"]
     assert not [path for path in elsewhere.rglob("*") if path.is_file()]
+
+
+def test_a_write_through_data_leaves_the_version_alone():
+    weight = torch.ones(3)
+    torchtrace.optimize("aot_eager")(lambda w: w.data.add_(1) * 2)(weight)
+    assert (weight.tolist(), weight._version) == ([2, 2, 2], 0)
+
+
+def test_a_changing_int_may_outgrow_int64():
+    scale = torchtrace.optimize("aot_eager")(lambda x, n: x * n)
+    x = torch.ones(2, dtype=torch.float64)
+    for number in (2, 3, 2**63 + 2048, 5):
+        assert_close(scale(x, number), x * number)
+
+
+def test_a_write_through_overlapping_windows():
+    def bump(x):
+        y = x.clone()
+        y.unfold(0, 2, 1)[1:].zero_()
+        return y
+
+    assert_close(torchtrace.optimize("aot_eager")(bump)(torch.ones(4)), bump(torch.ones(4)))

@@ -4,6 +4,7 @@ import contextlib
 import io
 import random
 import traceback
+import warnings
 
 import pytest
 import torch
@@ -13,6 +14,19 @@ import torchtrace
 
 CALLS = 5
 PRELUDE_CODE = compile(PRELUDE, "<prelude>", "exec")
+
+operator_calls = []
+
+
+@torch.library.custom_op("random_programs::checked", mutates_args=())
+def checked(x: torch.Tensor) -> torch.Tensor:
+    operator_calls.append(x.tolist())
+    if x[0] > 2:
+        raise ValueError("too large")
+    return x.flip(0)
+
+
+checked.register_fake(torch.empty_like)
 
 # What happens between two calls. `state` has main's arguments, and `names` its globals.
 CHANGES = [
@@ -32,6 +46,10 @@ CHANGES = [
     lambda state, names: setattr(names["Box"], "twice", 3),
     lambda state, names: names.update(total=5, offset=state["y"]),
     lambda state, names: names.update(max=min),
+    lambda state, names: names["places"].copy_(torch.tensor([1, 7, 0])),
+    lambda state, names: names["places"].copy_(torch.tensor([0, 1, 3])),
+    lambda state, names: names["places"].copy_(torch.tensor([0, 2, 1])),
+    lambda state, names: names["stream"].close(),
     lambda state, names: names.update(helper0=lambda x, *others: x + 1),
 ]
 
@@ -47,7 +65,7 @@ def picture(value, seen):
     seen[id(value)] = len(seen)
     if isinstance(value, torch.Tensor):
         memory = seen.setdefault(("memory", value.untyped_storage().data_ptr()), len(seen))
-        return str(value.tolist()), value.dtype, memory
+        return str(value.tolist()), value.dtype, value.stride(), memory
     if isinstance(value, list):
         return [picture(item, seen) for item in value]
     entries = value if isinstance(value, dict) else vars(value)
@@ -75,12 +93,20 @@ def observe(code, seed, wrap):
     state.update(table={"a": third, "b": y, 1: x}, box=names["Box"](third * 2, 1))
     observations = []
     for _ in range(CALLS):
-        with contextlib.redirect_stdout(io.StringIO()) as printed:
+        with (
+            contextlib.redirect_stdout(io.StringIO()) as printed,
+            warnings.catch_warnings(record=True) as warned,
+        ):
+            warnings.simplefilter("always")
+            warnings.filterwarnings("ignore", ".*recompile_limit")
             result = call(main, state)
         shared = [names[name] for name in ("total", "offset", "events")]
         draws = torch.rand(()).item(), random.random()
         whole = picture((result, state, *shared, names["Box"].shared), {})
-        observations.append((whole, printed.getvalue(), draws, torch.is_grad_enabled()))
+        output = printed.getvalue(), names["stream"].closed or names["stream"].getvalue(), str(operator_calls)
+        messages = [str(each.message) for each in warned]
+        observations.append((whole, output, messages, draws, torch.is_grad_enabled()))
+        operator_calls.clear()
         names["events"].clear()
         del state["items"][6:]
         chooser.choice(CHANGES)(state, names)
@@ -97,9 +123,6 @@ def check(seed, backend):
         assert ours == eagers, f"call {number} of program {seed}:\n{source}"
 
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*recompile_limit")
-
-
 @pytest.mark.parametrize(("backend", "seeds"), [("eager", range(150)), ("native", range(150, 750))], ids=str)
 def test_random_programs_match_eager(backend, seeds):
     for seed in seeds:
@@ -107,7 +130,7 @@ def test_random_programs_match_eager(backend, seeds):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("first", range(1000, 16000, 1000))
+@pytest.mark.parametrize("first", range(1000, 21000, 1000))
 def test_many_random_programs_match_eager(first):
     for seed in range(first, first + 1000):
         check(seed, "native" if seed % 5 else "eager")

@@ -326,10 +326,14 @@ def update_and_pick(table, good, bad):
     return first + pick(table, bad)
 
 
-# A large input is not copied in advance, so the frame can't be run again in CPython.
-@pytest.mark.parametrize("size", [4, 100_000])
-@pytest.mark.parametrize("backend", ["native", "eager", "aot_eager"])
-def test_a_traceback_through_a_graph_ends_at_the_user_s_line(backend, size):
+def opaque(gm, example_inputs):
+    """A backend that can't say where a graph stopped."""
+    return torch.fx.Interpreter(gm).run
+
+
+@pytest.mark.parametrize("backend", ["native", "eager", "aot_eager", opaque])
+def test_a_traceback_through_a_graph_ends_at_the_user_s_line(backend):
+    size = 4
     fn = torchtrace.optimize(backend)(update_and_pick)
     table, index = torch.zeros(size), torch.tensor([0])
     fn(table, index, index.clone())
@@ -341,7 +345,7 @@ def test_a_traceback_through_a_graph_ends_at_the_user_s_line(backend, size):
         ("pick", line_of(pick, 1)),
     ]
     assert "return table[index]" in "".join(traceback.format_exception(caught.value))
-    assert backend == "aot_eager" or table[0] == 2
+    assert table[0] == 2
 
 
 def test_a_traceback_from_a_backend_s_callable_names_the_stub():

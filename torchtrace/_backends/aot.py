@@ -29,7 +29,7 @@ requests = itertools.count()  # watched by aot_foreign
 def compile_graph(compiler: Backend, gm: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """What `compiler` makes of `gm`, right for every call that the stub's guards let through."""
     next(requests)
-    if aot_limits.needs_eager_autograd(gm):
+    if aot_limits.needs_eager_autograd(gm) or aot_limits.has_unusual_writes(gm):
         return with_direct_calls(gm).forward
     aot_cache.redirect()
     aot_cache.redirect_headers()

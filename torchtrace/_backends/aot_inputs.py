@@ -99,7 +99,7 @@ class Inputs:
         placeholder.replace_all_uses_with(value, lambda user: user is not value)
         box = functools.partial(torch.tensor, dtype=_NUMBER_DTYPES[type(number)], device="cpu")
         self._conversions.append((position, box))
-        return box(number)
+        return box(number if type(number) is not int or abs(number) < 2**63 else 2)
 
     def _lift_sizes(self) -> None:
         known = {example.node.expr for example in self.examples if isinstance(example, torch.SymInt)}

@@ -40,7 +40,10 @@ def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[.
     from torchtrace._backends import aot
 
     with config.patch(fallback_random=True):  # or FX takes an unused draw for dead code
-        return aot.compile_graph(debugging.aot_eager, gm, example_inputs)
+        compiled = aot.compile_graph(debugging.aot_eager, gm, example_inputs)
+    run = functools.partial(compiled)
+    vars(run)["writes_last"] = True  # so after an error the frame can run again in CPython
+    return run
 
 
 def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -9,7 +9,7 @@ from torch import fx
 
 from torchtrace import _C
 from torchtrace._backends import aot_foreign
-from torchtrace._base.errors import BackendError
+from torchtrace._base.errors import BackendError, is_from_signal_handler
 from torchtrace._capture.pipeline import Options, dump_folder, name_of
 from torchtrace._fx import outputs, symbols
 
@@ -99,6 +99,8 @@ class Build:
         try:
             yield
         except Exception as error:
+            if is_from_signal_handler(error):
+                raise
             raise BackendError(f"{name} failed on {self.stub}: {type(error).__name__}: {error}") from error
         finally:
             current_build.reset(token)

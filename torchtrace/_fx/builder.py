@@ -20,7 +20,7 @@ from torch.fx.graph import CodeGen, PythonCode, _custom_builtins
 from torch.fx.immutable_collections import immutable_dict
 
 from torchtrace import _C
-from torchtrace._fx import meta, targets
+from torchtrace._fx import failure, meta, targets
 
 Replay = Callable[[torch.nn.Module, tuple[Any, ...]], Any]
 
@@ -54,6 +54,8 @@ class TracedGraphModule(_LazyGraphModule):
     ) -> TracedGraphModule:
         module = cls.__new__(cls)
         own_class = type(module)
+        # FX's own would print an error and cut off its traceback, which says where the graph stopped.
+        own_class._wrapped_call = staticmethod(torch.nn.Module.__call__)
         own_class._is_under_construction = True
         own_class.__init__(module, attributes, graph)
         own_class._is_under_construction = False
@@ -92,8 +94,14 @@ class TracedGraphModule(_LazyGraphModule):
     def recompile(self) -> PythonCode | None:  # type: ignore[override]
         return None if self._is_under_construction else self._real_recompile()
 
+    def _generate_forward(self) -> PythonCode:
+        edit = failure.keeping_needed_values(self.graph)
+        with self.graph.on_generate_code(lambda users_edit: users_edit or edit):
+            python_code: PythonCode = super()._real_recompile()
+        return python_code
+
     def _real_recompile(self) -> PythonCode:
-        python_code: PythonCode = _C.call_holding(_first_use, super()._real_recompile)
+        python_code: PythonCode = _C.call_holding(_first_use, self._generate_forward)
         own_class = type(self)
         own_class._make_replay = own_class._replay = None
         code = own_class.forward.__code__
@@ -159,10 +167,12 @@ class Builder:
     python_keywords = frozenset(keyword.kwlist)
     reserved_names = frozenset({"self", *keyword.kwlist, *vars(builtins), *_custom_builtins})
 
-    def __init__(self, read_tensor: meta.TensorReader, read_frames: meta.FramesReader) -> None:
+    def __init__(
+        self, read_tensor: meta.TensorReader, read_frames: meta.FramesReader, read_exit: meta.ExitReader
+    ) -> None:
         self.graph = fx.Graph()
         self.insert = self.graph._root._prepend
-        self.notes = meta.Notes(read_tensor, read_frames)
+        self.notes = meta.Notes(read_tensor, read_frames, read_exit)
         self.constants: dict[str, Any] = {}
 
     def hold(self, constant: object) -> str:

@@ -26,6 +26,7 @@ TensorFacts = tuple[tuple[int, ...], tuple[int, ...], str, str, bool, bool, bool
 Frame = tuple[str, int, str, str, str, Callable[[], type | None] | None]
 TensorReader = Callable[[int], TensorFacts | None]
 FramesReader = Callable[[int], tuple[Frame, ...]]
+ExitReader = Callable[[int], tuple[int, int]]
 
 # The keys that a node has, indexed by three bits: it has an origin, it is a tensor, it has a value.
 _KEY_GROUPS = (("stack_trace", "nn_module_stack"), ("tensor_meta",), ("example_value",))
@@ -38,9 +39,10 @@ KEY_SETS = tuple(
 class Notes:
     """What the tracer knew of one graph's nodes. Each key of `meta` is a method that takes a node's id."""
 
-    def __init__(self, read_tensor: TensorReader, read_frames: FramesReader) -> None:
+    def __init__(self, read_tensor: TensorReader, read_frames: FramesReader, read_exit: ExitReader) -> None:
         self.read_tensor = read_tensor
         self.read_frames = read_frames
+        self.read_exit = read_exit
         self.nodes: list[fx.Node] = []
         self.examples: Examples | None = None
         self.symbols: Symbols | None = None

@@ -12,7 +12,7 @@ import torch
 
 from torchtrace._tracing.rules import PYTHON_NAMESPACES, Owner, is_pytorch, owner_of
 
-# A module's dict or the tensor class, a name in it, and what that is to give.
+# A module's dict or the tensor class, a name in it, and what that is to give; None for nothing.
 Lookup = tuple[Any, str, object]
 
 _FOLLOWED = (*PYTHON_NAMESPACES, "torch._tensor", "torch._jit_internal")
@@ -60,6 +60,10 @@ def _own_lookups(function: types.FunctionType) -> Iterator[Lookup]:
                 spaces.append(vars(value))
             if callable(value) or (is_module and vars(value) is not space):
                 yield space, name, value
+    if "_VF" in names:  # It has no attributes but patches, and hands on to the C functions.
+        yield from (
+            (vars(torch._VF), name, None) for name in names if hasattr(torch._C._VariableFunctions, name)
+        )
     for name in names:
         if callable(_TENSOR_MEMBERS.get(name)):
             yield torch.Tensor, name, _TENSOR_MEMBERS[name]
@@ -75,7 +79,11 @@ def lookups_of(function: types.FunctionType) -> tuple[Lookup, ...] | None:
         for each in functions:
             callees = [cell.cell_contents for cell in each.__closure__ or ()]
             for space, name, value in _own_lookups(each):
-                if _is_foreign(value) or _first_seen.setdefault((id(space), name), value) is not value:
+                if (
+                    (value is None and name in space)
+                    or _is_foreign(value)
+                    or _first_seen.setdefault((id(space), name), value) is not value
+                ):
                     return None
                 found[id(space), name] = space, name, value
                 callees.append(value)

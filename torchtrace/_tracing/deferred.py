@@ -1,7 +1,9 @@
-"""What the tracer asks before it puts off a print, a log record or a warning until after the graph."""
+"""What the tracer asks before it puts off a print, a log record, a warning or a custom operator."""
 
 import collections
+import inspect
 import logging
+import math
 import opcode
 import types
 import warnings
@@ -17,7 +19,8 @@ _SEARCH_DEPTH = 4
 
 def sample_tensor(ndim: int, dtype: torch.dtype) -> torch.Tensor:
     """A tensor that takes no format which a real one of that rank and dtype would refuse."""
-    return torch.zeros((0,) if ndim else (), dtype=dtype, device="cpu")
+    hardest = math.nan if dtype.is_floating_point else -1 if dtype.is_signed else 0
+    return torch.full((0,) if ndim else (), hardest, dtype=dtype, device="cpu")
 
 
 def warning_can_raise() -> bool:
@@ -38,6 +41,15 @@ def state_of_warning_hooks() -> list[object]:
 
 def state_of_log_handlers(logger: logging.Logger) -> list[object]:
     return [state for listener in _log_listeners(logger) for state in _state_of(listener)]
+
+
+def state_of_operator(operator: object) -> list[object]:
+    """What the kernels of a `torch.library.custom_op` can reach."""
+    name = getattr(getattr(operator, "overloadpacket", operator), "_qualified_op_name", None)
+    definition = torch._library.custom_ops.OPDEFS.get(name)
+    wrappers = map(inspect.unwrap, definition._backend_fns.values()) if definition else ()
+    kernels = [cell.cell_contents for wrapper in wrappers for cell in wrapper.__closure__ or ()]
+    return [state for kernel in filter(_is_users, kernels) for state in _state_of(kernel)]
 
 
 def _warning_hooks() -> list[object]:

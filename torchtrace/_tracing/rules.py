@@ -1,5 +1,6 @@
 """What the tracer needs to know about PyTorch's and Python's namespaces. It asks once for each callable."""
 
+import contextlib
 import enum
 import functools
 import os
@@ -104,6 +105,28 @@ _DEVICE_QUESTIONS = _names("current_device get_device_capability get_device_name
 _READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda_getDeviceCount")
 
 _DISABLED_CODE = control.disabled_function(print).__code__
+
+
+# What a builtin may call on an enum member, when the tracer runs that builtin for real.
+FOLDED_METHODS = tuple(
+    sys.intern(f"__{name}__")
+    for name in sorted(_names("bool eq float format ge gt hash index int le lt ne repr str"))
+)
+
+# These put back a mode, if anything, and let every exception pass.
+PASSING_EXITS = tuple(
+    manager.__exit__
+    for manager in (
+        torch.no_grad,
+        torch.enable_grad,
+        torch.set_grad_enabled,
+        torch.inference_mode,
+        torch.autocast,
+        torch.cpu.amp.autocast,
+        torch.cuda.amp.autocast,
+        contextlib.nullcontext,
+    )
+)
 
 
 def is_dynamo_wrapper(code: types.CodeType) -> bool:

@@ -5,32 +5,45 @@
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/deferred.h"
+#include "trace/handlers.h"
 
 namespace torchtrace {
 namespace {
 
-// Whether the running instruction is in the body of a `try`. The handlers of `with` blocks, and CPython's own
-// for cleaning up, are those that take the instruction's offset.
-bool is_being_tried(const Frame* frame) {
-  for (; frame != nullptr; frame = frame->caller) {
-    if (frame->owner != Owner::User) continue;
-    const auto& instructions = frame->code->instructions;
-    Handler handler = frame->instruction().handler;
-    for (std::size_t steps = 0; handler.exists() && steps < instructions.size(); ++steps) {
-      if (!handler.pushes_lasti && instructions[handler.target].op == Op::PushExcInfo) return true;
-      handler = instructions[handler.target].handler;
-    }
+// A print fails if its stream does. No handler will then run, so there may be none but those that restore the
+// modes that the graph started in.
+Modes modes_after_failed_print(Trace& trace) {
+  bool is_in_block = false;
+  for (const Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) {
+    is_in_block |= frame->instruction().handler.exists();
+    if (trace.settings.may_break && frame->owner != Owner::Plumbing && acting_handler(*frame).exists())
+      graph_break(Reason::UnknownCall, "output whose failure a `try` or `with` would see");
   }
-  return false;
+  if (trace.settings.may_break && handled_exception(trace) != trace.initially_handled)
+    graph_break(Reason::UnknownCall, "output while an exception is handled");
+  if (trace.settings.may_break && trace.exits.generators_with_cleanup > 0)
+    graph_break(Reason::UnknownCall, "output whose failure would close a generator");
+  if (is_in_block && trace.is_resumed) graph_break(Reason::UnknownCall, "output in a block that has a break");
+  return is_in_block ? trace.guards.modes : current_modes();
+}
+
+// Edits to lists are otherwise made last, and would be lost with the print.
+void update_lists(Trace& trace) {
+  for (List* list : trace.written_lists) {
+    trace.budget.count_bytes(list->items.size() * sizeof(Value*));
+    trace.add_effect({.call = {Ref::create(as_object(&PyList_Type))},
+                      .list = list,
+                      .items = list->items,
+                      .is_list_loaded = list->is_loaded});
+  }
 }
 
 // The first `kept` arguments, and any stream, are passed on as they are.
 Value* defer(const Invocation& call, std::size_t kept) {
   Trace& trace = call.trace;
-  // logging keeps its handlers' errors to itself.
-  if (trace.settings.may_break && PyCFunction_Check(call.callee) && is_being_tried(trace.frame))
-    graph_break(Reason::UnknownCall, "output whose failure a `try` would catch");
   Effect effect = {{Ref::create(call.callee), call.args}};
+  // logging and warnings keep their streams' errors to themselves.
+  if (call.callee == global<"builtins", "print">()) effect.modes_on_failure = modes_after_failed_print(trace);
   for (Value*& value : std::span(effect.call.args.positional).subspan(kept)) {
     value = frozen(trace, value);
     if (value == nullptr) return nullptr;
@@ -44,6 +57,10 @@ Value* defer(const Invocation& call, std::size_t kept) {
       effect.callers.push_back({frame->code, frame->globals, frame->instruction().position});
   }
   std::ranges::reverse(effect.callers);
+  if (effect.modes_on_failure && trace.settings.may_break) {
+    update_lists(trace);
+    trace.has_put_off_print = true;
+  }
   trace.add_effect(std::move(effect));
   return trace.none();
 }
@@ -68,12 +85,6 @@ Value* trace_print(const Invocation& call) {
   return defer({trace, call.callee, args, 0, false}, args.positional.size());
 }
 
-// `objects` is a list of what the user's code can change when it hears of this call.
-void share_with_listeners(Trace& trace, const Ref& objects) {
-  for (PyObject* object : tuple_items(trace.keep(steal_or_throw(PySequence_Tuple(objects)))))
-    trace.shared_with_listeners.try_emplace(object, trace.current_step());
-}
-
 // The program's own code could see or change anything, so it hears of a call on time wherever it can.
 void break_for_listener(Trace& trace, PyObject* has_listener, const Values& args) {
   if (!trace.settings.may_break) return;
@@ -82,7 +93,23 @@ void break_for_listener(Trace& trace, PyObject* has_listener, const Values& args
     graph_break(Reason::UnknownCall, "output that a handler or hook of the program's own gets");
 }
 
+// Otherwise warn raises, which must not be put off.
+bool are_arguments_of_warn(const Invocation& call) {
+  const auto is_category = [](Value* value) {
+    return is_none(value) ||
+           (as_class(value) != nullptr && PyType_IsSubtype(as_class(value), as_type(PyExc_Warning)) != 0);
+  };
+  const auto is_right = [&](const auto& keyword) {
+    if (keyword.first == "category"_py) return call.size() < 2 && is_category(keyword.second);
+    return keyword.first == "stacklevel"_py && call.size() < 3 && type_of(keyword.second) == &PyLong_Type;
+  };
+  return call.size() <= 3 && (call.size() < 2 || is_category(call[1])) &&
+         (call.size() < 3 || type_of(call[2]) == &PyLong_Type) &&
+         std::ranges::all_of(call.args.keywords, is_right);
+}
+
 Value* trace_warn(const Invocation& call) {
+  if (!are_arguments_of_warn(call)) return nullptr;
   if (can_warning_raise(call.trace)) graph_break(Reason::UnknownCall, "a warning that may be an error");
   break_for_listener(call.trace, global<"torchtrace._tracing.deferred", "has_warning_hook">(), {});
   share_with_listeners(call.trace,

@@ -110,6 +110,7 @@ Value* trace_set_item(const Invocation& call) {
   if (!is_slice && !is_index(trace, call[1])) return nullptr;
   const Values replacement = value == nullptr ? Values() : is_slice ? collect(trace, value) : Values{value};
   const Py_ssize_t single = is_slice ? 0 : index_from(trace, call[1]);
+  if (value == nullptr) note_removal(trace, call[0]);
   Values& items = writable(call);
   Span span = {.count = 1};
   if (is_slice) {
@@ -119,6 +120,8 @@ Value* trace_set_item(const Invocation& call) {
         position(trace, single, items.size(),
                  is_deque(call[0]) ? "deque index out of range" : "list assignment index out of range"));
   }
+  if (!is_slice && value != nullptr && resolve(call[0])->is_outside())
+    note_replacement(trace, items[span.start]);
   if (span.step == 1) {
     const auto at = items.erase(items.begin() + span.start, items.begin() + span.start + span.count);
     if (is_slice) trace.budget.count_bytes(replacement.size() * sizeof(Value*));
@@ -174,6 +177,7 @@ Value* trace_insert(const Invocation& call) {
 }
 
 Value* trace_pop(const Invocation& call) {
+  note_removal(call.trace, call[0]);
   const Py_ssize_t key = call.size() == 2 ? index_from(call.trace, call[1]) : -1;
   Values& items = writable(call);
   const std::size_t index = position(call.trace, key, items.size(),
@@ -243,6 +247,26 @@ Value* trace_comparison(const Invocation& call) {
                                                                                    : trace_pure(call);
 }
 
+// (list, item) -> whether the item is in it; None if an object's own __eq__ would be asked.
+Ref has_plain_item(Positional args) {
+  for (Py_ssize_t index = 0; index < PyList_GET_SIZE(args[0]); ++index) {
+    const Ref item = Ref::create(PyList_GET_ITEM(args[0], index));
+    if (!is_constant_type(Py_TYPE(item.get()))) return none();
+    if (check(PyObject_RichCompareBool(item, args[1], Py_EQ)) != 0) return make_bool(true);
+  }
+  return make_bool(false);
+}
+
+// Searching an outside list on each call spares a guard for each of its items.
+Value* trace_list_contains(const Invocation& call) {
+  Value* list = resolve(call[0]);
+  if (as_unread_list(list) == nullptr || list->is_written || as<Constant>(call[1]) == nullptr)
+    return trace_comparison(call);
+  Value* answer =
+      call.trace.read_call(native_function<has_plain_item, 2>("has_plain_item"), {list, resolve(call[1])});
+  return answer == nullptr || is_none(answer) ? trace_comparison(call) : answer;
+}
+
 const BuiltinTable table = {
     {"builtins", "list.__len__ tuple.__len__", trace_length, 1, 1},
     {"collections", "deque.__len__", trace_length, 1, 1},
@@ -267,13 +291,14 @@ const BuiltinTable table = {
      [](const Invocation& call) { return like(call.trace, call[0], items_of(call.trace, call[0])); }, 1, 1},
     {"builtins", "list.__add__ tuple.__add__", trace_concatenate, 2, 2},
     {"builtins", "list.__mul__ list.__rmul__ tuple.__mul__ tuple.__rmul__", trace_repeat, 2, 2},
+    {"builtins", "list.__contains__", trace_list_contains, 2, 2},
     {"builtins", "tuple", trace_tuple, 1, 1},
     {"builtins", "slice", trace_slice, 1, 3},
     {"torchtrace._tracing.standins.intrinsics", "empty_deque", trace_empty_deque, 1, 1},
     {"builtins",
      "tuple.__eq__ tuple.__ne__ tuple.__lt__ tuple.__le__ tuple.__gt__ tuple.__ge__ tuple.__contains__ "
      "tuple.index "
-     "tuple.count list.__eq__ list.__ne__ list.__contains__ slice.indices slice.__eq__ slice.__ne__",
+     "tuple.count list.__eq__ list.__ne__ slice.indices slice.__eq__ slice.__ne__",
      trace_comparison},
 };
 

@@ -5,6 +5,7 @@
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/keys.h"
+#include "trace/lifetimes.h"
 
 namespace torchtrace {
 namespace {
@@ -27,6 +28,8 @@ Value* from_real(Trace& trace, Set* self, const Ref& result) {
 Value* trace_method(const Invocation& call) {
   Trace& trace = call.trace;
   auto* self = require<Set>(call[0]);
+  if ((call.datum & kWrites) != 0 && self->is_outside() && PyDescr_NAME(call.callee) != "add"_py)
+    check_replaced_items(trace, self);
   std::vector<Ref> real = {Ref::create(keys_of(trace, self))};
   Values replayed = {self};
   for (Value* operand : call.args.without_first().positional) {

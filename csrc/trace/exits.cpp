@@ -1,0 +1,177 @@
+#include "trace/exits.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "trace/handlers.h"
+#include "trace/interpreter.h"
+#include "trace/rules.h"
+#include "trace/states.h"
+
+namespace torchtrace {
+namespace {
+
+using Kind = Value::Kind;
+
+// Searches visit no more values than this for each turn, so that tracing stays linear.
+constexpr int kVisitsPerTurn = 256;
+
+// Errs towards no. rewrite/rebuild.cpp has the last word.
+bool is_surely_rebuildable(const Value* value, bool is_in_frame) {
+  if (value->kind == Kind::Iterator) {
+    const auto* iterator = static_cast<const Iterator*>(value);
+    const Value* container = iterator->container;
+    if (!is_in_frame || iterator->original != nullptr) return false;
+    if (container->kind == Kind::Dict)
+      return static_cast<const Dict*>(container)->key_changes == iterator->key_changes;
+    return container->kind != Kind::List ||
+           iterator->position <= std::ssize(static_cast<const List*>(container)->items);
+  }
+  if (value->type == &PyFunction_Type)
+    return owner_of(decode(PyFunction_GET_CODE(value->real.get()))) != Owner::StandIn;
+  if (value->kind == Kind::Object)
+    return value->attributes_or_null && value->attributes_or_null->recipe.function;
+  return value->kind != Kind::Generator && value->kind != Kind::Set;
+}
+
+// Finds the tensors that the trace has made and that some values lead to.
+class Search {
+ public:
+  void add(const Value* value, bool is_in_frame = false) {
+    ++visits;
+    if (value == nullptr || value->is_outside() || value->kind == Kind::Constant) return;
+    if (value->kind == Kind::Tensor) nodes.push_back(static_cast<const Tensor*>(value)->node);
+    if (value->kind == Kind::Tensor && !value->attributes_or_null) return;
+    is_all_rebuildable = is_all_rebuildable && is_surely_rebuildable(value, is_in_frame);
+    if (seen_.insert(value).second) pending_.push_back(value);
+  }
+
+  void add(const Frame& frame, std::size_t stack_depth) {
+    for (const Value* value : frame.locals) add(value, /*is_in_frame=*/true);
+    for (const Value* value : std::span(frame.stack).first(std::min(stack_depth, frame.stack.size())))
+      add(value, /*is_in_frame=*/true);
+  }
+
+  void finish() {
+    while (!pending_.empty()) {
+      const Value* holder = pending_.back();
+      pending_.pop_back();
+      for_each_reference(holder, [&](const Value* part) { add(part); });
+    }
+  }
+
+  std::vector<NodeId> nodes;
+  int visits = 0;
+  bool is_all_rebuildable = true;
+
+ private:
+  std::unordered_set<const Value*> seen_;
+  std::vector<const Value*> pending_;
+};
+
+// What the effects so far would store, and the frames that a handler would go on in.
+void search_for_exit(const Trace& trace, Search& search) {
+  for (const Effect& effect : trace.effects) {
+    for (const Value* item : effect.items) search.add(item);
+    for (const Value* value : effect.call.args.positional) search.add(value);
+    for (const auto& keyword : effect.call.args.keywords) search.add(keyword.second);
+  }
+  for (const List* list : trace.written_lists) {
+    for (const Value* item : list->items) search.add(item);
+  }
+  search.add(trace.handled_exceptions.front());
+  bool goes_on = false;
+  for (const Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) {
+    const Handler handler = goes_on ? Handler() : acting_handler(*frame);
+    goes_on = goes_on || handler.exists();
+    if (goes_on) search.add(*frame, handler.exists() ? handler.depth : frame->stack.size());
+  }
+  search.finish();
+}
+
+}  // namespace
+
+NodeId Exits::add_operation(Node node, bool may_fail) {
+  Graph& graph = trace_.recording.graph;
+  if (trace_.subgraph != nullptr) return graph.add(std::move(node));  // the call of the subgraph has the turn
+  const int turn = node.exit.turn = next_turn();
+  if (failure && failure->raised == nullptr && failure->turn == turn) raise_failure();
+
+  TryBlock block;
+  for (const Frame* frame = trace_.frame; frame != nullptr && block.frame == nullptr; frame = frame->caller) {
+    const Handler handler = frame->owner == Owner::User ? try_handler(*frame) : Handler();
+    if (handler.exists()) block = {frame, handler.target};
+  }
+  leave_try(block);
+
+  if (first_committed_ && !(failure && failure->raised != nullptr)) {
+    if (turn > searched_until_) keep_what_is_needed();
+    node.exit.kept_until = searched_until_ > turn ? searched_until_ : -1;
+    node.exit.newest_needed = may_fail ? newest_needed_ : -1;
+    node.exit.takes_signals = is_all_rebuildable_ && can_frames_be_left();
+    if (may_fail && !node.exit.takes_signals && trace_.settings.may_break)
+      graph_break(Reason::TensorOperation,
+                  "it may fail after a write, amid a generator or a raised exception");
+  }
+  return nodes_.emplace_back(graph.add(std::move(node)));
+}
+
+void Exits::keep_what_is_needed() {
+  Search search;
+  search_for_exit(trace_, search);
+  is_all_rebuildable_ = search.is_all_rebuildable;
+  searched_until_ = next_turn() + search.visits / kVisitsPerTurn;
+  newest_needed_ = -1;
+  if (searched_until_ > next_turn()) {
+    // Whatever comes to be needed before the next search is at hand now, or is made meanwhile.
+    for (const Frame* frame = trace_.frame; frame != nullptr; frame = frame->caller)
+      search.add(*frame, frame->stack.size());
+    search.finish();
+    searched_until_ = newest_needed_ = next_turn() + search.visits / kVisitsPerTurn;
+  }
+  for (const NodeId id : search.nodes) {
+    if (id < 0 || id >= trace_.recording.graph.size()) continue;
+    ExitNotes& notes = trace_.recording.graph[id].exit;
+    notes.kept_until = searched_until_;
+    newest_needed_ = std::max(newest_needed_, notes.turn);
+  }
+}
+
+bool Exits::can_frames_be_left() const {
+  for (const Frame* frame = trace_.frame; frame != nullptr && !frame->is_resumable; frame = frame->caller) {
+    if (acting_handler(*frame).exists()) return false;
+  }
+  return generators_with_cleanup == 0;
+}
+
+void Exits::leave_try(TryBlock next) {
+  const TryBlock left = std::exchange(try_block_, next);
+  if (left.frame != nullptr && left != next && !nodes_.empty())
+    trace_.recording.graph[nodes_.back()].exit.ends_try = true;
+}
+
+void Exits::raise_failure() {
+  failure->raised = trace_.known(failure->exception);
+  failure->context = handled_exception(trace_);
+  failure->step = trace_.current_step();
+  if (failure->pursuit != Failure::Pursuit::None) throw TracedException{failure->raised};
+  for (; trace_.frame != nullptr; trace_.frame = trace_.frame->caller) note_unwinding(failure->raised);
+  trace_.handled_exceptions = {trace_.initially_handled};
+  throw Stop{};
+}
+
+void Exits::note_unwinding(const Value* exception) {
+  if (!is_failure(exception)) return;
+  Frame& frame = *trace_.frame;
+  std::vector<Failure::Reached>& reached = failure->frames;
+  if (frame.owner != Owner::StandIn && std::ranges::count(reached, &frame, &Failure::Reached::frame) == 0)
+    reached.push_back({&frame, frame.line(), frame.locals});
+  const Handler& handler = frame.instruction().handler;
+  if (failure->pursuit == Failure::Pursuit::ToHandler && frame.is_resumable && handler.exists() &&
+      kind_of(frame, handler) != HandlerKind::Passing) {
+    frame.anchor = &frame;
+    trace_.stop_at = trace_.steps + 1;
+  }
+}
+
+}  // namespace torchtrace
