@@ -1,4 +1,4 @@
-# Defines vector_loops: the fused kernels' loops and the matrix product, compiled once for each instruction set.
+# Defines vector_loops: the fused kernels' loops and the layers' kernels, compiled once for each instruction set.
 add_library(vector_loops INTERFACE)
 
 set_property(SOURCE csrc/targets/cpu/vector/pairs.cpp APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off)
@@ -22,9 +22,10 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS "${torch_include}/sl
   add_loops(avx2 AVX2 -mavx2 -mfma -mf16c)
   add_loops(avx512 AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mprefer-vector-width=512)
   foreach(set avx2 avx512)
-    target_sources(${set}_loops PRIVATE csrc/targets/cpu/vector/product.cpp)
-    target_compile_definitions(${set}_loops PRIVATE MULTIPLY=multiply_with_${set})
+    foreach(layer attention convolution depthwise packed panel pooling product)
+      target_sources(${set}_loops PRIVATE csrc/targets/cpu/vector/${layer}.cpp)
+    endforeach()
   endforeach()
-  set_property(SOURCE csrc/targets/cpu/loops.cpp csrc/targets/cpu/product.cpp
+  set_property(SOURCE csrc/targets/cpu/loops.cpp csrc/targets/cpu/processor.cpp
     APPEND PROPERTY COMPILE_DEFINITIONS TORCHTRACE_X86_LOOPS)
 endif()

@@ -20,7 +20,9 @@ PyObject* native_backend(PyObject* /*module*/, PyObject* args) {
   PyObject* graph_module = nullptr;
   PyObject* example_inputs = nullptr;
   int uses_cuda_graphs = 1;
-  if (PyArg_ParseTuple(args, "OO|p:native_backend", &graph_module, &example_inputs, &uses_cuda_graphs) == 0)
+  int freezes_weights = 0;
+  if (PyArg_ParseTuple(args, "OO|pp:native_backend", &graph_module, &example_inputs, &uses_cuda_graphs,
+                       &freezes_weights) == 0)
     return nullptr;
   return at_boundary([&] {
     const Ref examples = steal_or_throw(PySequence_Tuple(example_inputs));
@@ -28,7 +30,7 @@ PyObject* native_backend(PyObject* /*module*/, PyObject* args) {
     PyObject* stub = meta && PyDict_Check(meta.get()) ? PyDict_GetItem(meta, "stub"_py) : nullptr;
     Executor executor(Script(inline_subgraphs(from_fx(graph_module), graph_module), graph_module),
                       tuple_items(examples), stub != nullptr ? str_of(stub) : "a graph",
-                      uses_cuda_graphs != 0);
+                      {uses_cuda_graphs != 0, freezes_weights != 0});
     const std::int64_t operations = executor.script().graph.operation_count();
     const std::int64_t in_python = executor.account().python_operations;
     log::write(log::Topic::Timing,
@@ -149,7 +151,8 @@ PyMethodDef functions[] = {
     {"_compile_cuda", compile_cuda, METH_VARARGS,
      "_compile_cuda(source, architecture)\n--\n\nIts machine code."},
     {"native_backend", native_backend, METH_VARARGS,
-     "native_backend(gm, example_inputs, cuda_graphs=True, /)\n--\n\nA callable that runs the graph from "
+     "native_backend(gm, example_inputs, cuda_graphs=True, freezing=False, /)\n--\n\nA callable that runs "
+     "the graph from "
      "C++."},
     {"_infer", infer_only_call, METH_VARARGS,
      "_infer(gm, example_inputs)\n--\n\nWhat is inferred for the call that follows the graph's inputs."},

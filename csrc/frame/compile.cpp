@@ -331,9 +331,10 @@ class Compilation {
   }
 
   std::string compile_natively(Stub& stub, PyObject* examples) {
-    const bool uses_cuda_graphs = attribute(options_, "uses_cuda_graphs").get() == Py_True;
-    stub.compiled = make_callable(
-        Executor(Script(stub.graph, nullptr), tuple_items(examples), stub.name, uses_cuda_graphs));
+    const NativeOptions options = {attribute(options_, "uses_cuda_graphs").get() == Py_True,
+                                   attribute(options_, "freezes_weights").get() == Py_True};
+    stub.compiled =
+        make_callable(Executor(Script(stub.graph, nullptr), tuple_items(examples), stub.name, options));
     return backend_lap() + " (" + std::to_string(executor_of(stub.compiled)->account().python_operations) +
            " of " + std::to_string(stub.graph.operation_count()) + " operations call back into Python)";
   }

@@ -314,7 +314,11 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
       if (error.msg().find(kDataNeeded) == std::string::npos) throw;
     }
   }
-  if (std::optional<Stack> results = apply_elementwise_rule(call)) return estimated(*std::move(results));
+  if (std::optional<Stack> results = apply_elementwise_rule(call)) {
+    // Attention converts its mask with `where`, which lays out its result as any pointwise kernel does.
+    const bool is_certain = facts.name == "where" && results->at(0).toTensor().is_contiguous();
+    return is_certain ? *std::move(results) : estimated(*std::move(results));
+  }
 
   // A GPU's memory is scarce, and its trials are real launches.
   if (std::optional<Stack> results = call.device().is_cpu() ? std::nullopt : apply_size_rule(call))

@@ -42,8 +42,11 @@ bool admits(const Plan& plan, const Modes& modes, std::span<PyObject* const> arg
 }  // namespace
 
 Executor::Executor(Script script, std::span<PyObject* const> examples, std::string name,
-                   bool uses_cuda_graphs)
-    : script_(std::move(script)), name_(std::move(name)), uses_cuda_graphs_(uses_cuda_graphs) {
+                   NativeOptions options)
+    : script_(std::move(script)),
+      name_(std::move(name)),
+      uses_cuda_graphs_(options.uses_cuda_graphs),
+      frozen_(options.freezes_weights ? FrozenWeights::share() : nullptr) {
   check_count(examples.size());
   account_.python_operations = script_.graph.operation_count();
   const std::shared_ptr<const Plan> plan = current_modes().intercepted ? nullptr : add_plan(examples);
@@ -75,7 +78,7 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
     note({Fallback::Cause::Program, "the kernel of an operator has been replaced"});
     return script_.interpret(arguments);
   }
-  RunResult result = run_plan(script_, *plan, arguments, symbols);
+  RunResult result = run_plan(script_, *plan, arguments, symbols, frozen_.get());
   account_.kernels_run += result.kernels_run;
   account_.replays += result.replays;
   if (result.fallback) note(*result.fallback);

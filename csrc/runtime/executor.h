@@ -14,6 +14,12 @@ namespace torchtrace {
 
 struct Plan;
 struct Fallback;
+class FrozenWeights;
+
+struct NativeOptions {
+  bool uses_cuda_graphs = true;
+  bool freezes_weights = false;
+};
 
 class Executor {
  public:
@@ -29,8 +35,7 @@ class Executor {
 
   // Plans for inputs like the examples under the current modes, and neither runs on nor keeps the examples.
   // `name` is for the log.
-  Executor(Script script, std::span<PyObject* const> examples, std::string name,
-           bool uses_cuda_graphs = true);
+  Executor(Script script, std::span<PyObject* const> examples, std::string name, NativeOptions options = {});
 
   // Returns what the graph's Output describes. Inputs that no plan admits get another.
   Ref run(std::span<PyObject* const> arguments);
@@ -48,6 +53,7 @@ class Executor {
   Script script_;
   std::string name_;
   bool uses_cuda_graphs_;
+  std::shared_ptr<FrozenWeights> frozen_;
   std::vector<std::shared_ptr<const Plan>> plans_;  // the most recently used first
   bool has_met_overlap_ = false;
   std::string fault_;  // once there has been one, no plan is trusted

@@ -80,7 +80,7 @@ void JobRunner::work_on(const Job& job) {
   } else if (const auto* generated = std::get_if<cuda::GeneratedKernel>(&job.work)) {
     generated->launch(symbols_, addresses_, stream);
   } else if (const auto& call = std::get<LibraryCall>(job.work);
-             !passes_check(call) && !multiply(job, call) && !attend(job, call)) {
+             !passes_check(call) && !multiply(job, call) && !attend(job, call) && !run_cpu_layer(job, call)) {
     if (!job.out_overload && !call.results.empty()) spares_.clear();  // it allocates its own
     *registers_.running = call.instruction->node;
     stores_made_ = call.earlier_stores;
@@ -202,11 +202,27 @@ void* JobRunner::result_of(const Job& job, const LibraryCall& call) {
   return addresses_[call.results[0]];
 }
 
-// These two are false if the call is better left to the library.
+// Undefined if there is none.
+at::Tensor JobRunner::packed_weight(const Job& job, const kernels::Product& product) const {
+  const Buffer& weight = schedule_.buffers[job.product->right.buffer];
+  // A stretch counts its writes in versions only at its end.
+  if (registers_.frozen == nullptr || !schedule_.device.is_cpu() || weight.kind != Buffer::Kind::Outside ||
+      weight.is_stored_to || !kernels::gains_from_packing(product))
+    return {};
+  return registers_.frozen->packed(registers_.values[weight.value].toTensor(), product);
+}
+
+// These three are false if the call is better left to the library.
 bool JobRunner::multiply(const Job& job, const LibraryCall& call) {
   const bool is_on_cpu = schedule_.device.is_cpu();
   if (!job.product || (!is_on_cpu && job.layer == nullptr)) return false;
   kernels::Product product = job.product->bind(symbols_, addresses_);
+  if (const at::Tensor packed = packed_weight(job, product); packed.defined()) {
+    RECORD_FUNCTION("packed product", std::vector<c10::IValue>());
+    product.result = result_of(job, call);
+    kernels::run_packed(product, packed.const_data_ptr<float>());
+    return true;
+  }
   if (!(is_on_cpu ? kernels::beats_library(product) : cuda::beats_cublas(product))) return false;
   RECORD_FUNCTION("product", std::vector<c10::IValue>());
   product.result = result_of(job, call);
@@ -222,6 +238,10 @@ bool JobRunner::attend(const Job& job, const LibraryCall& call) {
   attention.result.data = result_of(job, call);
   cuda::launch(*job.layer, attention, stream);
   return true;
+}
+
+bool JobRunner::run_cpu_layer(const Job& job, const LibraryCall& call) {
+  return job.cpu_layer && job.cpu_layer(symbols_, addresses_, [&] { return result_of(job, call); });
 }
 
 const at::Tensor& JobRunner::window(const Term& view) {

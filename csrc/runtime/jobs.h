@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "graph/graph.h"
+#include "runtime/frozen_weights.h"
 #include "runtime/schedule.h"
 #include "runtime/windows.h"
 #include "targets/cpu/scratch.h"
@@ -19,7 +20,8 @@ namespace torchtrace {
 struct Registers {
   c10::IValue* values;
   SymbolValues symbols;
-  NodeId* running;  // the node that a failure would be put down to
+  FrozenWeights* frozen;  // null without `freezing`
+  NodeId* running;        // the node that a failure would be put down to
 };
 
 // What a thread keeps between calls.
@@ -86,8 +88,10 @@ class JobRunner {
   void* result_of(const Job& job, const fusion::LibraryCall& call);
 
   bool passes_check(const fusion::LibraryCall& call) const;
+  at::Tensor packed_weight(const Job& job, const kernels::Product& product) const;
   bool multiply(const Job& job, const fusion::LibraryCall& call);
   bool attend(const Job& job, const fusion::LibraryCall& call);
+  bool run_cpu_layer(const Job& job, const fusion::LibraryCall& call);
   const at::Tensor& window(const fusion::Term& view);
   const at::Tensor& whole_window(fusion::BufferId id);
   void call_library(const fusion::LibraryCall& call, const std::optional<c10::OperatorHandle>& out_overload);

@@ -39,12 +39,14 @@ class Run {
   using Kind = Place::Kind;
 
  public:
-  Run(const Script& script, const Plan& plan, std::span<PyObject* const> arguments, SymbolValues symbols)
+  Run(const Script& script, const Plan& plan, std::span<PyObject* const> arguments, SymbolValues symbols,
+      FrozenWeights* frozen)
       : script_(script),
         plan_(plan),
         places_(plan.lowered.places),
         arguments_(arguments),
         symbols_(symbols),
+        frozen_(frozen),
         values_(plan.lowered.function.values.size()),
         cells_(plan.lowered.last_use_of_cell.size()) {}
 
@@ -193,7 +195,7 @@ class Run {
       case ir::Instruction::Kind::Eager:
         has_had_effect_ = true;
         running_ = instruction.node;
-        call_operator(instruction, {values_.data(), symbols_, &running_}, stack_);
+        call_operator(instruction, {values_.data(), symbols_, frozen_, &running_}, stack_);
         break;
       case ir::Instruction::Kind::Exit:
         last_node_ = instruction.node;
@@ -219,7 +221,7 @@ class Run {
     };
     try {
       const StretchResult result =
-          step.stretch->run({values_.data(), symbols_, &running_}, {on_start, on_misprediction});
+          step.stretch->run({values_.data(), symbols_, frozen_, &running_}, {on_start, on_misprediction});
       kernels_run_ += result.kernels;
       replays_ += result.replays;
       switch (result.obstacle) {
@@ -261,6 +263,7 @@ class Run {
   const std::vector<Place>& places_;
   std::span<PyObject* const> arguments_;
   SymbolValues symbols_;
+  FrozenWeights* frozen_;
   std::vector<c10::IValue> values_;
   std::vector<Ref> cells_;
   Stack stack_;
@@ -277,8 +280,8 @@ class Run {
 }  // namespace
 
 RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments,
-                   SymbolValues symbols) {
-  return Run(script, plan, arguments, symbols).run();
+                   SymbolValues symbols, FrozenWeights* frozen) {
+  return Run(script, plan, arguments, symbols, frozen).run();
 }
 
 }  // namespace torchtrace

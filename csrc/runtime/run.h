@@ -28,8 +28,8 @@ struct RunResult {
   int replays = 0;
 };
 
-// The plan must have admitted the arguments, with these symbols.
+// The plan must have admitted the arguments, with these symbols. `frozen` may be null.
 RunResult run_plan(const Script& script, const Plan& plan, std::span<PyObject* const> arguments,
-                   SymbolValues symbols);
+                   SymbolValues symbols, FrozenWeights* frozen);
 
 }  // namespace torchtrace

@@ -1,6 +1,7 @@
 #include "runtime/schedule.h"
 
 #include <algorithm>
+#include <ranges>
 #include <unordered_set>
 
 #include "fusion/codegen.h"
@@ -159,6 +160,12 @@ class Scheduler {
 
   Job job_for(const LibraryCall& call) {
     Job job{.work = call, .product = as_product(call, buffers_), .attention = as_attention(call, buffers_)};
+    const auto is_unused = [&](BufferId buffer) {
+      return buffer < 0 ||
+             (last_read_[buffer] < 0 && !buffers_[buffer].is_exported && !buffers_[buffer].is_stored_to);
+    };
+    if (schedule_.device.is_cpu() && std::ranges::all_of(call.results | std::views::drop(1), is_unused))
+      job.cpu_layer = as_cpu_layer(call, buffers_);
     const auto is_temporary = [&](BufferId buffer) {
       return buffer >= 0 && !buffers_[buffer].is_exported && buffers_[buffer].extent != 0;
     };

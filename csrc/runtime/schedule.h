@@ -7,6 +7,7 @@
 
 #include "fusion/dataflow.h"
 #include "runtime/attention.h"
+#include "runtime/cpu_layers.h"
 #include "runtime/products.h"
 #include "targets/cpu/kernel.h"
 #include "targets/cuda/kernel.h"
@@ -30,6 +31,7 @@ struct Job {
   std::optional<c10::OperatorHandle> out_overload{};  // set if a library call's results are placed for it
   std::optional<ProductOperands> product{};           // set if our own kernel may be able to do the call
   std::optional<AttentionOperands> attention{};       // likewise
+  CpuLayer cpu_layer{};                               // likewise
   const cuda::Program* layer = nullptr;               // that kernel, on a GPU
   std::vector<Placement> placements{};                // before the work
   std::vector<int> released_blocks{};                 // after it

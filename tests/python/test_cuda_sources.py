@@ -160,7 +160,7 @@ def test_a_failure_carries_the_compilers_log(cache):
 @pytest.mark.parametrize(
     ("backend", "options", "error", "message"),
     [
-        ("native", {"max_autotune": True}, ValueError, "'max_autotune'.*cuda_graphs"),
+        ("native", {"max_autotune": True}, ValueError, "'max_autotune'.*cuda_graphs and freezing"),
         ("native", {"cuda_graphs": "no"}, TypeError, "True or False"),
         ("native", ["cuda_graphs"], TypeError, "must be a dict"),
         ("eager", {"cuda_graphs": False}, ValueError, "native"),

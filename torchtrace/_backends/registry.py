@@ -23,10 +23,10 @@ def eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., 
 
 
 def native(
-    gm: torch.fx.GraphModule, example_inputs: list[Any], cuda_graphs: bool = True
+    gm: torch.fx.GraphModule, example_inputs: list[Any], cuda_graphs: bool = True, freezing: bool = False
 ) -> Callable[..., Any]:
     """Runs the graph from C++, as fused kernels and ATen operations."""
-    return _C.native_backend(gm, example_inputs, cuda_graphs)
+    return _C.native_backend(gm, example_inputs, cuda_graphs, freezing)
 
 
 def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:

@@ -117,18 +117,22 @@ def _can_be_backend(candidate: object) -> bool:
     return has_room and code.co_argcount - len(function.__defaults__ or ()) <= count
 
 
-def _uses_cuda_graphs(backend: Backend, options: Mapping[str, Any] | None) -> bool:
+_NATIVE_DEFAULTS = {"cuda_graphs": True, "freezing": False}
+
+
+def _native_options(backend: Backend, options: Mapping[str, Any] | None) -> dict[str, bool]:
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {options!r:.80}")
     if options and backend is not native:
         raise ValueError('only the "native" backend takes options')
-    given = dict(options or {})
-    uses_graphs = given.pop("cuda_graphs", True)
-    if given:
-        raise ValueError(f'unknown option {next(iter(given))!r}; the only one of "native" is cuda_graphs')
-    if not isinstance(uses_graphs, bool):
-        raise TypeError(f"the option cuda_graphs must be True or False, not {uses_graphs!r:.80}")
-    return uses_graphs
+    for name, value in (options or {}).items():
+        if name not in _NATIVE_DEFAULTS:
+            raise ValueError(
+                f'unknown option {name!r}; those of "native" are {" and ".join(_NATIVE_DEFAULTS)}'
+            )
+        if not isinstance(value, bool):
+            raise TypeError(f"the option {name} must be True or False, not {value!r:.80}")
+    return {**_NATIVE_DEFAULTS, **(options or {})}
 
 
 def optimize(
@@ -148,7 +152,8 @@ def optimize(
     number that is seen to change becomes general; `True` starts that way, and `False` compiles for each
     value. `passes` edit each graph, in order, before the backend gets it. `verify=True` runs each new graph
     on copies of its inputs, and raises `BackendError` if the passes and backend have changed a result.
-    `options={"cuda_graphs": False}` has `"native"` launch each kernel by itself on a GPU.
+    `options={"cuda_graphs": False}` has `"native"` launch each kernel by itself on a GPU, and
+    `options={"freezing": True}` lets it keep packed copies of weights.
 
         @torchtrace.optimize("native")
         def scale(x, gain):
@@ -170,6 +175,7 @@ def optimize(
     steps = tuple(passes)
     for step in steps:
         require_callable(step, "passes")
+    switches = _native_options(resolved, options)
     return Optimizer(
         Options(
             resolved,
@@ -177,6 +183,7 @@ def optimize(
             dynamic,
             steps,
             bool(verify),
-            _uses_cuda_graphs(resolved, options),
+            switches["cuda_graphs"],
+            switches["freezing"],
         )
     )

@@ -44,6 +44,7 @@ class Options:
     passes: tuple[Pass, ...]
     verify: bool = False
     uses_cuda_graphs: bool = True
+    freezes_weights: bool = False
 
     @property
     def is_plain_native(self) -> bool:
@@ -61,8 +62,10 @@ class Options:
 
     @property
     def configured_backend(self) -> registry.Backend:
-        return (
-            self.backend if self.uses_cuda_graphs else functools.partial(registry.native, cuda_graphs=False)
+        if self.uses_cuda_graphs and not self.freezes_weights:
+            return self.backend
+        return functools.partial(
+            registry.native, cuda_graphs=self.uses_cuda_graphs, freezing=self.freezes_weights
         )
 
     def to_stored(self) -> dict[str, Any]:

@@ -44,6 +44,7 @@ class TracedGraphModule(_LazyGraphModule):
     _replay: ClassVar[tuple[Replay, int] | None] = None
     _instance: ClassVar[weakref.ref[TracedGraphModule]]
     _is_under_construction: ClassVar[bool] = False
+    _wrapped_call: ClassVar[Any]
 
     # TorchScript compiles every property that is not listed here, and the lazy `code` is beyond it.
     __jit_unused_properties__ = [*fx.GraphModule.__jit_unused_properties__, "code"]  # noqa: RUF012
@@ -96,7 +97,7 @@ class TracedGraphModule(_LazyGraphModule):
 
     def _generate_forward(self) -> PythonCode:
         edit = failure.keeping_needed_values(self.graph)
-        with self.graph.on_generate_code(lambda users_edit: users_edit or edit):
+        with self.graph.on_generate_code(lambda users_edit: users_edit or edit or list):
             python_code: PythonCode = super()._real_recompile()
         return python_code
 

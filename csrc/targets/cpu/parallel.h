@@ -8,6 +8,12 @@
 
 namespace torchtrace::kernels {
 
+inline std::int64_t thread_count() {
+  std::uint32_t count = 1;
+  torch_get_num_threads(&count);
+  return count;
+}
+
 // at::parallel_for is a template, and would need this file to be built with the very OpenMP that torch has.
 template <typename Body>
 void parallel_for(std::int64_t count, std::int64_t grain, Body body) {

@@ -1,48 +1,20 @@
 #include "targets/cpu/product.h"
 
-#include <ATen/Context.h>
-#include <ATen/Version.h>
-
 #include <algorithm>
 #include <limits>
 #include <new>
 #include <stdexcept>
-#include <string>
 
 #include "targets/cpu/parallel.h"
+#include "targets/cpu/processor.h"
 #include "targets/cpu/scratch.h"
-#include "targets/cpu/vector/product.h"
+#include "targets/cpu/vector/layers.h"
 
 namespace torchtrace::kernels {
 namespace {
 
-struct Processor {
-  void (*multiply)(const Product&, const ProductBlock&, ProductWorkspace&) = nullptr;
-  bool has_avx512 = false;
-  bool is_amd = false;
-  bool has_slow_blas = false;  // MKL, on a processor that it is not tuned for
-  bool has_bfloat16 = false;   // avx512_bf16, which every processor with AMX has too
-};
-
-const Processor& this_processor() {
-  static const Processor processor = [] {
-    Processor found;
-#ifdef TORCHTRACE_X86_LOOPS
-    const std::string capability = at::get_cpu_capability();  // which honours ATEN_CPU_CAPABILITY
-    found.has_avx512 = capability == "AVX512";
-    if (found.has_avx512) found.multiply = multiply_with_avx512;
-    if (capability == "AVX2") found.multiply = multiply_with_avx2;
-    found.is_amd = __builtin_cpu_is("amd");
-    found.has_slow_blas = found.is_amd && at::hasMKL();
-    found.has_bfloat16 = __builtin_cpu_supports("avx512bf16");
-#endif
-    return found;
-  }();
-  return processor;
-}
-
 bool can_multiply(const Product& product) {
-  return this_processor().multiply != nullptr &&
+  return this_processor().layers != nullptr &&
          (product.dtype == c10::kFloat || product.dtype == c10::kBFloat16 || product.dtype == c10::kHalf) &&
          product.left.column_stride == 1 &&
          (product.right.row_stride == 1 || product.right.column_stride == 1);
@@ -84,6 +56,25 @@ bool beats_library(const Product& product) {
          product.rows <= most_rows_to_win(product.dtype, is_transposed);
 }
 
+bool gains_from_packing(const Product& product) {
+  // Fewer rows only wait for memory.
+  return can_multiply(product) && product.dtype == c10::kFloat && product.rows >= 16 && product.depth >= 32 &&
+         product.columns >= 64;
+}
+
+std::int64_t packed_size(const Product& product) {
+  constexpr std::int64_t kWidestPanel = 64;
+  return product.depth * ((product.columns + kWidestPanel - 1) / kWidestPanel * kWidestPanel);
+}
+
+void pack_weight(const Product& product, float* packed) {
+  this_processor().layers->pack_weight(product, packed);
+}
+
+void run_packed(const Product& product, const float* packed) {
+  this_processor().layers->multiply_packed(product, packed);
+}
+
 void run(const Product& product) {
   if (!can_multiply(product)) throw std::logic_error("the product kernel was given what it can't multiply");
   if (product.rows == 0 || product.columns == 0) return;
@@ -92,8 +83,7 @@ void run(const Product& product) {
   const std::int64_t cell_width = product.right.row_stride == 1 ? 16 : 64;
   const std::int64_t bands = (product.rows - 1) / ProductBlock::kMaxRows + 1;
   const std::int64_t cells_per_band = (product.columns - 1) / cell_width + 1;
-  // Multiply-adds that are worth waking a thread for. Fetching a weight takes as long as using it 8 times.
-  constexpr std::int64_t kWorthAThread = 1 << 19;
+  // Fetching a weight takes as long as using it 8 times.
   const std::int64_t cell_work = (product.rows / bands + 8) * (product.depth + 1) * cell_width;
   const std::int64_t grain = kWorthAThread / cell_work + 1;
 
@@ -111,7 +101,7 @@ void run(const Product& product) {
           .rows = product.rows * (band + 1) / bands - first_row,
           .first_column = across * cell_width,
           .columns = std::min(cells * cell_width, product.columns - across * cell_width)};
-      this_processor().multiply(product, block, workspace);
+      this_processor().layers->multiply(product, block, workspace);
       cell += cells;
     }
   });

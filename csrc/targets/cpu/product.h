@@ -1,4 +1,4 @@
-// The matrix product of a linear layer. It reads the weight as it is, and keeps nothing of it.
+// The matrix product of a linear layer. It reads the weight as it is, or a copy that the caller keeps.
 #pragma once
 
 #include <c10/core/ScalarType.h>
@@ -31,5 +31,12 @@ bool beats_library(const Product& product);
 // AVX-512; float32, bfloat16 or float16; a column stride of 1 in `left`, and either stride 1 in `right`.
 // Otherwise it throws. Any number of calls may run at once.
 void run(const Product& product);
+
+// For a caller that may keep a copy of the weight, which the kernel then reads in order.
+bool gains_from_packing(const Product& product);
+// In floats. It depends only on the sizes of `right`, as does the copy.
+std::int64_t packed_size(const Product& product);
+void pack_weight(const Product& product, float* packed);
+void run_packed(const Product& product, const float* packed);
 
 }  // namespace torchtrace::kernels

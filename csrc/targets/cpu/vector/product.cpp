@@ -1,71 +1,15 @@
 // The weight is read where it lies, along whichever of its sides is contiguous. Only `left` is copied.
-#include "targets/cpu/vector/product.h"
+#include "targets/cpu/vector/floats.h"
+#include "targets/cpu/vector/layers.h"
 
-#include <ATen/cpu/vec/functional.h>
-#include <ATen/cpu/vec/vec.h>
-
-#include <algorithm>
-#include <array>
-#include <type_traits>
-#include <utility>
-
-namespace torchtrace::kernels {
-// Anonymous, or the linker could give one instruction set's code to another.
+namespace torchtrace::kernels::CPU_CAPABILITY {
 namespace {
 
-using Vector = at::vec::Vectorized<float>;
-
-constexpr std::int64_t kLanes = Vector::size();
 constexpr std::int64_t kStride = ProductWorkspace::kStride;
 
 // With a vector for each row and one of weights, a tile's sums fill the 32 or 16 registers.
 constexpr int kTileRows = kLanes == 16 ? 6 : 3;
 constexpr int kTileWidth = 4;  // in vectors
-
-constexpr std::int64_t divide_up(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
-constexpr std::int64_t round_up(std::int64_t count, std::int64_t size) {
-  return divide_up(count, size) * size;
-}
-
-template <typename T>
-[[gnu::always_inline]] inline Vector load_floats(const T* data) {
-  if constexpr (std::is_same_v<T, float>) {
-    return Vector::loadu(data);
-  } else {
-    Vector vector;
-    at::vec::load_to_float(data, vector);
-    return vector;
-  }
-}
-
-// Lanes from `count` on are zero.
-template <typename T>
-[[gnu::always_inline]] inline Vector load_floats(const T* data, std::int64_t count) {
-  if (count >= kLanes) return load_floats(data);
-  if (count <= 0) return {0.0F};
-  if constexpr (std::is_same_v<T, float>) {
-    return Vector::loadu(data, count);
-  } else {
-    return std::get<0>(at::vec::convert_to_float<T>(at::vec::Vectorized<T>::loadu(data, count)));
-  }
-}
-
-template <typename T>
-[[gnu::always_inline]] inline void store_rounded(Vector vector, T* data, std::int64_t count) {
-  if constexpr (std::is_same_v<T, float>) {
-    vector.store(data, std::min(count, kLanes));
-  } else {
-    at::vec::convert_from_float<T>(vector, vector).store(data, std::min(count, kLanes));
-  }
-}
-
-// Unrolled from the start, so that the vectors stay in registers.
-template <int kCount, typename Make>
-[[gnu::always_inline]] inline std::array<Vector, kCount> vectors_from(Make make) {
-  return [&]<int... kIndices>(std::integer_sequence<int, kIndices...>) {
-    return std::array{make(kIndices)...};
-  }(std::make_integer_sequence<int, kCount>());
-}
 
 template <int kRows>
 struct Sums {
@@ -243,7 +187,7 @@ std::int64_t slice_depth(const Product& product) {
 }
 
 template <typename T>
-void multiply(const Product& product, const ProductBlock& block, ProductWorkspace& workspace) {
+void multiply_in(const Product& product, const ProductBlock& block, ProductWorkspace& workspace) {
   for (std::int64_t row = 0; row < block.rows; ++row)
     std::fill_n(workspace.sums + row * kStride, round_up(block.columns, kTileWidth * kLanes), 0.0F);
 
@@ -279,12 +223,12 @@ void multiply(const Product& product, const ProductBlock& block, ProductWorkspac
 
 }  // namespace
 
-void MULTIPLY(const Product& product, const ProductBlock& block, ProductWorkspace& workspace) {
+void multiply(const Product& product, const ProductBlock& block, ProductWorkspace& workspace) {
   switch (product.dtype) {
-    case c10::kBFloat16: return multiply<c10::BFloat16>(product, block, workspace);
-    case c10::kHalf: return multiply<c10::Half>(product, block, workspace);
-    default: return multiply<float>(product, block, workspace);
+    case c10::kBFloat16: return multiply_in<c10::BFloat16>(product, block, workspace);
+    case c10::kHalf: return multiply_in<c10::Half>(product, block, workspace);
+    default: return multiply_in<float>(product, block, workspace);
   }
 }
 
-}  // namespace torchtrace::kernels
+}  // namespace torchtrace::kernels::CPU_CAPABILITY

@@ -24,8 +24,4 @@ struct ProductWorkspace {
   alignas(64) float left[ProductBlock::kMaxRows * kMaxDepth];
 };
 
-// vector/product.cpp, compiled once for each.
-void multiply_with_avx2(const Product& product, const ProductBlock& block, ProductWorkspace& workspace);
-void multiply_with_avx512(const Product& product, const ProductBlock& block, ProductWorkspace& workspace);
-
 }  // namespace torchtrace::kernels
