@@ -15,7 +15,7 @@ using fusion::Term;
 using Kind = ir::Parameter::Kind;
 
 // `bind` describes the layer for one call, and `aim` gives it its result.
-CpuLayer layer_of(const char* name, auto bind, auto aim) {
+CpuLayer layer_of(const char* name, const auto& bind, const auto& aim) {
   return [=](SymbolValues symbols, void* const* buffers, c10::function_ref<void*()> place_result) {
     auto layer = bind(symbols, buffers);
     if (!beats_library(layer)) return false;

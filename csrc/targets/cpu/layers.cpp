@@ -33,6 +33,8 @@ bool beats_library(const MaxPool& pool) {
 bool beats_library(const Attention& attention) {
   const Processor& processor = this_processor();
   if (processor.layers == nullptr || attention.width < 16) return false;
+  // PyTorch reads values that no query sees, and passes on their NaNs.
+  if (attention.is_causal && attention.keys > attention.queries) return false;
   if (attention.queries <= kFewQueries) return true;
   // A tile's scores have to stay in the second-level cache. A tuned library wins sooner, and with half types
   // that the processor multiplies as they are.

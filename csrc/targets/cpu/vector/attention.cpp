@@ -29,13 +29,13 @@ Vector to_scale_by(Vector total) {
 }
 
 // For an argument that is at most 0. exp_u20 gives 0 for -inf, but also for NaN.
-Vector exponential(Vector x) { return x.exp_u20() | (x != x); }
+Vector exponential(Vector x) { return x.exp_u20() | x.isnan(); }
 
 float total_of(Vector vector) {
   return at::vec::vec_reduce_all<float>([](Vector left, Vector right) { return left + right; }, vector);
 }
 
-// x - x is NaN unless x is finite.
+// x * 0 is NaN unless x is finite.
 bool has_nan(Vector vector) { return std::isnan(total_of(vector)); }
 
 // Vectors run along a head's width.
@@ -85,7 +85,7 @@ bool attend_one(const Attention& attention, std::int64_t batch, std::int64_t hea
     for (int v = 0; v < 4 && i + v * kLanes < width; ++v) {
       const Vector results = totals[v] * factor;
       store_rounded(results, result + i + v * kLanes, width - i - v * kLanes);
-      witness = witness | (results - results);
+      witness = witness | (results * Vector(0.0F));
     }
   }
   return !has_nan(witness);
@@ -142,7 +142,7 @@ class PanelAttention {
       for (int i = 0; i < span.vectors(); ++i) {
         const Vector results = Vector::loadu(row + i * kLanes) * factors[i];
         results.store(row + i * kLanes);
-        witness = witness | (results - results);
+        witness = witness | (results * Vector(0.0F));
       }
     }
 
