@@ -16,6 +16,13 @@
 namespace torchtrace {
 namespace {
 
+PyObject* thaw_weight(PyObject* /*module*/, PyObject* weight) {
+  return at_boundary([&] {
+    thaw(weight);
+    return none();
+  });
+}
+
 PyObject* native_backend(PyObject* /*module*/, PyObject* args) {
   PyObject* graph_module = nullptr;
   PyObject* example_inputs = nullptr;
@@ -154,6 +161,7 @@ PyMethodDef functions[] = {
      "native_backend(gm, example_inputs, cuda_graphs=True, freezing=False, /)\n--\n\nA callable that runs "
      "the graph from "
      "C++."},
+    {"thaw", thaw_weight, METH_O, "thaw(weight, /)\n--\n\nDrops what freezing has kept of it."},
     {"_infer", infer_only_call, METH_VARARGS,
      "_infer(gm, example_inputs)\n--\n\nWhat is inferred for the call that follows the graph's inputs."},
     {"_describe", describe_tensor, METH_O, "_describe(tensor)\n--\n\nIts metadata as text, or None."},

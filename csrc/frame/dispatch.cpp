@@ -95,11 +95,11 @@ struct Hit {
 
 // Checking can run the collector or let another thread in, so nothing here holds on to a position in the
 // cache.
-Hit look_up(Site& site, Arguments arguments, const Modes& modes) {
+Hit look_up(Site& site, Arguments arguments, const Modes& modes, bool has_mortal) {
   std::vector<Ref> values;
   for (std::size_t index = 0; index < site.entries.size(); ++index) {
     std::shared_ptr<const Entry> entry = site.entries[index];
-    if (entry->lacks_mortals && has_plain_mortal(arguments)) continue;
+    if (has_mortal && entry->lacks_mortals) continue;
     const auto holds = [&](const GuardSet& guards) { return guards.holds(arguments, modes, values); };
     Ref inputs =
         std::ranges::all_of(entry->preconditions, holds) ? entry->checker->check(arguments, modes) : Ref();
@@ -128,10 +128,12 @@ void pause_for_other_threads() {
 }
 
 Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const Modes& modes) {
-  Hit hit = look_up(site, arguments, modes);
+  // Asked once, since a backend may take weak references to what it is given.
+  const bool has_mortal = site.stub && has_plain_mortal(arguments);
+  Hit hit = look_up(site, arguments, modes, has_mortal);
   while (!hit.entry && is_worth_waiting_for(site)) {
     while (is_worth_waiting_for(site)) pause_for_other_threads();
-    hit = look_up(site, arguments, modes);
+    hit = look_up(site, arguments, modes, has_mortal);
   }
   if (hit.entry || site.is_closed || is_being_compiled(site)) return hit;
 
@@ -143,7 +145,7 @@ Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const 
   site.compiler_process = getpid();
   site.compile_start = std::chrono::steady_clock::now();
   compile(session, site, arguments);
-  return look_up(site, arguments, modes);
+  return look_up(site, arguments, modes, has_mortal);
 }
 
 // What a trace could not hide from whoever is watching.

@@ -148,8 +148,9 @@ std::optional<Node> GraphCall::find_failing_node(const Graph& graph, std::span<P
                          nullptr);
   } catch (const PythonError& error) {
     if (!error.matches(PyExc_Exception)) throw;
-    const int turn = listener.take()->turn;
-    return *std::ranges::find(graph.nodes(), turn, [](const Node& node) { return node.exit.turn; });
+    const std::unique_ptr<Stoppage> stoppage = listener.take();
+    if (!stoppage) throw;
+    return *std::ranges::find(graph.nodes(), stoppage->turn, [](const Node& node) { return node.exit.turn; });
   }
   return std::nullopt;
 }

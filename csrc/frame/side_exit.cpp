@@ -43,6 +43,8 @@ class SideExit {
   bool prepare() {
     const FunctionModesSuspended suspended(current_modes());
     const CollectorPause pause;
+    // An object that the exception drops, such as a generator, has to die before any block is left.
+    if (site_.stub && !entry_.lacks_mortals && try_exit(Pursuit::ToAnyHandler)) return true;
     return try_exit(Pursuit::ToHandler) || try_exit(Pursuit::ToEnd) || try_exit(Pursuit::None);
   }
 

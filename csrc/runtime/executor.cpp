@@ -41,6 +41,10 @@ bool admits(const Plan& plan, const Modes& modes, std::span<PyObject* const> arg
 
 }  // namespace
 
+void thaw(PyObject* weight) {
+  if (is_plain_tensor(weight)) FrozenWeights::forget(unwrap(weight));
+}
+
 Executor::Executor(Script script, std::span<PyObject* const> examples, std::string name,
                    NativeOptions options)
     : script_(std::move(script)),

@@ -21,6 +21,9 @@ struct NativeOptions {
   bool freezes_weights = false;
 };
 
+// Drops what `freezing` has kept of a tensor.
+void thaw(PyObject* weight);
+
 class Executor {
  public:
   struct Account {

@@ -4,14 +4,27 @@
 
 namespace torchtrace {
 
+namespace {
+
+std::weak_ptr<FrozenWeights> shared_weights;  // the GIL guards it
+
+}  // namespace
+
 std::shared_ptr<FrozenWeights> FrozenWeights::share() {
-  static std::weak_ptr<FrozenWeights> current;  // the GIL guards it
-  std::shared_ptr<FrozenWeights> shared = current.lock();
-  if (!shared) current = shared = std::make_shared<FrozenWeights>();
+  std::shared_ptr<FrozenWeights> shared = shared_weights.lock();
+  if (!shared) shared_weights = shared = std::make_shared<FrozenWeights>();
   return {shared.get(), [shared](FrozenWeights* weights) {
             const std::scoped_lock lock(weights->mutex_);
             weights->drop_dead();
           }};
+}
+
+void FrozenWeights::forget(const at::Tensor& weight) {
+  const std::shared_ptr<FrozenWeights> shared = shared_weights.lock();
+  if (!shared) return;
+  const std::scoped_lock lock(shared->mutex_);
+  std::erase_if(shared->copies_,
+                [&](const auto& entry) { return std::get<0>(entry.first) == weight.unsafeGetTensorImpl(); });
 }
 
 void FrozenWeights::drop_dead() {

@@ -23,6 +23,9 @@ class FrozenWeights {
   // The product's right side, which lies in `weight`, packed. Undefined unless that is a parameter.
   at::Tensor packed(const at::Tensor& weight, const kernels::Product& product);
 
+  // For a write that leaves the version alone.
+  static void forget(const at::Tensor& weight);
+
  private:
   struct Copy {
     c10::weak_intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl> weight;

@@ -167,8 +167,9 @@ void Exits::note_unwinding(const Value* exception) {
   if (frame.owner != Owner::StandIn && std::ranges::count(reached, &frame, &Failure::Reached::frame) == 0)
     reached.push_back({&frame, frame.line(), frame.locals});
   const Handler& handler = frame.instruction().handler;
-  if (failure->pursuit == Failure::Pursuit::ToHandler && frame.is_resumable && handler.exists() &&
-      kind_of(frame, handler) != HandlerKind::Passing) {
+  if (!frame.is_resumable || !handler.exists()) return;
+  if (failure->pursuit == Failure::Pursuit::ToAnyHandler ||
+      (failure->pursuit == Failure::Pursuit::ToHandler && kind_of(frame, handler) != HandlerKind::Passing)) {
     frame.anchor = &frame;
     trace_.stop_at = trace_.steps + 1;
   }

@@ -14,8 +14,8 @@ class Trace;
 
 // Makes a trace raise a graph's real exception, in place of the operation at which the graph stopped.
 struct Failure {
-  // How far the trace then follows the exception.
-  enum class Pursuit : std::uint8_t { ToHandler, ToEnd, None };
+  // How far the trace then follows the exception. ToHandler goes through those that only pass it on.
+  enum class Pursuit : std::uint8_t { ToAnyHandler, ToHandler, ToEnd, None };
   // A frame that the exception has reached, for its traceback.
   struct Reached {
     const Frame* frame;

@@ -51,12 +51,18 @@ Value* trace_dereference(const Invocation& call) {
   return target;
 }
 
+// Its compilers note the tensors that they have seen, which is nothing to the program.
+bool is_pytorchs(PyObject* callback) {
+  PyObject* module = PyFunction_Check(callback) ? PyFunction_GET_MODULE(callback) : nullptr;
+  return module != nullptr && str_of(module).starts_with("torch.");
+}
+
 // Whether its death would run code: its own, a weak reference's, or that of something which only it holds.
 bool runs_code_at_death(PyObject* object, int depth) {
   if (PyType_Check(object) || PyModule_Check(object) || is_constant_type(Py_TYPE(object))) return false;
   if (Py_TYPE(object)->tp_finalize != nullptr) return true;
   for (auto* reference = first_weak_reference(object); reference != nullptr; reference = reference->wr_next) {
-    if (reference->wr_callback != nullptr) return true;
+    if (reference->wr_callback != nullptr && !is_pytorchs(reference->wr_callback)) return true;
   }
   return depth > 0 && std::ranges::any_of(referents(object), [&](PyObject* part) {
            return Py_REFCNT(part) == 1 && runs_code_at_death(part, depth - 1);

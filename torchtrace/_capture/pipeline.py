@@ -46,6 +46,12 @@ class Options:
     uses_cuda_graphs: bool = True
     freezes_weights: bool = False
 
+    def __post_init__(self) -> None:
+        if self.freezes_weights:
+            from torchtrace._backends import freezing
+
+            freezing.watch_optimizers()
+
     @property
     def is_plain_native(self) -> bool:
         """Whether nobody needs a GraphModule, so that the executor can take the traced graph as it is."""

@@ -236,6 +236,20 @@ def generator_cleans_up_after_a_write_and_an_error(opt):
     return [outcome(opt(f), x, BAD), events, x]
 
 
+@case("partial")
+def dropped_generator_is_closed_before_the_block_around_it(opt):
+    def batches(x):
+        with torch.no_grad():
+            yield x
+
+    def f(x, index):
+        with torch.no_grad():
+            for batch in batches(x):
+                batch[index] = batch.sum()
+
+    return outcome(opt(f), torch.ones(2), BAD)
+
+
 @case("whole")
 def bad_label_after_batch_norm_updates_statistics_once(opt):
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout())
