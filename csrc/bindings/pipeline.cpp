@@ -17,7 +17,7 @@ Stub& compiled_stub(PyObject* object) {
 
 Ref as_tuple(PyObject* sequence) { return steal_or_throw(PySequence_Tuple(sequence)); }
 
-// trace_whole((function, *parameters), scratch, owner, options). With options, the stub is listed for as long
+// trace_whole((function, *parameters), scratch, owner, options, reads_data). With options, the stub is listed for as long
 // as its owner lives.
 Ref trace_whole_call(Positional args) {
   const Ref call = as_tuple(args[0]);
@@ -27,7 +27,7 @@ Ref trace_whole_call(Positional args) {
     throw_python(PyExc_TypeError, "expected a function and a value for each of its parameters");
   }
   const std::shared_ptr<Session> session = args[3] != Py_None ? Session::find(args[2], args[3]) : nullptr;
-  return trace_whole(arguments, tuple_items(as_tuple(args[1])), session.get());
+  return trace_whole(arguments, tuple_items(as_tuple(args[1])), session.get(), args[4] == Py_True);
 }
 
 // traced_graph(stub, inputs): a new GraphModule, free of the edits made to the stub's own.
@@ -42,7 +42,8 @@ Ref set_graph(Positional args) {
 }
 
 Ref copy_tensor(Positional args) {
-  if (!is_tensor_type(Py_TYPE(args[0]))) throw_python(PyExc_TypeError, "expected a tensor");
+  if (!is_tensor_type(Py_TYPE(args[0])) && !Py_IS_TYPE(args[0], (global_type<"torch", "Generator">())))
+    throw_python(PyExc_TypeError, "expected a tensor or a generator");
   return copy_of(args[0]);
 }
 
@@ -68,7 +69,7 @@ Ref call_holding(Positional args) {
 }
 
 void bind_pipeline(PyObject* module) {
-  add_function<trace_whole_call, 4>(module, "trace_whole");
+  add_function<trace_whole_call, 5>(module, "trace_whole");
   add_function<traced_graph, 2>(module, "traced_graph");
   add_function<set_graph, 2>(module, "set_graph");
   add_function<copy_tensor, 1>(module, "copy_of");

@@ -1,11 +1,29 @@
 #include "frame/break.h"
 
+#include <algorithm>
+
 #include "frame/stubs.h"
+#include "python/native_function.h"
 
 namespace torchtrace {
+namespace {
+
+// What a library does inside means little to the user, so this names the call on the user's own line.
+GraphBreak in_users_terms(GraphBreak cause, const std::vector<Frame*>& frames) {
+  const auto last_user = std::ranges::find(frames.rbegin(), frames.rend(), Owner::User, &Frame::owner);
+  const auto called = std::ranges::find(last_user.base(), frames.end(), Owner::Library, &Frame::owner);
+  if (called == frames.end() || cause.reason == Reason::Limit || cause.reason == Reason::Requested) return cause;
+  const Ref name = call_python(global<"torchtrace._tracing.rules", "name_of_library_call">(),
+                               as_object((*called)->code->object), (*called)->globals);
+  if (cause.reason == Reason::Disabled) cause.reason = Reason::KeptOut;
+  cause.detail = cause.detail.empty() ? "inside " + str_of(name) : str_of(name) + ", at " + cause.detail;
+  return cause;
+}
+
+}  // namespace
 
 Break Break::in(const Site& site, GraphBreak cause, const std::vector<Frame*>& frames) {
-  Break at = {std::move(cause), {}};
+  Break at = {in_users_terms(std::move(cause), frames), {}};
   for (const Frame* frame : frames) {
     const PyCodeObject* code = frame->code->object;
     if (frame->owner == Owner::User)

@@ -135,6 +135,8 @@ class Compilation {
 
   std::string function_name() const { return str_of(decode(own_code()).object->co_name); }
 
+  bool has_read_data() const { return traced_.trace && traced_.trace->recording.reads_data; }
+
   // Whether the graph is more general than the user asked for.
   bool has_generalised() const {
     return traced_.trace && traced_.trace->recording.is_generalised &&
@@ -173,6 +175,9 @@ class Compilation {
     if (record_.is_recompile)
       record_.differences.insert(record_.differences.end(), nearest.begin(), nearest.end());
     const Ref dynamic = site_.stays_static ? make_bool(false) : attribute(options_, "dynamic");
+    settings_.reads_data = !site_.reads_no_data && attribute(options_, "reads_data").get() == Py_True;
+    settings_.makes_guesses = !site_.has_guessed_wrong;
+    settings_.says_where_it_stops = attribute(options_, "says_where_it_stops").get() == Py_True;
     settings_.varying = site_.varying;
     settings_.numbers_vary = dynamic.get() == Py_True    ? Variation::Always
                              : dynamic.get() == Py_False ? Variation::Never
@@ -250,7 +255,7 @@ class Compilation {
                     ? make_stub({.subject = site_.subject, .parent = site_.stub})
                     : Ref();
     exit_ = {.compiled_stub = compiled_};
-    for (const Frame* frame : traced_.frames) exit_.frames.push_back(FrameShape::of(*frame, trace.lasti()));
+    for (const Frame* frame : traced_.frames) exit_.frames.push_back(FrameShape::of(*frame, trace));
     if (!exit_.frames.empty()) plan_resumption();
     exit_.returns_extras = compiled_ && exit_.frames.empty() && !session_.may_break;
     if (compiled_) stub_of(compiled_).returns_extras = exit_.returns_extras;
@@ -442,17 +447,21 @@ void compile(Session& session, Site& site, std::span<PyObject* const> arguments)
       if (session.is_retired()) session.retire();
     }
   } const tidy = {session};
-  Compilation compilation(session, site, arguments);
-  try {
-    compilation.run();
-  } catch (const PythonError& error) {
-    if (!error.matches(global<"torchtrace._base.errors", "BackendError">()) || !compilation.has_generalised())
-      throw;
-    const Difference cause = {"the backend", "given a generalised graph",
-                              std::string("given static ones, after ") + error.what()};
-    log_recompile(site, compilation.function_name(), {cause});
-    site.stays_static = true;
-    Compilation(session, site, arguments, {cause}).run();
+  for (std::vector<Difference> causes;;) {
+    Compilation compilation(session, site, arguments, causes);
+    try {
+      return compilation.run();
+    } catch (const PythonError& error) {
+      const bool reads_data = compilation.has_read_data() && session.may_break;
+      if (!error.matches(global<"torchtrace._base.errors", "BackendError">()) ||
+          !(reads_data || compilation.has_generalised())) {
+        throw;
+      }
+      causes = {{"the backend", reads_data ? "given a graph that reads data" : "given a generalised graph",
+                 std::string(reads_data ? "given several, after " : "given static ones, after ") + error.what()}};
+      log_recompile(site, compilation.function_name(), causes);
+      (reads_data ? site.reads_no_data : site.stays_static) = true;
+    }
   }
 }
 

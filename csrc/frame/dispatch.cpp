@@ -226,6 +226,10 @@ Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments
   }
   capture.reset();
   recheck.reset();
+  if (failure->has_guessed_wrong && session->may_break) {
+    site.has_guessed_wrong = true;
+    std::erase(site.entries, hit.entry);
+  }
   return recover(*session, site, *hit.entry, arguments, *failure);
 }
 

@@ -104,6 +104,14 @@ void GraphCall::choose_remedy(GraphFailure& failure, const Graph& graph,
   using Remedy = GraphFailure::Remedy;
   const PythonError error(failure.exception);
   const bool is_error = error.matches(PyExc_Exception);
+  const auto note_check = [&](const Node& failed) {
+    if (!error.matches(PyExc_RuntimeError)) return;  // a signal's handler has raised it
+    failure.check_step = failed.exit.check_step;
+    failure.has_guessed_wrong = failed.exit.is_guess;
+  };
+  for (const Node& node : graph.nodes()) {
+    if (failure.stoppage && node.exit.turn == failure.stoppage->turn) note_check(node);
+  }
   if (failure.stoppage && !(failure.is_reversible && is_error)) {
     failure.remedy = Remedy::SideExit;
     return;
@@ -119,6 +127,7 @@ void GraphCall::choose_remedy(GraphFailure& failure, const Graph& graph,
   }
   // If the traced graph doesn't fail, the error is a backend's or a pass's, which running eagerly would hide.
   const std::optional<Node> failing = find_failing_node(graph, inputs, last_turn);
+  if (failing) note_check(*failing);
   if (failing && failure.is_reversible) {
     failure.remedy = Remedy::RunInPython;
     return;

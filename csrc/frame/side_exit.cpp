@@ -43,6 +43,7 @@ class SideExit {
   bool prepare() {
     const FunctionModesSuspended suspended(current_modes());
     const CollectorPause pause;
+    if (failure_.check_step > 0) return try_going_back();
     // An object that the exception drops, such as a generator, has to die before any block is left.
     if (site_.stub && !entry_.lacks_mortals && try_exit(Pursuit::ToAnyHandler)) return true;
     return try_exit(Pursuit::ToHandler) || try_exit(Pursuit::ToEnd) || try_exit(Pursuit::None);
@@ -52,15 +53,13 @@ class SideExit {
     // The frames that the graph called lead back to the rewritten code's, which holds all that it was given.
     call_python(attribute(attribute(attribute(failure_.exception, "__traceback__"), "tb_frame"), "clear"));
     compute_outputs();
+    if (failure_.check_step > 0) return {make_continuation(frames_), steal_or_throw(PySequence_List(rebuild()))};
     const Failure& failure = *traced_.trace->exits.failure;
     if (failure.context != traced_.trace->initially_handled && failure.context->real)
       PyException_SetContext(failure.exception,
                              is_none(failure.context) ? nullptr : Py_NewRef(failure.context->real));
 
-    std::vector<Ref> operands;
-    operands.reserve(rewritten_.sources.size());
-    for (const SourceId source : rewritten_.sources) operands.push_back(traced_.trace->examples[source]);
-    const Ref result = call_python(rewritten_.function, torchtrace::make_tuple(operands));
+    const Ref result = rebuild();
     check(PyException_SetTraceback(failure.exception, failure_.own_traceback));
     for (const Failure::Reached& reached : failure.frames) add_entry(reached);
     if (traced_.ending == Traced::Ending::Returned) return {{}, result};
@@ -69,6 +68,21 @@ class SideExit {
   }
 
  private:
+  Ref rebuild() const {
+    std::vector<Ref> operands;
+    operands.reserve(rewritten_.sources.size());
+    for (const SourceId source : rewritten_.sources) operands.push_back(traced_.trace->examples[source]);
+    return call_python(rewritten_.function, torchtrace::make_tuple(operands));
+  }
+
+  // CPython runs the instruction that has the check.
+  bool try_going_back() {
+    traced_ = trace_frames(site_.start, arguments_, settings_, failure_.check_step);
+    const int turns = static_cast<int>(operations_of(traced_.trace->recording.graph).size());
+    return traced_.ending == Traced::Ending::Stopped && turns <= stoppage_.turn && has_same_operations(turns) &&
+           try_rewrite();
+  }
+
   bool try_exit(Pursuit pursuit) {
     const auto trace_until = [&](Step stop_at) {
       traced_ = trace_frames(site_.start, arguments_, settings_, stop_at,
@@ -76,7 +90,7 @@ class SideExit {
     };
     trace_until(-1);
     const Failure* failure = &*traced_.trace->exits.failure;
-    if (failure->raised == nullptr || !has_same_operations()) return false;
+    if (failure->raised == nullptr || !has_same_operations(stoppage_.turn)) return false;
     if (traced_.ending == Traced::Ending::Broke) {
       if (traced_.break_step <= failure->step) return false;
       trace_until(traced_.break_step);
@@ -86,10 +100,15 @@ class SideExit {
     if (traced_.ending == Traced::Ending::Raised && !trace.exits.is_failure(traced_.result)) return false;
     if (traced_.ending != Traced::Ending::Returned) traced_.result = trace.none();
     if (pursuit == Pursuit::None) trace.unfinished_generator = nullptr;
+    return try_rewrite();
+  }
+
+  bool try_rewrite() {
+    Trace& trace = *traced_.trace;
     trace.recording.mode_changes.clear();
 
     frames_.clear();
-    for (const Frame* frame : traced_.frames) frames_.push_back(FrameShape::of(*frame, trace.lasti()));
+    for (const Frame* frame : traced_.frames) frames_.push_back(FrameShape::of(*frame, trace));
     const Ref graph_call = runtime::returning(outputs_);
     PyObject* globals = site_.start.frames.empty() ? PyFunction_GET_GLOBALS(arguments_[0])
                                                    : site_.start.frames[0].globals.get();
@@ -108,14 +127,14 @@ class SideExit {
   }
 
   // Another thread, or an operator, may have changed what the function reads.
-  bool has_same_operations() const {
+  bool has_same_operations(int turns) const {
     const auto before = operations_of(stub_of(entry_.compiled).graph);
     const auto now = operations_of(traced_.trace->recording.graph);
     const auto is_same = [](const Node* left, const Node* right) {
       return left->target.get() == right->target.get();
     };
-    return std::ssize(now) >= stoppage_.turn &&
-           std::equal(now.begin(), now.begin() + stoppage_.turn, before.begin(), is_same);
+    return std::ssize(now) >= turns &&
+           std::equal(now.begin(), now.begin() + turns, before.begin(), is_same);
   }
 
   bool is_done(const Node& node) const { return node.exit.turn >= 0 && node.exit.turn < stoppage_.turn; }
@@ -162,16 +181,17 @@ class SideExit {
       outputs = evaluate_argument(graph[interpreter.output].args[0], value_of);
     }
     check(PyList_SetSlice(outputs_, 0, 0, outputs));
-    if (trace.exits.failure->pursuit == Pursuit::None) restore_modes(trace.guards.modes);
+    if (trace.exits.failure && trace.exits.failure->pursuit == Pursuit::None) restore_modes(trace.guards.modes);
   }
 
   // Null for an object that was never made, and a tensor that is gone.
   PyObject* real_of(const Value* value) const {
     if (value == nullptr || value->type == &PyCell_Type) return nullptr;
     if (value->is_outside() || value->kind == Value::Kind::Constant) return value->real;
-    if (value->kind != Value::Kind::Tensor) return nullptr;
-    const Node& node = traced_.trace->recording.graph[static_cast<const Tensor*>(value)->node];
-    const auto found = stoppage_.values.find(node.exit.turn);
+    NodeId id = value->kind == Value::Kind::Tensor ? static_cast<const Tensor*>(value)->node : -1;
+    if (value->kind == Value::Kind::Late) id = static_cast<const Late*>(value)->node;
+    if (id < 0) return nullptr;
+    const auto found = stoppage_.values.find(traced_.trace->recording.graph[id].exit.turn);
     return found != stoppage_.values.end() ? found->second.get() : nullptr;
   }
 

@@ -107,7 +107,8 @@ Ref stub_for(Trace& trace, const Subject& subject, Session* session) {
 
 }  // namespace
 
-Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const> scratch, Session* session) {
+Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const> scratch, Session* session,
+                bool reads_data) {
   const HookScope unhooked(nullptr);
   const CollectorPause pause;
   const Site site = {.subject = Subject::of(arguments[0])};
@@ -115,11 +116,12 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
     throw_graph_break_error(Break::in(site, {Reason::Watched, "a mode or transform is active"}));
 
   const Ref options = session != nullptr ? session->options : none();
-  const TraceSettings settings = {.options = options,
+  TraceSettings settings = {.options = options,
                                   .is_export = true,
                                   .limits = read_limits(),
                                   .may_break = false,
-                                  .numbers_vary = Variation::Never};
+                                  .numbers_vary = Variation::Never,
+ .reads_data = reads_data};
   Traced traced = trace_frames({}, arguments, settings, /*stop_at=*/-1);
   if (traced.cause) throw_graph_break_error(Break::in(site, *traced.cause, traced.frames));
   Trace& trace = *traced.trace;
@@ -130,7 +132,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
   };
   std::vector<SourceId> written;
   written.reserve(trace.recording.written_inputs.size());
-  for (const Tensor* tensor : trace.recording.written_inputs) written.push_back(tensor->source);
+  for (const Value* tensor : trace.recording.written_inputs) written.push_back(tensor->source);
   set("written", named(trace, written));
   if (traced.ending == Traced::Ending::Raised) return result;
 

@@ -10,6 +10,7 @@ namespace torchtrace {
 // `arguments` are a function and its bound parameters. Changes to Python objects are left out, except those
 // to `scratch`, the caller's own copies. The graph's stub belongs to `session`, which may be null.
 // Returns a torchtrace._export.capture.Trace. Throws GraphBreakError.
-Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const> scratch, Session* session);
+Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const> scratch, Session* session,
+                bool reads_data);
 
 }  // namespace torchtrace

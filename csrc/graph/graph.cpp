@@ -6,6 +6,20 @@
 #include "python/objects.h"
 
 namespace torchtrace {
+namespace {
+
+void renumber_uses(Argument& argument, const std::unordered_map<NodeId, NodeId>& numbers) {
+  if (argument.kind == Argument::Kind::Node) argument.node = numbers.at(argument.node);
+  for (Argument& item : argument.items) renumber_uses(item, numbers);
+}
+
+}  // namespace
+
+Node renumbered(Node node, const std::unordered_map<NodeId, NodeId>& numbers) {
+  for (Argument& argument : node.args) renumber_uses(argument, numbers);
+  for (Keyword& keyword : node.kwargs) renumber_uses(keyword.value, numbers);
+  return node;
+}
 
 int Graph::operation_count() const {
   return static_cast<int>(std::ranges::count_if(nodes_, [](const Node& node) {

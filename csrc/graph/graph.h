@@ -7,6 +7,7 @@
 #include <span>
 #include <string>
 #include <utility>
+#include <unordered_map>
 #include <vector>
 
 #include "python/ref.h"
@@ -64,6 +65,9 @@ struct ExitNotes {
   int newest_needed = -1;     // of the values that an exit needs, if the node is one that may fail
   bool takes_signals = true;  // an exit just after it is sure to work
   bool ends_try = false;      // a signal that is noticed any later would miss the handlers
+  int check_step = 0;         // of a check: the step of the trace from which CPython takes over if it fails
+  bool is_guess = false;      // a check that the program didn't ask for
+  bool is_unforeseen = false;  // its value, or its sizes, depend on data, so that no plan reaches past it
 };
 
 struct Node {
@@ -100,6 +104,9 @@ class Graph {
 
 // The Python tuple, list, slice or dict that `structure` describes, given the values of its items.
 Ref make_structure(const Argument& structure, std::span<const Ref> values);
+
+// The node as it is in another graph, where those that it uses have these numbers.
+Node renumbered(Node node, const std::unordered_map<NodeId, NodeId>& numbers);
 
 // Calls visit(NodeId) for each use of a node, left to right.
 template <typename Visit>

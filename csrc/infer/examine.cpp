@@ -14,7 +14,7 @@
 #include "python/objects.h"
 #include "torch/warnings.h"
 // It needs the headers above.
-#include <ATen/ops/ones.h>
+#include <ATen/ops/full.h>
 
 namespace torchtrace {
 namespace {
@@ -83,31 +83,56 @@ class Experiment {
     return found;
   }
 
-  // The same call on real tensors of ones. Throws Refused if it has any effect.
-  Inference run_on_ones() {
-    for (at::Tensor& tensor : tensors_) {
-      if (tensor.defined()) tensor = ones_like(*describe(tensor));
+  // The same call on real tensors. Throws Refused if it changes an operand's sizes.
+  Inference run_on_example(const ExampleData& data) {
+    std::vector<TensorMeta> before(tensors_.size());
+    for (std::size_t i = 0; i < tensors_.size(); ++i) {
+      if (!tensors_[i].defined()) continue;
+      tensors_[i] = example_like(*operands_[i].tensor, data.given.empty() ? nullptr : data.given[i].get(), data.fill);
+      before[i] = describe(tensors_[i]).value();
     }
     const WarningTrap warnings;
     Inference inference{.outcome = outcome_of(call_with_operands()), .runs_kernels = true};
-    for (std::size_t i = 0; i < tensors_.size(); ++i) {
-      const at::Tensor& tensor = tensors_[i];
-      if (tensor.defined() &&
-          (describe(tensor) != *operands_[i].tensor || (!tensor.is_inference() && tensor._version() != 0))) {
-        refuse(target_.name + " writes to its argument");
-      }
+    inference.warns = warnings.caught_any();
+    for (int i = 0; i < std::ssize(tensors_); ++i) {
+      if (!tensors_[i].defined()) continue;
+      if (tensors_[i]._version() != 0) inference.written.push_back(i);
+      const std::optional<TensorMeta> now = describe(tensors_[i]);
+      if (now == before[i]) continue;
+      if (!now || now->sizes != before[i].sizes || now->strides != before[i].strides)
+        refuse(target_.name + " reshapes its argument");
+      TensorMeta& changed = inference.changed.emplace_back(i, *operands_[i].tensor).second;
+      changed.requires_grad = now->requires_grad;
+      changed.is_leaf = now->is_leaf;
     }
+    inference.effects.mutates = !inference.written.empty() || !inference.changed.empty();
+    mark_inference_views(inference.outcome);
     return inference;
   }
 
   std::optional<Lowering>& lowering() { return lowering_; }
 
  private:
-  static at::Tensor ones_like(const TensorMeta& meta) {
+  // It is no inference tensor, so that its version shows a write.
+  static at::Tensor example_like(TensorMeta meta, PyObject* given, int fill) {
     constexpr std::int64_t kMostElements = 1 << 24;
+    meta.is_inference = false;
+    if (given != nullptr) {
+      const at::Tensor copy = unwrap(copy_of(given));
+      meta.sizes = copy.sizes().vec();
+      meta.strides = copy.strides().vec();
+      return make_tensor(meta, copy.storage());
+    }
     if (extent_of(meta) > kMostElements) refuse("its operand is too large to try it on an example");
+    // There an index that is out of range would take the device down.
+    if (!device_of(meta).is_cpu() && c10::isIntegralType(dtype_of(meta), /*includeBool=*/false)) fill = 0;
     const auto options = at::TensorOptions(dtype_of(meta)).device(device_of(meta));
-    return make_tensor(meta, at::ones({extent_of(meta)}, options).storage());
+    return make_tensor(meta, at::full({extent_of(meta)}, fill, options).storage());
+  }
+
+  void mark_inference_views(Outcome& outcome) const {
+    if (outcome.view_of >= 0) outcome.meta.is_inference = operands_[outcome.view_of].tensor->is_inference;
+    for (Outcome& item : outcome.items) mark_inference_views(item);
   }
 
   Ref call_with_operands() {
@@ -339,17 +364,20 @@ bool fixes_an_int(const Inference& inference, std::span<const Operand> operands)
 }  // namespace
 
 Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
-                          std::span<const int> first_use) {
+                          std::span<const int> first_use, const ExampleData& data) {
   Inference refused = {.refusal = Refusal{Refusal::Kind::DataDependentShape, ""}};
   if (target.kind == Target::Kind::Foreign) return refused;
   const RandomState random_state;
   const auto restore = c10::make_scope_exit([&] { random_state.restore(); });
   try {
     const Simplified hints(operands, Simplified::Ints::Free, Simplified::Tensors::Fixed);
-    Inference inference = Experiment(call, target, hints.operands, first_use).run_on_ones();
-    inference.effects.is_random = target.kind != Target::Kind::Binding;  // Python code might be
+    Inference inference = Experiment(call, target, hints.operands, first_use).run_on_example(data);
+    // Python code might be for other data.
+    inference.effects.is_random = target.kind != Target::Kind::Binding || random_state.has_moved();
     return inference;
   } catch (const Refused&) {
+    return refused;
+  } catch (const c10::Error&) {
     return refused;
   } catch (const PythonError& error) {
     if (!error.matches(PyExc_Exception)) throw;

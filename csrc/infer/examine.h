@@ -20,6 +20,6 @@ Examination examine(const Node& call, const Target& target, std::span<const Oper
 
 // See infer_from_example.
 Inference examine_example(const Node& call, const Target& target, std::span<const Operand> operands,
-                          std::span<const int> first_use);
+                          std::span<const int> first_use, const ExampleData& data);
 
 }  // namespace torchtrace

@@ -67,9 +67,15 @@ std::shared_ptr<const Inference> infer(const Node& call, std::span<const Operand
 // The same, but null for a call that involves code other than PyTorch's, which inferring would have to run.
 std::shared_ptr<const Inference> infer_if_pytorch(const Node& call, std::span<const Operand> operands);
 
-// For a call that infer refuses because its sizes depend on data: what it does with tensors of ones. Of the
-// outcome's sizes and strides, only their number holds for other data.
-std::shared_ptr<const Inference> infer_from_example(const Node& call, std::span<const Operand> operands);
+struct ExampleData {
+  int fill = 1;                   // of each tensor that is not given
+  std::span<const Ref> given{};  // empty, or for each operand a real tensor or null
+};
+
+// For a call that infer refuses because it needs data: what it does with some. Of the outcome's sizes and
+// strides, only their number holds for other data.
+std::shared_ptr<const Inference> infer_from_example(const Node& call, std::span<const Operand> operands,
+                                                    const ExampleData& data);
 
 // Forgets what infer has memoised.
 void clear_inferences();

@@ -83,7 +83,8 @@ bool names_current_device(const OperatorCall& call) {
 // that a function closes over must not become part of the probe's autograd graph.
 Stack with_stand_ins(const OperatorCall& call) {
   return map_tensors(call.args, [&](const at::Tensor& tensor) {
-    if (is_dataless(tensor)) return tensor;
+    // What torch.func.vjp has saved outlives its transform, and is unwrapped further down.
+    if (is_dataless(tensor) || tensor.key_set().has(c10::DispatchKey::FuncTorchGradWrapper)) return tensor;
     const std::optional<TensorMeta> meta = describe(tensor);
     if (!meta) throw Refused(Refusal::Kind::Unsupported, "it uses an unusual tensor that was not passed in");
     return meta->requires_grad || call.facts->name == "lift_fresh" ? make_dataless(*meta) : tensor;

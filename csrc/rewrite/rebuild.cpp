@@ -12,6 +12,7 @@
 #include "trace/deferred.h"
 #include "trace/keys.h"
 #include "trace/rules.h"
+#include "trace/states.h"
 
 namespace torchtrace {
 namespace {
@@ -23,6 +24,7 @@ constexpr long long kLoadsPerNode = 2;
 
 [[noreturn]] void cannot_rebuild(const Value* value) {
   std::string what = value->type == &PyTraceBack_Type ? "a raised exception" : "a " + type_name(value->type);
+  if (value->is_hollow) what = "the class " + type_name(as_type(value->real));
   if (value->type == &PyGen_Type)
     what += " of " + str_of(static_cast<const Generator*>(value)->frame->code->object->co_qualname);
   throw CannotRebuild{value->birth, what};
@@ -109,6 +111,7 @@ void Rebuilder::load(Value* value) {
   if (++load_count_ / kLoadsPerNode > std::max(limit, Limits().nodes))
     graph_break(Reason::Limit,
                 "node_limit (" + std::to_string(limit) + "), by the objects that outlive the trace");
+  if (value->is_hollow) cannot_rebuild(value);
   if (const auto made = locals_.find(value); made != locals_.end()) {
     writer_.emit(Op::LoadLocal, made->second);
   } else if (value->is_outside()) {
@@ -154,6 +157,9 @@ void Rebuilder::create(Value* value) {
       load_indexed(outputs_, position_in(nodes_, node_positions_, static_cast<Tensor*>(value)->node));
       if (!value->attributes_or_null) return;
       break;
+    case Kind::Late:
+      if (static_cast<Late*>(value)->node < 0) throw CannotRebuild{value->birth, "the result of data_ptr()"};
+      return load_indexed(outputs_, position_in(nodes_, node_positions_, static_cast<Late*>(value)->node));
     case Kind::Tuple: create_tuple(static_cast<Tuple*>(value)); break;
     case Kind::Method: {
       const auto* method = static_cast<Method*>(value);
@@ -225,6 +231,16 @@ void Rebuilder::create_iterator(Iterator* iterator) {
   writer_.emit(Op::LoadConst, 0, make_int(iterator->yielded));
   writer_.emit(Op::Call, 2);
   remember(iterator);
+}
+
+void Rebuilder::create_stand_in(Generator* generator) {
+  const Values inner = inner_iterators(generator);
+  const Ref keywords = make_tuple({Ref::create(generator->type == &PyZip_Type ? "strict"_py : "start"_py)});
+  begin_call(as_object(generator->type));
+  for (Value* iterator : inner) load_result(iterator);
+  load(generator->frame->locals[1]);
+  writer_.emit(Op::Call, static_cast<int>(inner.size()) + 1, keywords);
+  remember(generator);
 }
 
 void Rebuilder::fill_dict(Value* owner, Dict* dict, PyObject* filler) {
@@ -358,15 +374,22 @@ void Rebuilder::apply_effects(const Values& values) {
     for (const auto& keyword : effect.call.args.keywords) prepare(keyword.second);
   }
   // An iterator must find its container in its final state, so it is made last, and can't be inside anything.
-  for (Value* value : values)
-    prepare(is_new_iterator(value) ? static_cast<Iterator*>(value)->container : value);
+  for (Value* value : values) prepare_result(value);
   for (const Effect& effect : effects) {
     call_from(effect);
     writer_.emit(Op::PopTop);
   }
 }
 
+void Rebuilder::prepare_result(Value* value) {
+  const Values inner = inner_iterators(value);
+  for (Value* iterator : inner) prepare_result(iterator);
+  if (inner.empty()) prepare(is_new_iterator(value) ? static_cast<Iterator*>(value)->container : value);
+}
+
 void Rebuilder::load_result(Value* value) {
+  if (!inner_iterators(value).empty() && !locals_.contains(value))
+    return create_stand_in(static_cast<Generator*>(value));
   if (is_new_iterator(value) && !locals_.contains(value))
     return create_iterator(static_cast<Iterator*>(value));
   load(value);

@@ -40,6 +40,8 @@ class Rebuilder {
   void create_tuple(Tuple* tuple);
   void create_set(Set* set);
   void create_iterator(Iterator* iterator);
+  void create_stand_in(Generator* generator);
+  void prepare_result(Value* value);
   void fill(Value* value);
   void fill_dict(Value* owner, Dict* dict, PyObject* filler);
   void fill_keyed(Value* container);

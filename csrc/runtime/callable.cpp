@@ -58,12 +58,7 @@ PyObject* get_text(PyObject* self, void* /*closure*/) {
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
   const Executor* executor = as_callable(self).executor;
-  if (executor == nullptr) return 0;
-  Py_VISIT(executor->script().owner.get());
-  for (const Node& node : executor->script().graph.nodes()) {
-    if (const int status = traverse_node(node, visit, arg)) return status;
-  }
-  return 0;
+  return executor != nullptr ? executor->traverse(visit, arg) : 0;
 }
 
 int clear(PyObject* self) {

@@ -8,6 +8,7 @@
 #include "python/native_function.h"
 #include "python/objects.h"
 #include "runtime/run.h"
+#include "runtime/stages.h"
 
 namespace torchtrace {
 namespace {
@@ -50,8 +51,10 @@ Executor::Executor(Script script, std::span<PyObject* const> examples, std::stri
     : script_(std::move(script)),
       name_(std::move(name)),
       uses_cuda_graphs_(options.uses_cuda_graphs),
-      frozen_(options.freezes_weights ? FrozenWeights::share() : nullptr) {
+      frozen_(options.freezes_weights ? FrozenWeights::share() : nullptr),
+      stages_(Stages::of(script_, name_, options)) {
   check_count(examples.size());
+  if (stages_) return;
   account_.python_operations = script_.graph.operation_count();
   const std::shared_ptr<const Plan> plan = current_modes().intercepted ? nullptr : add_plan(examples);
   if (!plan) return;
@@ -62,6 +65,7 @@ Executor::Executor(Script script, std::span<PyObject* const> examples, std::stri
 
 Ref Executor::run(std::span<PyObject* const> arguments) {
   check_count(arguments.size());
+  if (stages_) return stages_->run(script_, arguments);
   const Modes modes = current_modes();
   SymbolArray symbols;
   const auto found = std::ranges::find_if(
@@ -74,14 +78,9 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
     plan = add_plan(arguments);
     if (plan) admits(*plan, modes, arguments, symbols);
   }
-  if (!plan) {
-    note({Fallback::Cause::Program, fault_.empty() ? "a mode or a transform intercepts operations" : fault_});
-    return script_.interpret(arguments);
-  }
-  if (plan->assumed_kernels.is_any_replaced()) {
-    note({Fallback::Cause::Program, "the kernel of an operator has been replaced"});
-    return script_.interpret(arguments);
-  }
+  if (!plan) return run_in_python(arguments, fault_.empty() ? "a mode or a transform intercepts operations" : fault_);
+  if (plan->assumed_kernels.is_any_replaced())
+    return run_in_python(arguments, "the kernel of an operator has been replaced");
   RunResult result = run_plan(script_, *plan, arguments, symbols, frozen_.get());
   account_.kernels_run += result.kernels_run;
   account_.replays += result.replays;
@@ -89,7 +88,25 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
   return std::move(result.value);
 }
 
-std::string Executor::text() const { return plans_.empty() ? "" : to_string(plans_[0]->lowered.function); }
+Ref Executor::run_in_python(std::span<PyObject* const> arguments, const std::string& reason) {
+  note({Fallback::Cause::Program, reason});
+  return script_.interpret(arguments);
+}
+
+Executor::Account Executor::account() const { return stages_ ? stages_->account() : account_; }
+
+int Executor::traverse(visitproc visit, void* arg) const {
+  Py_VISIT(script_.owner.get());
+  for (const Node& node : script_.graph.nodes()) {
+    if (const int status = traverse_node(node, visit, arg)) return status;
+  }
+  return stages_ ? stages_->traverse(visit, arg) : 0;
+}
+
+std::string Executor::text() const {
+  if (stages_) return stages_->text();
+  return plans_.empty() ? "" : to_string(plans_[0]->lowered.function);
+}
 
 void Executor::check_count(std::size_t given) const {
   if (given == script_.inputs.size()) return;

@@ -15,6 +15,7 @@ namespace torchtrace {
 struct Plan;
 struct Fallback;
 class FrozenWeights;
+class Stages;
 
 struct NativeOptions {
   bool uses_cuda_graphs = true;
@@ -43,8 +44,14 @@ class Executor {
   // Returns what the graph's Output describes. Inputs that no plan admits get another.
   Ref run(std::span<PyObject* const> arguments);
 
+  // The same without a plan, as a fallback for that reason.
+  Ref run_in_python(std::span<PyObject* const> arguments, const std::string& reason);
+
   const Script& script() const { return script_; }
-  const Account& account() const { return account_; }
+  Account account() const;
+  std::int64_t plan_count() const { return account_.plans; }
+  // Shows the garbage collector what it holds.
+  int traverse(visitproc visit, void* arg) const;
   // The IR of the plan that was used last.
   std::string text() const;
 
@@ -57,6 +64,7 @@ class Executor {
   std::string name_;
   bool uses_cuda_graphs_;
   std::shared_ptr<FrozenWeights> frozen_;
+  std::shared_ptr<Stages> stages_;  // if there are any, they have the plans
   std::vector<std::shared_ptr<const Plan>> plans_;  // the most recently used first
   bool has_met_overlap_ = false;
   std::string fault_;  // once there has been one, no plan is trusted

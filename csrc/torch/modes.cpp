@@ -59,15 +59,17 @@ struct Switch {
   const char* name;
   bool (at::Context::*is_on)() const;
   bool is_usually_on;
+  void (at::Context::*set)(bool) = nullptr;  // for those that a graph can change
 };
 
 constexpr Switch kSwitches[] = {
     {"deterministic algorithms", &at::Context::deterministicAlgorithms, false},
     {"deterministic warnings only", &at::Context::deterministicAlgorithmsWarnOnly, false},
-    {"flash attention", &at::Context::userEnabledFlashSDP, true},
-    {"memory-efficient attention", &at::Context::userEnabledMemEfficientSDP, true},
-    {"math attention", &at::Context::userEnabledMathSDP, true},
-    {"cuDNN attention", &at::Context::userEnabledCuDNNSDP, true},
+    {"flash attention", &at::Context::userEnabledFlashSDP, true, &at::Context::setSDPUseFlash},
+    {"memory-efficient attention", &at::Context::userEnabledMemEfficientSDP, true, &at::Context::setSDPUseMemEfficient},
+    {"math attention", &at::Context::userEnabledMathSDP, true, &at::Context::setSDPUseMath},
+    {"cuDNN attention", &at::Context::userEnabledCuDNNSDP, true, &at::Context::setSDPUseCuDNN},
+    {"overrideable attention", &at::Context::userEnabledOverrideableSDP, true, &at::Context::setSDPUseOverrideable},
     {"reduced-precision math attention", &at::Context::allowFP16BF16ReductionMathSDP, false},
     {"cuDNN", &at::Context::userEnabledCuDNN, true},
     {"oneDNN", &at::Context::userEnabledMkldnn, true},
@@ -102,6 +104,8 @@ bool is_initialized(DeviceType accelerator) {
 
 std::atomic<const c10::impl::DeviceGuardImplInterface*> cuda_devices = nullptr;  // if there are several
 bool has_seen_cuda = false;
+// The switches belong to the whole process, so they are left to other threads until a trace has set one.
+std::atomic<bool> are_switches_traced = false;
 
 }  // namespace
 
@@ -155,6 +159,10 @@ void restore_modes(const Modes& modes) {
   for (std::size_t i = 0; i < kAutocastDevices.size(); ++i) {
     at::autocast::set_autocast_dtype(kAutocastDevices[i].type, settings.autocast_dtypes[i]);
   }
+  for (std::size_t i = 0; i < std::size(kSwitches) && are_switches_traced; ++i) {
+    const auto set = kSwitches[i].set;
+    if (set != nullptr) (at::globalContext().*set)((settings.switches >> i & 1U) != 0);
+  }
   at::autocast::set_autocast_cache_enabled(settings.autocast_cache);
   int nesting = autocast_nesting();
   // Leaving the outermost region drops the cached casts, as torch.autocast does.
@@ -162,6 +170,8 @@ void restore_modes(const Modes& modes) {
   while (nesting > settings.autocast_nesting) nesting = at::autocast::decrement_nesting();
   while (nesting < settings.autocast_nesting) nesting = at::autocast::increment_nesting();
 }
+
+void restore_switches_too() { are_switches_traced = true; }
 
 bool is_autocasting(const Modes& modes) {
   return !settings_of(modes).excluded().isSupersetOf(c10::autocast_dispatch_keyset);
@@ -197,7 +207,9 @@ bool is_mode_setter(PyObject* callable) {
     std::vector<PyObject*> found;
     for (const char* name :
          {"_set_grad_enabled", "set_autocast_enabled", "set_autocast_dtype", "set_autocast_cache_enabled",
-          "autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache"}) {
+          "autocast_increment_nesting", "autocast_decrement_nesting", "clear_autocast_cache",
+          "_set_sdp_use_cudnn", "_set_sdp_use_flash", "_set_sdp_use_math", "_set_sdp_use_mem_efficient",
+          "_set_sdp_use_overrideable"}) {
       found.push_back(imported("torch._C", name).release());
     }
     found.push_back(imported("torchtrace._C", "set_inference_mode").release());
@@ -231,6 +243,12 @@ RandomState::RandomState() : saved_(std::make_shared<Saved>()) {
     } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch): the program is capturing a CUDA graph
     }
   }
+}
+
+bool RandomState::has_moved() const {
+  return std::ranges::any_of(saved_->entries, [](const Saved::Entry& entry) {
+    return !entry.generator.get_state().equal(entry.snapshot.get_state());
+  });
 }
 
 void RandomState::restore() const {

@@ -12,4 +12,6 @@ ProfilerRange::ProfilerRange(const std::string& name) {
   record_ = record;
 }
 
+bool is_profiling() { return at::hasCallbacks(); }
+
 }  // namespace torchtrace

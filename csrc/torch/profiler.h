@@ -15,4 +15,7 @@ class ProfilerRange {
   std::shared_ptr<void> record_;
 };
 
+// Whether a profiler, or anything else, is told of ranges on this thread.
+bool is_profiling();
+
 }  // namespace torchtrace

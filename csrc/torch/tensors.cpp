@@ -240,6 +240,7 @@ at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, const Size&
 }
 
 Ref copy_of(PyObject* tensor) {
+  if (!is_tensor_type(Py_TYPE(tensor))) return call_python(attribute(tensor, "clone_state"));
   const std::optional<TensorMeta> meta = describe(tensor);
   if (!meta) return call_python(attribute(call_python(attribute(tensor, "detach")), "clone"));
   at::Tensor copy;

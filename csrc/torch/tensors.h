@@ -44,10 +44,12 @@ Modes current_modes();
 void watch_current_device();
 // Puts back the modes that a graph can change: grad, inference and autocast.
 void restore_modes(const Modes& modes);
+// From now on that includes the choice of attention kernels.
+void restore_switches_too();
 // As in "grad on, autocast cpu bfloat16, default dtype float32".
 std::string to_string(const Modes& modes);
 bool is_autocasting(const Modes& modes);
-// Whether it is one of the C functions that torch.no_grad and torch.autocast are made of.
+// Whether it is one of the C functions that torch.no_grad, torch.autocast and sdpa_kernel are made of.
 bool is_mode_setter(PyObject* callable);
 
 // Puts them back when it goes.
@@ -67,13 +69,15 @@ class RandomState {
  public:
   RandomState();
   void restore() const;
+  bool has_moved() const;
 
  private:
   struct Saved;
   std::shared_ptr<Saved> saved_;
 };
 
-// A copy with its own memory and the same metadata, made outside autograd and all modes.
+// A copy with its own memory and the same metadata, made outside autograd and all modes. It also takes a
+// torch.Generator.
 Ref copy_of(PyObject* tensor);
 
 }  // namespace torchtrace

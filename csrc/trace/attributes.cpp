@@ -111,7 +111,9 @@ Lookup native_lookup(Value* owner, Value* getattribute) {
   const auto is = [&](const PyTypeObject& type) { return slot == reinterpret_cast<void*>(type.tp_getattro); };
   if (as<Method>(owner) != nullptr) return method_lookup;
   if (is(PyBaseObject_Type)) return object_lookup;
-  if (is(PyType_Type) && as_class(owner) != nullptr) return class_lookup;
+  // pybind11's metaclass only differs in leaving methods unbound.
+  if ((is(PyType_Type) || is(*Py_TYPE((global<"torch._C", "_SDPBackend">())))) && as_class(owner) != nullptr)
+    return class_lookup;
   if (is(PyModule_Type)) return module_lookup;
   if (is(PySuper_Type)) return super_lookup;
   if (is(*global_type<"_thread", "_local">())) return thread_local_lookup;
@@ -166,6 +168,7 @@ void object_assign(Trace& trace, Value* owner, PyObject* name, Value* value) {
   }
   dict_store(trace, dict, key, value);
   trace.has_written_to_class = true;
+  if (resolve(owner)->is_hollow) return;
   if (value != nullptr) {
     trace.add_effect(find_in_mro(&PyType_Type, "__setattr__"_py), {owner, key, value});
   } else {

@@ -12,9 +12,11 @@ namespace torchtrace {
 enum class Reason : std::uint8_t {
   Requested,
   Disabled,
+  KeptOut,
   OwnOptions,
   BranchOnTensor,
   TensorData,
+  RandomNumber,
   DataDependentShape,
   TensorOperation,
   OperationRaises,
@@ -56,6 +58,8 @@ struct TracedException {
 template <typename T>
 T* require(Value* value) {
   T* result = as<T>(value);
+  if (result == nullptr && as<Late>(value) != nullptr)
+    graph_break(Reason::TensorData, "this line needs a number that comes from a tensor");
   if (result == nullptr) unsupported("this use of a " + type_name(value));
   return result;
 }

@@ -7,7 +7,9 @@
 #include "python/native_function.h"
 #include "python/parameters.h"
 #include "trace/builtins/builtin.h"
+#include "trace/builtins/numpy.h"
 #include "trace/deferred.h"
+#include "trace/late.h"
 #include "trace/interpreter.h"
 #include "trace/names.h"
 #include "trace/rules.h"
@@ -23,9 +25,7 @@ bool is_method_descriptor(PyObject* object) {
 }
 
 std::string name_of(PyObject* callable) {
-  const bool has_name =
-      PyFunction_Check(callable) || PyCFunction_Check(callable) || is_method_descriptor(callable);
-  return has_name ? str_of(attribute(callable, "__qualname__")) + "()" : "a " + type_name(Py_TYPE(callable));
+  return str_of(call_python(global<"torchtrace._tracing.rules", "name_of">(), callable));
 }
 
 Value* default_for(Trace& trace, Value* function, const Code& code, int parameter) {
@@ -213,7 +213,11 @@ Value* call_c_function(Trace& trace, PyObject* function, const Args& args) {
   if (is_constructor && !args.positional.empty() && as_class(args.positional[0]) != nullptr) {
     return allocate(trace, as_type(self), as_class(args.positional[0]), args.without_first());
   }
-  graph_break(Reason::UnknownCall, name_of(function));
+  const bool is_call_of_object = Py_IS_TYPE(function, &PyWrapperDescr_Type) &&
+                                 PyDescr_NAME(function) == "__call__"_py && resolve(args.positional[0])->is_outside();
+  const std::string name = name_of(is_call_of_object ? resolve(args.positional[0])->real.get() : function);
+  if (is_method_descriptor(function) && is_constant_type(PyDescr_TYPE(function))) refuse_late(args.positional, name);
+  graph_break(Reason::UnknownCall, name);
 }
 
 // The graph calls a method by its name, which would find the tensor's own attribute.
@@ -227,6 +231,27 @@ void refuse_shadowed_method(Trace& trace, PyObject* callable, const Args& args) 
     return;
   if (dict_get(trace, instance_dict(trace, args.positional[0]), trace.known(name)) != nullptr)
     graph_break(Reason::TensorOperation, name_of(callable) + " of a tensor that has its own " + str_of(name));
+}
+
+// Such a function is inlined if it can be, which needs no trust. Null then.
+Value* assume_constant(Trace& trace, Value* function, const Args& args) {
+  const Code* code = &decode(PyFunction_GET_CODE(function->real.get()));
+  trace.marked_constant.insert(code);
+  if (!trace.settings.assumed_constant.contains(code)) return nullptr;
+  const auto real_of = [&](Value* value) {
+    Ref real = to_plain(trace, value);
+    if (!real && as<Object>(value) != nullptr) real = Ref::create(trace.pin(resolve(value)));
+    if (!real) unsupported("a " + type_name(value) + " for a function under assume_constant_result");
+    return real;
+  };
+  std::vector<Ref> positional;
+  std::ranges::transform(args.positional, std::back_inserter(positional), real_of);
+  const Ref keywords = steal_or_throw(PyDict_New());
+  for (const auto& [name, value] : args.keywords) check(PyDict_SetItem(keywords, name, real_of(value)));
+  Ref result = Ref::steal(PyObject_Call(trace.pin(function), torchtrace::make_tuple(positional), keywords));
+  if (!result) raise(trace, PythonError());
+  // The guards hold a tuple strongly.
+  return items_of(trace, trace.known(make_tuple({std::move(result)})))[0];
 }
 
 Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
@@ -244,7 +269,16 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
           setting != nullptr && PyFunction_Check(callable) && setting->type == &PyTuple_Type;
       return is_version || (setting != nullptr && is_constant_type(setting->type)) ? setting : nullptr;
     }
-    case Role::ReadsData: graph_break(Reason::TensorData, name_of(callable));
+    case Role::ReadsData:
+      if (Value* number = read_data(trace, name_from(trace, trace.constant(attribute(callable, "__name__"))), args))
+        return number;
+      graph_break(Reason::TensorData, name_of(callable));
+    case Role::KeptOut: graph_break(Reason::KeptOut, name_of(callable));
+    case Role::Lookup: return trace_reading({trace, trace.pin(callee), args, 0, false});
+    case Role::NumPy:
+      if (Value* result = call_numpy(trace, trace.pin(callee), args)) return result;
+      graph_break(Reason::UnknownCall, name_of(callable) + " with these arguments");
+    case Role::AssumedConstant: return assume_constant(trace, callee, args);
     case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));
     case Role::Ignored: return trace.none();
     case Role::Break: graph_break(Reason::Requested);

@@ -69,7 +69,8 @@ Value* new_exception(Trace& trace, PyTypeObject* type, const Args& args) {
 
 Value* new_instance(Trace& trace, PyTypeObject* base, PyTypeObject* type, const Args& args) {
   const auto items = [&] { return args.positional.empty() ? Values() : collect(trace, args.positional[0]); };
-  if (base == &PyBaseObject_Type || base == global_type<"types", "SimpleNamespace">())
+  if (base == &PyBaseObject_Type || base == global_type<"types", "SimpleNamespace">() ||
+      base == &PyProperty_Type || base == &PyStaticMethod_Type || base == &PyClassMethod_Type)
     return trace.make<Object>(type);
   if (PyType_IsSubtype(base, &PyDict_Type) != 0) return make_dict(trace, type);
   if (base == &PyList_Type || type == global_type<"collections", "deque">()) return trace.make<List>(type);

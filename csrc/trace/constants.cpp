@@ -3,6 +3,9 @@
 
 #include "python/frame_hook.h"
 #include "python/native_function.h"
+#include "trace/builtins/numpy.h"
+#include "trace/checks.h"
+#include "trace/late.h"
 #include "trace/protocols.h"
 #include "trace/rules.h"
 
@@ -115,7 +118,7 @@ bool is_enum_member(Value* value) {
 
 Ref to_plain(Trace& trace, Value* value) {
   descend(trace);
-  value = resolve(value);
+  value = resolve(settled(trace, value));
   PyTypeObject* type = value->type;
   if (is_enum_member(value)) guard_special_methods(trace, type);
   if (value->kind == Value::Kind::Constant || as_class(value) != nullptr || is_enum_member(value)) {
@@ -164,20 +167,26 @@ Value* with_source(Trace& trace, Value* value) {
     return resolve(value);
   if (value->is_outside()) return nullptr;
   const bool is_list = value->type == &PyList_Type;
-  if (!is_list && value->type != &PyTuple_Type && !is_address(value)) return nullptr;
-  Values parts = is_address(value) ? value->attributes().recipe.args.positional : items_of(trace, value);
+  const bool is_slice = value->type == &PySlice_Type;
+  if (!is_list && !is_slice && !is_plain_tuple_type(value->type) && !is_address(value)) return nullptr;
+  Values parts =
+      is_address(value) || is_slice ? value->attributes().recipe.args.positional : items_of(trace, value);
   if (is_address(value))
     return parts[0]->is_outside() ? trace.read_call(global<"builtins", "id">(), parts) : nullptr;
   for (Value*& part : parts) {
     part = with_source(trace, part);
     if (part == nullptr) return nullptr;
   }
-  return trace.read_call(
+  if (is_slice) return trace.read_call(as_object(&PySlice_Type), parts);
+  Value* twin = trace.read_call(
       is_list ? native_function<list_of, 0>("list_of") : native_function<tuple_of, 0>("tuple_of"), parts);
+  return is_list || value->type == &PyTuple_Type ? twin : trace.read_call(as_object(value->type), {twin});
 }
 
 Value* try_fold(Trace& trace, PyObject* function, const Args& args) {
   if (Value* result = fold_on_each_call(trace, function, args)) return result;
+  if (Value* result = compute_late(trace, function, args)) return result;
+  if (std::ranges::any_of(args.positional, is_numpy_value)) return call_numpy(trace, function, args);
   const Ref positional = plain_tuple(trace, args.positional);
   if (!positional) return nullptr;
   Ref keywords;
@@ -193,7 +202,9 @@ Value* try_fold(Trace& trace, PyObject* function, const Args& args) {
 
 Value* fold(Trace& trace, PyObject* function, const Args& args) {
   if (Value* result = try_fold(trace, function, args)) return result;
-  unsupported(str_of(attribute(function, "__name__")) + "() of something that is not a constant");
+  const std::string name = str_of(attribute(function, "__name__")) + "()";
+  refuse_late(args.positional, name);
+  unsupported(name + " of something that is not a constant");
 }
 
 }  // namespace torchtrace

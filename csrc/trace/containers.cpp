@@ -41,6 +41,7 @@ Values read_elements(Trace& trace, Value* container) {
 }
 
 void note_write(Trace& trace, List* list) {
+  check_write(trace, list);
   if (list->is_outside() && !list->is_written) trace.written_lists.push_back(list);
   list->is_written = list->is_outside();
   trace.outside_list_writes += list->is_written ? 1 : 0;
@@ -105,6 +106,7 @@ const Values& items_of(Trace& trace, Tuple* tuple) {
 }
 
 const Values& items_of(Trace& trace, List* list) {
+  note_read(trace, list);
   if (list->is_loaded) return list->items;
   list->original = PyList_Check(list->real.get()) ? read_items(trace, list) : read_elements(trace, list);
   list->items.insert(list->items.begin(), list->original.begin(), list->original.end());
@@ -150,6 +152,7 @@ Value* dict_get(Trace& trace, Dict* dict, Value* key) {
   const bool has_stored_ids_of_constants = trace.has_compared_ids_of_constants;
   const Key hashed = key_for(trace, key);
   trace.has_compared_ids_of_constants = has_stored_ids_of_constants;
+  note_read(trace, dict, hashed.hash);
   const auto find = [&] { return searching(dict, [&] { return dict->positions.find(hashed); }); };
   if (!dict->is_loaded && !Trace::has_source(key) && find() == dict->positions.end()) load(trace, dict);
   const auto position = find();
@@ -162,6 +165,7 @@ Value* dict_get(Trace& trace, Dict* dict, Value* key) {
 
 void dict_store(Trace& trace, Dict* dict, Value* key, Value* value) {
   const Key hashed = key_for(trace, key);
+  check_write(trace, dict, hashed.hash);
   if (dict->is_outside()) {
     check_replaced_item(trace, dict, resolve(key));
     trace.mark_written(dict);
@@ -197,6 +201,7 @@ Py_ssize_t dict_size(Trace& trace, Dict* dict) {
 }
 
 void load(Trace& trace, Dict* dict) {
+  note_read(trace, dict);
   if (dict->is_loaded) return;
   const auto seen = std::exchange(dict->entries, {});
   const auto seen_at = std::exchange(dict->positions, {});
@@ -207,6 +212,7 @@ void load(Trace& trace, Dict* dict) {
     // What was written is put right below, so only its place in the order matters here.
     const auto earlier = searching(dict, [&] { return seen_at.find(hashed); });
     Value* value = earlier != seen_at.end() ? seen[earlier->second].value : read_entry(trace, dict, key);
+    if (value == nullptr && earlier == seen_at.end()) unsupported("a dict with a key whose hash has changed");
     put(dict, hashed, {key, value});
   }
   for (const Dict::Entry& write : dict->early_writes) store_loaded(dict, key_for(trace, write.key), write);
@@ -235,6 +241,8 @@ Set* make_set(Trace& trace, const Values& items, PyTypeObject* type) {
 }
 
 PyObject* keys_of(Trace& trace, Set* set) {
+  if (trace.hash_inputs.depth > 0 && set->type != &PyFrozenSet_Type)
+    unsupported("a key whose __hash__ or __eq__ reads a set");
   if (set->keys) return set->keys;
   const Set* copy = make_set(trace, read_elements(trace, set), set->type);
   if (has_proxy(copy->keys)) return set->keys = copy->keys;

@@ -24,6 +24,8 @@ Ref sample_of(Trace& trace, Value* value) {
                        answer("dtype"_py));
   }
   if (is_pending_text(value)) return make_str("");
+  if (as<Late>(value) != nullptr)
+    return call_python(global<"torchtrace._tracing.deferred", "sample_number">(), as_object(value->type));
   if (as<Tuple>(value) != nullptr) return samples_of(trace, items_of(trace, value));
   if (as<List>(value) != nullptr)
     return steal_or_throw(PySequence_List(samples_of(trace, items_of(trace, value))));
@@ -54,7 +56,8 @@ Value* frozen(Trace& trace, Value* value) {
   descend(trace);
   value = resolve(value);
   if (Tensor* tensor = as<Tensor>(value)) return snapshot(trace, tensor);
-  if (value->kind == Value::Kind::Constant || is_pending_text(value)) return value;
+  if (value->kind == Value::Kind::Constant || value->kind == Value::Kind::Late || is_pending_text(value))
+    return value;
   if (as_class(value) != nullptr || is_enum_member(value)) {
     const auto folds = [&](PyObject* show) { return try_fold(trace, show, {{value}}) != nullptr; };
     return folds(as_object(&PyUnicode_Type)) && folds(global<"builtins", "repr">()) &&

@@ -27,11 +27,17 @@ bool is_surely_rebuildable(const Value* value, bool is_in_frame) {
     return container->kind != Kind::List ||
            iterator->position <= std::ssize(static_cast<const List*>(container)->items);
   }
+  if (value->kind == Kind::Late) return static_cast<const Late*>(value)->node >= 0;
+  if (value->kind == Kind::Generator) {
+    const Values inner = inner_iterators(value);
+    const auto is_fit = [](const Value* each) { return each->is_outside() || is_surely_rebuildable(each, true); };
+    return is_in_frame && !inner.empty() && std::ranges::all_of(inner, is_fit);
+  }
   if (value->type == &PyFunction_Type)
     return owner_of(decode(PyFunction_GET_CODE(value->real.get()))) != Owner::StandIn;
   if (value->kind == Kind::Object)
     return value->attributes_or_null && value->attributes_or_null->recipe.function;
-  return value->kind != Kind::Generator && value->kind != Kind::Set;
+  return value->kind != Kind::Set;
 }
 
 // Finds the tensors that the trace has made and that some values lead to.
@@ -39,8 +45,10 @@ class Search {
  public:
   void add(const Value* value, bool is_in_frame = false) {
     ++visits;
+    is_all_rebuildable = is_all_rebuildable && (value == nullptr || !value->is_hollow);
     if (value == nullptr || value->is_outside() || value->kind == Kind::Constant) return;
     if (value->kind == Kind::Tensor) nodes.push_back(static_cast<const Tensor*>(value)->node);
+    if (value->kind == Kind::Late) nodes.push_back(static_cast<const Late*>(value)->node);
     if (value->kind == Kind::Tensor && !value->attributes_or_null) return;
     is_all_rebuildable = is_all_rebuildable && is_surely_rebuildable(value, is_in_frame);
     if (seen_.insert(value).second) pending_.push_back(value);
@@ -56,7 +64,9 @@ class Search {
     while (!pending_.empty()) {
       const Value* holder = pending_.back();
       pending_.pop_back();
-      for_each_reference(holder, [&](const Value* part) { add(part); });
+      const Values inner = inner_iterators(holder);
+      for (const Value* part : inner) add(part, /*is_in_frame=*/true);
+      if (inner.empty()) for_each_reference(holder, [&](const Value* part) { add(part); });
     }
   }
 
@@ -69,8 +79,7 @@ class Search {
   std::vector<const Value*> pending_;
 };
 
-// What the effects so far would store, and the frames that a handler would go on in.
-void search_for_exit(const Trace& trace, Search& search) {
+void add_effects(const Trace& trace, Search& search) {
   for (const Effect& effect : trace.effects) {
     for (const Value* item : effect.items) search.add(item);
     for (const Value* value : effect.call.args.positional) search.add(value);
@@ -79,7 +88,23 @@ void search_for_exit(const Trace& trace, Search& search) {
   for (const List* list : trace.written_lists) {
     for (const Value* item : list->items) search.add(item);
   }
+  for (const auto& entry : trace.context_values) search.add(entry.second);
   search.add(trace.handled_exceptions.front());
+}
+
+Search search_everything(const Trace& trace) {
+  Search search;
+  add_effects(trace, search);
+  for (const Frame* frame = trace.frame; frame != nullptr; frame = frame->caller)
+    search.add(*frame, frame->stack.size());
+  search.finish();
+  std::erase_if(search.nodes, [&](NodeId id) { return id < 0 || id >= trace.recording.graph.size(); });
+  return search;
+}
+
+// What the effects so far would store, and the frames that a handler would go on in.
+void search_for_exit(const Trace& trace, Search& search) {
+  add_effects(trace, search);
   bool goes_on = false;
   for (const Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) {
     const Handler handler = goes_on ? Handler() : acting_handler(*frame);
@@ -90,6 +115,30 @@ void search_for_exit(const Trace& trace, Search& search) {
 }
 
 }  // namespace
+
+std::vector<NodeId> nodes_at_hand(const Trace& trace) { return search_everything(trace).nodes; }
+
+void Exits::note_effect() { last_effect_step_ = trace_.current_step(); }
+
+void Exits::note_check_step() {
+  Search search = search_everything(trace_);
+  at_check_step_ = std::move(search.nodes);
+  can_return_to_check_step_ = search.is_all_rebuildable && generators_with_cleanup == 0;
+}
+
+bool Exits::prepare_for_check() {
+  if (!first_committed_) return true;
+  const Step step = trace_.current_step();
+  if (last_effect_step_ == step) return false;
+  check_steps.push_back(step);
+  if (!trace_.settings.check_steps.contains(step)) return true;  // the next trace will know
+  if (!can_return_to_check_step_) return false;
+  for (const NodeId id : at_check_step_) {
+    int& kept_until = trace_.recording.graph[id].exit.kept_until;
+    kept_until = std::max(kept_until, next_turn() + 1);
+  }
+  return true;
+}
 
 NodeId Exits::add_operation(Node node, bool may_fail) {
   Graph& graph = trace_.recording.graph;
@@ -132,7 +181,7 @@ void Exits::keep_what_is_needed() {
   for (const NodeId id : search.nodes) {
     if (id < 0 || id >= trace_.recording.graph.size()) continue;
     ExitNotes& notes = trace_.recording.graph[id].exit;
-    notes.kept_until = searched_until_;
+    notes.kept_until = std::max(notes.kept_until, searched_until_);
     newest_needed_ = std::max(newest_needed_, notes.turn);
   }
 }

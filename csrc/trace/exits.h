@@ -43,6 +43,12 @@ class Exits {
   void commit() { first_committed_ = first_committed_.value_or(next_turn()); }
   // The turn of the first such operation.
   std::optional<int> first_committed() const { return first_committed_; }
+  // The operation that was just added writes to some tensor, or draws random numbers.
+  void note_effect();
+  // An instruction starts that a check will go back to.
+  void note_check_step();
+  // Whether the frames could go on from the start of the current step, if the next operations failed.
+  bool prepare_for_check();
   // For the end of the trace.
   void finish() { leave_try({}); }
 
@@ -51,6 +57,7 @@ class Exits {
   bool is_failure(const Value* exception) const { return failure && failure->raised == exception; }
 
   std::optional<Failure> failure;
+  std::vector<Step> check_steps;  // of the checks after the first commit
   int generators_with_cleanup = 0;  // that are suspended, and would run it when an exception drops them
 
  private:
@@ -75,6 +82,13 @@ class Exits {
   int searched_until_ = -1;
   int newest_needed_ = -1;
   bool is_all_rebuildable_ = true;
+
+  Step last_effect_step_ = 0;
+  std::vector<NodeId> at_check_step_;  // what the frames could reach at the start of the latest
+  bool can_return_to_check_step_ = false;
 };
+
+// The nodes whose values the traced program can still reach, but for the operands of the instruction in progress.
+std::vector<NodeId> nodes_at_hand(const Trace& trace);
 
 }  // namespace torchtrace

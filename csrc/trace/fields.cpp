@@ -3,6 +3,8 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "trace/builtins/numpy.h"
+#include "trace/keys.h"
 #include "trace/lifetimes.h"
 #include "trace/tensors.h"
 
@@ -54,6 +56,7 @@ std::pair<PyObject*, Value*>* find_field(Value* owner, PyObject* descriptor) {
 }
 
 Value* load_field(Trace& trace, Value* owner, PyObject* descriptor) {
+  if (is_slot(descriptor) || owner->type == &PyCell_Type) note_read(trace, owner);
   if (const auto* field = find_field(owner, descriptor)) return field->second;
   if (!owner->is_outside()) {
     if (is_slot(descriptor) || owner->type == &PyCell_Type) return nullptr;
@@ -78,6 +81,7 @@ Value* load_field(Trace& trace, Value* owner, PyObject* descriptor) {
 }
 
 void store_field(Trace& trace, Value* owner, PyObject* descriptor, Value* value) {
+  check_write(trace, owner);
   if (owner->is_outside()) check_replaced_field(trace, owner, descriptor);
   if (auto* field = find_field(owner, descriptor)) {
     if (owner->is_outside()) note_replacement(trace, field->second);
@@ -138,7 +142,13 @@ Value* read_descriptor(Trace& trace, Value* owner, PyObject* descriptor) {
   if (Tuple* tuple = as<Tuple>(owner); tuple != nullptr && !tuple->is_outside()) {
     if (const auto index = struct_sequence_index(descriptor)) return tuple->items.at(*index);
   }
-  if (!only_reads_storage(descriptor)) unsupported("reading " + type_name(owner) + "." + str_of(name));
+  const std::array of_arrays = {"T"_py, "dtype"_py, "ndim"_py, "shape"_py, "size"_py};
+  if (is_numpy_value(owner) && std::ranges::count(of_arrays, name) > 0) {
+    if (Value* found = call_numpy(trace, global<"builtins", "getattr">(), {{owner, trace.known(name)}}))
+      return found;
+  }
+  if (!only_reads_storage(descriptor) || (owner->is_hollow && (name == "__mro__"_py || name == "__bases__"_py)))
+    unsupported("reading " + type_name(owner) + "." + str_of(name));
   return load_field(trace, owner, descriptor);
 }
 

@@ -22,6 +22,7 @@ struct Frame {
   Owner owner = Owner::User;
   Values locals;  // null is unbound
   Values stack;   // null is CPython's null
+  Dict* names = nullptr;  // of a class body
   int index = 0;  // the instruction in progress
 
   Frame* caller = nullptr;

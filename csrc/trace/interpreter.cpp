@@ -5,6 +5,8 @@
 #include "python/c_stack.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "trace/checks.h"
+#include "trace/class_statements.h"
 #include "trace/lifetimes.h"
 #include "trace/names.h"
 
@@ -45,6 +47,7 @@ class Interpreter {
       frame_.step = ++trace_.steps;
       if (frame_.step == trace_.stop_at) throw Stop{};
       if (!trace_.mortals.empty()) check_mortals(trace_);
+      if (trace_.settings.check_steps.contains(frame_.step)) trace_.exits.note_check_step();
     }
     trace_.budget.count_instruction();
     if (trace_.is_dry_run && !only_chooses_a_handler(frame_.instruction().op)) unsupported("an effect");
@@ -268,6 +271,13 @@ class Interpreter {
     push(function);
   }
 
+  void unary(UnaryOperator op) {
+    const Op following = op == UnaryOperator::ToBool ? frame_.code->instructions[next_].op : Op::Nop;
+    if (following == Op::JumpIfTrue || following == Op::JumpIfFalse)
+      return push(decide_jump(trace_, pop(), next_));
+    push(unary_op(trace_, op, pop()));
+  }
+
   void jump_or_pop(bool condition, const Instruction& jump) {
     if (is_true(trace_, peek()) == condition) {
       next_ = jump.target;
@@ -395,7 +405,7 @@ void Interpreter::execute(const Instruction& instruction) {
     case Op::SetItem: return store_item(false);
     case Op::DeleteItem: return store_item(true);
 
-    case Op::Unary: return push(unary_op(trace_, static_cast<UnaryOperator>(arg), pop()));
+    case Op::Unary: return unary(static_cast<UnaryOperator>(arg));
     case Op::Binary:
       return apply_to_two([&](Value* left, Value* right) { return binary_op(trace_, arg, left, right); });
     case Op::Compare:
@@ -443,8 +453,8 @@ void Interpreter::execute(const Instruction& instruction) {
     case Op::Return: outcome_ = {pop(), true}; return;
 
     case Op::Jump: return jump_if(true, instruction);
-    case Op::JumpIfTrue: return jump_if(is_true(trace_, pop()), instruction);
-    case Op::JumpIfFalse: return jump_if(!is_true(trace_, pop()), instruction);
+    case Op::JumpIfTrue: return jump_if(decide_jump(trace_, pop(), frame_.index), instruction);
+    case Op::JumpIfFalse: return jump_if(!decide_jump(trace_, pop(), frame_.index), instruction);
     case Op::JumpIfNone: return jump_if(is_none(pop()), instruction);
     case Op::JumpIfNotNone: return jump_if(!is_none(pop()), instruction);
     case Op::JumpIfTrueOrPop: return jump_or_pop(true, instruction);
@@ -480,7 +490,8 @@ void Interpreter::execute(const Instruction& instruction) {
     case Op::MatchKeys: return push(call_stand_in(trace_, "match_keys", {peek(2), peek()}));
     case Op::MatchClass: return match_class(arg);
 
-    case Op::Untraceable: unsupported("the instruction " + str_of(object));
+    case Op::Untraceable:
+      if (!run_class_instruction(trace_, instruction)) unsupported("the instruction " + str_of(object));
   }
 }
 

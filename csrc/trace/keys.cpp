@@ -7,6 +7,8 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
+#include "trace/checks.h"
+#include "trace/late.h"
 
 namespace torchtrace {
 namespace {
@@ -28,8 +30,10 @@ auto without_effects(Trace& trace, const Method& method) {
     return std::tuple(trace.effects.size(), trace.outside_list_writes, trace.recording.tensor_operations);
   };
   const auto before = marks();
+  ++trace.hash_inputs.depth;
   try {
     auto result = method();
+    --trace.hash_inputs.depth;
     if (marks() == before) return result;
   } catch (const TracedException&) {  // NOLINT(bugprone-empty-catch): it breaks below
   }
@@ -65,14 +69,8 @@ PyTypeObject* proxy_type() {
   return as_type(type);
 }
 
-// Guards and the rewritten code hash the real key at other moments, so its hash must not be able to change.
-bool is_frozen_dataclass(Trace& trace, Value* value) {
-  Value* parameters = type_attribute(trace, type_of(value), "__dataclass_params__"_py);
-  return parameters != nullptr && is_true(trace, get_attr(trace, parameters, "frozen"_py));
-}
-
 Py_hash_t traced_hash(Trace& trace, Value* value) {
-  if (!is_frozen_dataclass(trace, value) || is_none(type_attribute(trace, type_of(value), "__hash__"_py)))
+  if (type_of(type_attribute(trace, type_of(value), "__hash__"_py)) != &PyFunction_Type)
     unsupported("a " + type_name(value) + " as a dict key or set item");
   Value* result = without_effects(trace, [&] { return call_special(trace, value, "__hash__"_py); });
   if (type_of(result) != &PyLong_Type) unsupported("a __hash__ that returns no int");
@@ -130,7 +128,8 @@ void keep_addresses_from_numbers(Trace& trace, Value* key, std::size_t place) {
 Ref key_object(Trace& trace, Value* value, std::size_t place = 0) {
   constexpr std::size_t kPlacesPerTuple = 31;
   descend(trace);
-  value = resolve(value);
+  value = resolve(settled(trace, value));
+  refuse_late({value}, "a dict or set");
   keep_addresses_from_numbers(trace, value, place);
   trace.has_compared_ids_of_constants |= is_address_of_constant(value);
   if (value->kind == Value::Kind::Constant) return Ref::create(trace.pin(value));
@@ -210,6 +209,18 @@ bool has_address(Trace& trace, Value* key) {
   if (tuple == nullptr || tuple->is_outside()) return is_address(key);
   descend(trace);
   return std::ranges::any_of(tuple->items, [&](Value* item) { return has_address(trace, item); });
+}
+
+void note_read(Trace& trace, const Value* container, Py_hash_t key) {
+  if (trace.hash_inputs.depth == 0) return;
+  if (container->is_written) unsupported("a key whose __hash__ or __eq__ reads what this code has changed");
+  trace.hash_inputs.places.emplace(container, key);
+}
+
+void check_write(const Trace& trace, const Value* container, Py_hash_t key) {
+  const auto& places = trace.hash_inputs.places;
+  if (trace.hash_inputs.depth == 0 && (places.contains({container, key}) || places.contains({container, kWhole})))
+    unsupported("changing what a key's __hash__ or __eq__ has read");
 }
 
 void rethrow_from_proxy() {

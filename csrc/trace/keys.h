@@ -12,6 +12,12 @@ bool has_proxy(PyObject* key);
 // Whether it is, or is a tuple with, the result of id().
 bool has_address(Trace& trace, Value* key);
 
+// Guards and the rewritten code hash the real key at other moments, so what its methods read must not change.
+// `key` is the hash of the one entry of a dict that is meant, if it is just one.
+constexpr Py_hash_t kWhole = -1;
+void note_read(Trace& trace, const Value* container, Py_hash_t key = kWhole);
+void check_write(const Trace& trace, const Value* container, Py_hash_t key = kWhole);
+
 // Throws what ended the tracing of a proxy's __eq__, which could only pass through CPython as a failure.
 void rethrow_from_proxy();
 

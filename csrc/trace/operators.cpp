@@ -5,6 +5,9 @@
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/tensors.h"
+#include "trace/builtins/numpy.h"
+#include "trace/checks.h"
+#include "trace/late.h"
 
 namespace torchtrace {
 namespace {
@@ -14,6 +17,7 @@ struct Operator {
   PyObject* function;
   PyObject* method;
   PyObject* reflected;
+  PyObject* plain_function = function;  // `+` for `+=`
 };
 
 Operator make_operator(const std::string& name, const std::string& reflected) {
@@ -29,6 +33,7 @@ const Operator& binary_operator(int op) {
       for (const std::string name : {"add", "and", "floordiv", "lshift", "matmul", "mul", "mod", "or", "pow",
                                      "rshift", "sub", "truediv", "xor"}) {
         all.push_back(make_operator(prefix + name, "r" + name));
+        all.back().plain_function = all[(all.size() - 1) % kInPlace].function;
       }
     }
     return all;
@@ -52,13 +57,9 @@ Value* try_method(Trace& trace, Value* self, PyObject* name, Value* other) {
   return result == nullptr || type_of(result) == Py_TYPE(Py_NotImplemented) ? nullptr : result;
 }
 
-// A scalar of an array library, which a tensor's operators take as the Python number that it holds.
+// One of NumPy's scalars, which a tensor's operators take as the Python number that it holds.
 Value* unwrapped_scalar(Trace& trace, Value* value) {
-  const PyTypeObject* type = type_of(value);
-  if (as<Object>(value) == nullptr || !value->is_outside() || type->tp_as_buffer == nullptr ||
-      (type->tp_flags & Py_TPFLAGS_HEAPTYPE) != 0) {
-    return value;
-  }
+  if (!is_numpy_value(value)) return value;
   const auto is = [&](PyObject* kind) { return check(PyObject_IsInstance(value->real, kind)) != 0; };
   if (!is(global<"numbers", "Real">())) return value;
   PyTypeObject* number = is(global<"numbers", "Integral">()) ? &PyLong_Type : &PyFloat_Type;
@@ -70,6 +71,11 @@ Value* unwrapped_scalar(Trace& trace, Value* value) {
 Value* try_directly(Trace& trace, const Operator& op, Value* left, Value* right) {
   if (as<Constant>(left) != nullptr && as<Constant>(right) != nullptr)
     return fold(trace, op.function, {{left, right}});
+  if (is_late(left) || is_late(right)) {
+    if (Value* result = compute_late(trace, op.plain_function, {{left, right}})) return result;
+  }
+  const auto is_for_numpy = [](Value* value) { return is_numpy_value(value) || as<Constant>(value) != nullptr; };
+  if (is_for_numpy(left) && is_for_numpy(right)) return call_numpy(trace, op.function, {{left, right}});
   if (as<Tensor>(left) != nullptr) right = unwrapped_scalar(trace, right);
   if (as<Tensor>(right) != nullptr) left = unwrapped_scalar(trace, left);
   if (!is_tensor_or_number(left) || !is_tensor_or_number(right)) return nullptr;
@@ -173,11 +179,16 @@ Value* trace_set_item(const Invocation& call) {
 Value* trace_special(const Invocation& call) {
   if (call.callee == global<"builtins", "pow">() && call.size() == 2 && call.args.keywords.empty())
     return binary_op(call.trace, static_cast<int>(BinaryOperator::Power), call[0], call[1]);
-  if (call.size() == 0 || as<Constant>(call[0]) != nullptr || is_enum_member(call[0]))
+  if (call.size() == 0 || as<Constant>(call[0]) != nullptr || is_enum_member(call[0]) || is_late(call[0]) ||
+      (is_numpy_value(call[0]) && !is_numpy_array(call[0])))
     return trace_pure(call);
   if (!call.args.keywords.empty()) return nullptr;
   if (as<Tensor>(call[0]) != nullptr && call.callee == global<"builtins", "abs">()) {
     return call_torch(call.trace, global<"operator", "abs">(), call.args);
+  }
+  if (as<Tensor>(call[0]) != nullptr && call.size() == 1 &&
+      (call.callee == global<"math", "floor">() || call.callee == global<"math", "ceil">())) {
+    return try_fold(call.trace, call.callee, {{call_special(call.trace, call[0], "__float__"_py)}});
   }
   PyObject* name =
       name_from(call.trace, call.trace.string("__" + str_of(attribute(call.callee, "__name__")) + "__"));
@@ -200,6 +211,7 @@ Value* trace_object_ne(const Invocation& call) {
 
 Value* trace_id(const Invocation& call) {
   Value* target = resolve(call[0]);
+  refuse_late({target}, "id()");
   Value*& address = call.trace.addresses[identity_of(target)];
   if (address == nullptr) address = make_object(call.trace, &PyLong_Type, call.callee, {{target}});
   return address;
@@ -277,7 +289,13 @@ bool is_true(Trace& trace, Value* value) {
     if (is_variable(value)) value = fold(trace, as_object(&PyBool_Type), {{value}});
     return check(PyObject_IsTrue(trace.pin(value))) != 0;
   }
-  if (as<Tensor>(value) != nullptr) graph_break(Reason::BranchOnTensor);
+  if (as<Tensor>(value) != nullptr || is_late(value)) {
+    const bool may_be_known = is_late(value) ? as<Late>(value)->is_steady : has_known_truth(as<Tensor>(value));
+    Value* truth = may_be_known ? truth_of(trace, value) : nullptr;
+    if (truth != nullptr && is_late(truth)) truth = try_settle(trace, as<Late>(truth));
+    if (truth == nullptr) graph_break(Reason::BranchOnTensor, is_late(value) ? "a number that comes from one" : "");
+    return is_true(trace, truth);
+  }
   Value* answer = call_special(trace, value, "__bool__"_py);
   if (answer != nullptr && type_of(answer) != &PyBool_Type) unsupported("a __bool__ that returns no bool");
   if (answer == nullptr) answer = call_special(trace, value, "__len__"_py);
@@ -289,6 +307,9 @@ bool is_same(Trace& trace, Value* left, Value* right) {
   right = resolve(right);
   if (left == right) return true;
   if (left->type != right->type) return false;
+  if (left->type == &PyBool_Type && (is_late(left) || is_late(right)))
+    return is_true(trace, compare(trace, Py_EQ, left, right));
+  refuse_late({left, right}, "`is`");
   if (is_singleton_type(left->type)) return trace.pin(left) == trace.pin(right);
   if (Trace::has_source(left) && Trace::has_source(right)) {
     if (left->is_pinned && right->is_pinned && left->kind == Value::Kind::Object) return false;
@@ -307,6 +328,9 @@ bool is_same(Trace& trace, Value* left, Value* right) {
 
 Value* unary_op(Trace& trace, UnaryOperator op, Value* operand) {
   if (op == UnaryOperator::Not || op == UnaryOperator::ToBool) {
+    Value* truth = as<Tensor>(operand) != nullptr || is_late(operand) ? truth_of(trace, operand) : nullptr;
+    if (truth != nullptr && is_late(truth))
+      return op == UnaryOperator::Not ? compute_late(trace, global<"operator", "not_">(), {{truth}}) : truth;
     return trace.boolean(is_true(trace, operand) == (op == UnaryOperator::ToBool));
   }
   static const std::array operators = {make_operator("neg", ""), make_operator("pos", ""),
@@ -315,6 +339,7 @@ Value* unary_op(Trace& trace, UnaryOperator op, Value* operand) {
   if (as<Tensor>(operand) != nullptr && has_stock_method(trace, operand, chosen.method)) {
     return call_torch(trace, chosen.function, {{operand}});
   }
+  if (is_late(operand)) return fold(trace, chosen.function, {{operand}});
   if (Value* result = call_special(trace, operand, chosen.method)) return result;
   unsupported(str_of(chosen.method) + " of a " + type_name(operand));
 }
@@ -342,7 +367,12 @@ Value* binary_op(Trace& trace, int op, Value* left, Value* right) {
 
 Value* compare(Trace& trace, int op, Value* left, Value* right) {
   const Operator& chosen = comparison(op);
-  if (Value* result = try_directly(trace, chosen, left, right)) return result;
+  if (const auto are_equal = op == Py_EQ || op == Py_NE ? compare_addresses(trace, left, right) : std::nullopt)
+    return trace.boolean(*are_equal == (op == Py_EQ));
+  if (Value* result = try_directly(trace, chosen, left, right)) {
+    note_certain_comparison(trace, op, left, right, result);
+    return result;
+  }
   trace.has_compared_ids_of_constants |= is_address_of_constant(left) || is_address_of_constant(right);
   if (is_address(left) != is_address(right) && type_of(left) == type_of(right)) {  // against a saved id()
     Value* twin = with_source(trace, is_address(left) ? left : right);
@@ -393,7 +423,8 @@ Value* length(Trace& trace, Value* value) {
   if (type_of(size) != &PyLong_Type) unsupported("a __len__ that returns no int");
   const bool is_from_python =
       type_of(type_attribute(trace, type_of(value), "__len__"_py)) == &PyFunction_Type;
-  if (is_from_python && is_true(trace, compare(trace, Py_LT, size, trace.integer(0))))
+  const bool is_of_tensor = as<Tensor>(value) != nullptr && is_late(size);
+  if (is_from_python && !is_of_tensor && is_true(trace, compare(trace, Py_LT, size, trace.integer(0))))
     unsupported("a negative length");
   return size;
 }
@@ -401,7 +432,7 @@ Value* length(Trace& trace, Value* value) {
 Py_ssize_t index_from(Trace& trace, Value* value) {
   if (type_of(value) != &PyLong_Type)
     value = call(trace, trace.known(global<"operator", "index">()), {{value}});
-  const Py_ssize_t index = PyNumber_AsSsize_t(trace.pin(require<Constant>(value)), nullptr);
+  const Py_ssize_t index = PyNumber_AsSsize_t(trace.pin(require<Constant>(settled(trace, value))), nullptr);
   if (index == -1 && PyErr_Occurred() != nullptr) raise(trace, PythonError());
   return index;
 }

@@ -103,7 +103,9 @@ NodeId node_of(Trace& trace, Value* value) {
     }
     return tensor->node;
   }
-  return number_node(trace, value->source);
+  const Late* late = as<Late>(value);
+  if (late != nullptr && late->node < 0) graph_break(Reason::TensorOperation, "data_ptr() is used as a number");
+  return late != nullptr ? late->node : number_node(trace, value->source);
 }
 
 Argument to_structure(Trace& trace, Value* container, const std::function<Argument(Value*)>& convert) {

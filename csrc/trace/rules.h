@@ -14,8 +14,12 @@ enum class Role : std::uint8_t {
   Reading,    // of one of PyTorch's global settings
   ReadsData,
   Disabled,
+  KeptOut,  // disabled by PyTorch itself
   Break,
   Ignored,  // it returns None, and does nothing that a program can see
+  Lookup,   // it has no effect that a program can see, so the guards call it again
+  NumPy,    // see builtins/numpy.h
+  AssumedConstant,
 };
 
 // For an outside callable.

@@ -136,7 +136,8 @@ State::State(Trace& trace)
     : trace_(trace),
       effect_count_(trace.effects.size()),
       snapshot_count_(trace.recording.snapshots.size()),
-      overrides_(trace.overrides) {
+      overrides_(trace.overrides),
+      context_values_(trace.context_values) {
   digests_.reserve(trace.values().size());
   for (const auto& value : trace.values()) digests_.push_back(digest_of(value.get()));
 }
@@ -162,6 +163,7 @@ std::optional<std::string> State::first_change() const {
   }
   if (trace_.recording.snapshots.size() != snapshot_count_) return "a write to a tensor that was printed";
   if (trace_.overrides != overrides_) return "a change of __torch_function__ modes";
+  if (trace_.context_values != context_values_) return "a change of a context variable";
   for (std::size_t index = 0; index < trace_.values().size(); ++index) {
     const Value* value = trace_.values()[index].get();
     const bool is_earlier = index < digests_.size();
@@ -180,6 +182,18 @@ void for_each_reference(const Value* value, const std::function<void(const Value
   for (const auto& field : attributes->fields) visit(field.second);
   std::ranges::for_each(attributes->recipe.args.positional, visit);
   for (const auto& keyword : attributes->recipe.args.keywords) visit(keyword.second);
+}
+
+Values inner_iterators(const Value* value) {
+  const auto* generator = value->kind == Kind::Generator ? static_cast<const Generator*>(value) : nullptr;
+  if (generator == nullptr || generator->frame == nullptr || generator->state == Generator::State::Running ||
+      generator->state == Generator::State::Finished) {
+    return {};
+  }
+  // The first two parameters of the stand-in's generator are as the real type takes them.
+  const Values& locals = generator->frame->locals;
+  if (value->type == &PyZip_Type) return static_cast<const List*>(locals[0])->items;
+  return value->type == &PyEnum_Type ? Values{locals[0]} : Values();
 }
 
 bool leads_to(const Value* value, const std::function<bool(const Value*)>& test) {

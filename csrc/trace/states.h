@@ -23,11 +23,15 @@ class State {
   std::size_t effect_count_;
   std::size_t snapshot_count_;
   Overrides overrides_;
+  std::map<Value*, Value*> context_values_;
   std::vector<std::uint64_t> digests_;  // one for each value
 };
 
 // All that rebuilding a new object would load. A part may be null.
 void for_each_reference(const Value* value, const std::function<void(const Value*)>& visit);
+
+// The iterators that an enumerate or a zip takes from, if it is between two items. Empty for anything else.
+Values inner_iterators(const Value* value);
 
 // Whether the value passes the test, or refers to one that does by way of objects that the trace made.
 bool leads_to(const Value* value, const std::function<bool(const Value*)>& test);

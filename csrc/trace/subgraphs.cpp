@@ -43,6 +43,7 @@ class Subgraph {
     parameter->meta->requires_grad = requires_grad;
     parameter->meta->is_leaf = true;
     parameter->has_unknown_sizes = example->has_unknown_sizes;
+    parameter->unsteady_dims = example->unsteady_dims;
     parameter->node = add_node(
         trace_, {.kind = Node::Kind::Input, .target = Ref::create("operand"_py), .meta = parameter->meta});
     recording_.tensors.push_back(parameter);
@@ -50,9 +51,9 @@ class Subgraph {
     return parameter;
   }
 
-  void add_given(Tensor* tensor) {
-    require_plain(tensor);
-    parameters_.push_back(node_of(trace_, tensor));
+  void add_given(Value* value) {
+    if (Tensor* tensor = as<Tensor>(value)) require_plain(tensor);
+    parameters_.push_back(node_of(trace_, resolve(value)));
   }
 
   // The transform may run the function any number of times, and Python is not there when it does.
@@ -126,7 +127,7 @@ class Subgraph {
       const Dict* attributes = value->attributes().dict;
       if (attributes != nullptr && attributes->size > 0) unsupported("a transform's result with attributes");
     }
-    if (is_tensor_or_number(value) && (value->kind == Value::Kind::Tensor || is_variable(value)))
+    if (value->kind == Value::Kind::Tensor || (is_tensor_or_number(value) && is_variable(value)))
       return Argument::of_node(node_of(trace_, value));
     if (value->type == &PyTuple_Type ||
         (is_new && (value->type == &PyList_Type || value->type == &PyDict_Type)))
@@ -186,17 +187,6 @@ class Subgraph {
     if (number == recording_.number_nodes.end()) unsupported("a transformed function that uses this value");
     const auto has_source = [&](const auto& value) { return value->source == number->first; };
     return as_variable(std::ranges::find_if(trace_.values(), has_source)->get());
-  }
-
-  static void renumber_uses(Argument& argument, const std::unordered_map<NodeId, NodeId>& numbers) {
-    if (argument.kind == Argument::Kind::Node) argument.node = numbers.at(argument.node);
-    for (Argument& item : argument.items) renumber_uses(item, numbers);
-  }
-
-  static Node renumbered(Node node, const std::unordered_map<NodeId, NodeId>& numbers) {
-    for (Argument& argument : node.args) renumber_uses(argument, numbers);
-    for (Keyword& keyword : node.kwargs) renumber_uses(keyword.value, numbers);
-    return node;
   }
 
   // A batched tensor may be copied by contiguous() where one sample is not, which a later write would show.
@@ -264,6 +254,28 @@ Value* trace_parameter(const Invocation& call) {
   return current_subgraph(call.trace).add_parameter(require<Tensor>(call[0]), is_true(call.trace, call[1]));
 }
 
+Value* trace_given(const Invocation& call) {
+  current_subgraph(call.trace).add_given(call[0]);
+  return call.trace.none();
+}
+
+// Any two inputs may share memory.
+Value* trace_write_count(const Invocation& call) {
+  int count = 0;
+  for (Value* value : collect(call.trace, call[0])) {
+    if (const Tensor* tensor = as<Tensor>(value))
+      count += tensor->base->is_outside() ? call.trace.recording.writes_to_inputs : tensor->base->writes;
+  }
+  return call.trace.integer(count);
+}
+
+Value* trace_operation(const Invocation& call) {
+  if (!call.trace.settings.reads_data)
+    graph_break(Reason::TensorOperation, "a higher-order operator, which this backend is not given");
+  call.trace.recording.reads_data = true;
+  return call_torch(call.trace, call.trace.pin(resolve(call[0])), call.args.without_first());
+}
+
 Value* trace_is_made_inside(const Invocation& call) {
   return call.trace.boolean(current_subgraph(call.trace).has_made(call[0]));
 }
@@ -277,6 +289,11 @@ const BuiltinTable table = {
     {"torchtrace._tracing.standins.intrinsics", "rehearse", trace_rehearse, 1, 1},
     {"torchtrace._tracing.standins.intrinsics", "parameter", trace_parameter, 2, 2},
     {"torchtrace._tracing.standins.intrinsics", "is_made_inside", trace_is_made_inside, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "given", trace_given, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "operation", trace_operation, 1, 255},
+    {"torchtrace._tracing.standins.intrinsics", "write_count", trace_write_count, 1, 1},
+    {"torchtrace._tracing.standins.intrinsics", "draw_count",
+     [](const Invocation& call) { return call.trace.integer(call.trace.recording.random_operations); }, 0, 0},
     {"torch._C", "_are_functorch_transforms_active", trace_are_transforms_active, 0, 0},
 };
 
@@ -292,7 +309,8 @@ void check_question(const Trace& trace, PyObject* name) {
 
 bool runs_subgraph(PyObject* callee) {
   const auto targets = tuple_items(global<"torchtrace._fx.transforms", "TARGETS">());
-  return std::ranges::find(targets, callee) != targets.end();
+  return std::ranges::find(targets, callee) != targets.end() ||
+         PyObject_TypeCheck(callee, (global_type<"torch._ops", "HigherOrderOperator">())) != 0;
 }
 
 }  // namespace torchtrace

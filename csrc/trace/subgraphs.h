@@ -10,7 +10,7 @@ namespace torchtrace {
 // that stand for them.
 void check_question(const Trace& trace, PyObject* name);
 
-// Whether the callee is one of the targets in torchtrace._fx.transforms.
+// Whether the callee is a higher-order operator, or one of the targets in torchtrace._fx.transforms.
 bool runs_subgraph(PyObject* callee);
 
 }  // namespace torchtrace

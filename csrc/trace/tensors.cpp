@@ -13,6 +13,7 @@
 #include "trace/sizes.h"
 #include "trace/subgraphs.h"
 #include "trace/torch_function.h"
+#include "trace/late.h"
 
 namespace torchtrace {
 namespace {
@@ -29,6 +30,50 @@ Value* gradient(Trace& trace, Tensor* tensor) {
   if (!meta_of(trace, tensor).is_leaf)
     graph_break(Reason::TensorOperation, "the grad of a tensor that is not a leaf");
   return tensor->is_outside() ? get_field(trace, tensor, "grad"_py) : trace.none();
+}
+
+bool has_same_elements(Trace& trace, Tensor* tensor, Value* value) {
+  Tensor* other = as<Tensor>(value);
+  if (other == nullptr || other == tensor || may_be_handled(trace, other) || tensor->has_unknown_sizes ||
+      other->has_unknown_sizes) {
+    return false;
+  }
+  const TensorMeta& left = meta_of(trace, tensor);
+  const TensorMeta& right = meta_of(trace, other);
+  return left.all_sizes() == right.all_sizes() && left.dtype == right.dtype &&
+         device_name(left) == device_name(right);
+}
+
+bool suits_as_gradient(Trace& trace, Tensor* tensor, Value* value) {
+  if (!has_same_elements(trace, tensor, value) || !tensor->meta->is_leaf) return false;
+  if (as<Tensor>(value)->is_outside() && is_same(trace, tensor, value)) return false;
+  return find_in_mro(tensor->type, "grad_dtype"_py) == nullptr ||
+         is_same(trace, get_field(trace, tensor, "grad_dtype"_py), tensor_attribute(trace, tensor, "dtype"_py));
+}
+
+bool has_same_layout(Trace& trace, Tensor* tensor, Value* value) {
+  if (!has_same_elements(trace, tensor, value)) return false;
+  TensorMeta other = *as<Tensor>(value)->meta;
+  other.requires_grad = tensor->meta->requires_grad;
+  other.is_leaf = tensor->meta->is_leaf;
+  return other == *tensor->meta;
+}
+
+void replace_data(Trace& trace, Tensor* tensor, Tensor* data) {
+  Recording& recording = trace.recording;
+  if (data->data_of == tensor && !recording.replaces_data) return;  // as after `tensor.data *= 2`
+  if (!may_be_late(trace) || tensor->base != tensor) graph_break(Reason::TensorOperation, "assigning to .data");
+  call_torch(trace, global<"torchtrace._fx.data", "replace">(), {{tensor, data}});
+  recording.reads_data = recording.replaces_data = recording.has_stale_views = true;
+  Tensor* const joined = data->base->is_outside() ? tensor : data->base;
+  Tensor* const kept = data->base->is_outside() ? data->base : tensor;
+  if (joined->is_outside()) return;
+  for (Tensor* each : recording.tensors) {
+    if (each->base != joined) continue;
+    each->base = kept;
+    each->is_detached = true;
+  }
+  ++kept->writes;
 }
 
 // The guard on modes covers these, and the trace keeps the thread's real modes up to date.
@@ -95,11 +140,13 @@ const BuiltinTable table = {
      "get_autocast_dtype "
      "is_autocast_cache_enabled is_autocast_cpu_enabled get_autocast_cpu_dtype get_autocast_gpu_dtype "
      "_is_any_autocast_enabled _get_tracing_state _is_tracing "
-     "_len_torch_dispatch_stack",
+     "_len_torch_dispatch_stack _get_cudnn_sdp_enabled _get_flash_sdp_enabled _get_math_sdp_enabled "
+     "_get_mem_efficient_sdp_enabled _get_overrideable_sdp_enabled",
      trace_mode_question},
     {"torch._C",
      "_set_grad_enabled set_autocast_enabled set_autocast_dtype set_autocast_cache_enabled "
-     "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache",
+     "autocast_increment_nesting autocast_decrement_nesting clear_autocast_cache _set_sdp_use_cudnn "
+     "_set_sdp_use_flash _set_sdp_use_math _set_sdp_use_mem_efficient _set_sdp_use_overrideable",
      trace_mode_change, 0, 2},
     {"torchtrace._C", "set_inference_mode", trace_mode_change, 3, 3},
     {"torch._C", "_log_api_usage_once", [](const Invocation& call) { return call.trace.none(); }},
@@ -142,8 +189,10 @@ Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
 
 void set_tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name, Value* value) {
   require_no_handler(trace, tensor, name);
-  if (name == "grad"_py && tensor->is_outside() && is_none(value)) {
+  if (name == "grad"_py && tensor->is_outside() && (is_none(value) || suits_as_gradient(trace, tensor, value))) {
     set_field(trace, tensor, name, value);
+  } else if (name == "data"_py && has_same_layout(trace, tensor, value)) {
+    replace_data(trace, tensor, as<Tensor>(value));
   } else if (name == "requires_grad"_py && !tensor->is_outside() && meta_of(trace, tensor).is_leaf) {
     call_special(trace, tensor, "requires_grad_"_py, {value});
   } else {
@@ -159,6 +208,7 @@ Tensor* snapshot(Trace& trace, Tensor* tensor) {
   copy->node = tensor->node;
   copy->meta = tensor->meta;
   copy->has_unknown_sizes = tensor->has_unknown_sizes;
+  copy->unsteady_dims = tensor->unsteady_dims;
   copy->base = tensor->base;
   if (is_small_part_of_temporary(tensor)) {
     copy->base = copy;
@@ -180,7 +230,7 @@ bool overrides_torch_functions(Trace& trace, Value* value) {
 
 bool is_tensor_or_number(Value* value) {
   const PyTypeObject* type = type_of(value);
-  if (as<Constant>(value) == nullptr) return as<Tensor>(value) != nullptr;
+  if (as<Constant>(value) == nullptr) return as<Tensor>(value) != nullptr || as<Late>(value) != nullptr;
   return type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type || type == &PyComplex_Type;
 }
 

@@ -67,6 +67,7 @@ bool is_constant_type(PyTypeObject* type) {
       global_type<"_collections_abc", "_CallableGenericAlias">(),
       global_type<"re", "Pattern">(),
       global_type<"re", "Match">(),
+      global_type<"torch._C", "_SDPBackend">(),
       global_type<"torch", "dtype">(),
       global_type<"torch", "device">(),
       global_type<"torch", "layout">(),
@@ -130,6 +131,9 @@ List* Trace::list(Values items) {
 SourceId Trace::add_source(Source source, Ref example) {
   budget.count_bytes(2 * sizeof(Guard) +
                      (source.kind == Source::Kind::Call && example ? footprint(example) : 0));
+  const auto is_drawn = [&](SourceId operand) { return drawn.contains(operand); };
+  if (source.kind == Source::Kind::Call && std::ranges::any_of(source.operands, is_drawn))
+    drawn.insert(guards.size());
   examples.push_back(std::move(example));
   return guards.add(std::move(source));
 }
@@ -281,6 +285,7 @@ PyObject* Trace::pin(Value* value) {
   if (value->kind == Value::Kind::Unread && is_constant_type(value->type)) value = torchtrace::resolve(value);
   if (value->is_pinned) return value->real;
   if (!value->is_outside()) return nullptr;
+  if (drawn.contains(value->source)) graph_break(Reason::RandomNumber);
   value->is_pinned = true;
   if (value->kind == Value::Kind::Constant) {
     note_cause(*this, value->source);
@@ -315,7 +320,8 @@ void Trace::guard_aliasing() {
         value->identity_matters && (!is_constant || has_compared_ids_of_constants || is_nan(value->real));
     if (value->is_outside() && value->kind != Value::Kind::Unread && (!is_immutable || is_told_apart))
       objects.push_back(value.get());
-    if (is_constant && is_told_apart) pin(value.get());  // it may be the very object that a literal is
+    if (is_constant && is_told_apart && !drawn.contains(value->source))
+      pin(value.get());  // it may be the very object that a literal is
     if (value->is_written) written_types.insert(value->type);
   }
   std::unordered_map<PyObject*, const Value*> chosen;

@@ -8,11 +8,13 @@
 #include <set>
 #include <string>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "guards/guard_set.h"
 #include "trace/breaks.h"
 #include "trace/budget.h"
+#include "trace/examples.h"
 #include "trace/exits.h"
 #include "trace/frame.h"
 #include "trace/updates.h"
@@ -30,6 +32,15 @@ struct TraceSettings {
   bool may_break = true;
   Variation numbers_vary = Variation::OnceSeen;
   std::set<std::string> varying;  // names of the sources that have been seen to change
+  bool reads_data = false;        // whether the graph may have late numbers, and what else few backends take
+  bool makes_checks = true;
+  bool makes_guesses = true;
+  bool says_where_it_stops = true;  // the backend does, for certain
+
+  // What earlier traces of the same frames have found out.
+  std::shared_ptr<RealExamples> real_examples;  // null while made-up ones will do
+  std::set<Step> check_steps;                   // those that a side exit goes back to
+  std::set<const Code*> assumed_constant;       // functions that are marked so, and can't be traced
 };
 
 // A line of the user's program.
@@ -76,9 +87,15 @@ struct Recording {
   // An operation has changed whether some memory requires grad, and not all its views are known to follow.
   bool has_stale_views = false;
   std::vector<Tensor*> tensors;  // all that are in the graph
-  std::vector<Tensor*> written_inputs;
+  Values written_inputs;  // tensors, and generators of random numbers
+  int writes_to_inputs = 0;
+  int random_operations = 0;
   bool has_unseen_writes = false;    // to inputs, which leave their versions as they were
   bool has_other_effects = false;    // than writes and random draws, such as a warning or a custom operator
+  bool runs_foreign_code = false;
+  bool reads_data = false;  // it has something that TraceSettings::reads_data allows
+  bool has_checks = false;
+  bool replaces_data = false;  // by assigning to `.data`
   std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
   std::vector<Tensor*> snapshots;    // tensors that a deferred call must see as they are now
   std::unordered_map<SourceId, NodeId> number_nodes;
@@ -96,6 +113,12 @@ struct Overrides {
   Values disablers;  // the DisableTorchFunction and DisableTorchFunctionSubclass objects that are entered
 
   bool operator==(const Overrides&) const = default;
+};
+
+// What the program's own __hash__ and __eq__ have read of keys; see keys.h.
+struct HashInputs {
+  int depth = 0;  // of the calls in progress
+  std::set<std::pair<const Value*, Py_hash_t>> places;  // a container, and the hash of a dict's key
 };
 
 class Subgraph;
@@ -125,7 +148,7 @@ class Trace {
   Value* integer(long long value) { return constant(make_int(value)); }
   Value* string(std::string_view text) { return constant(make_str(text)); }
   // Stands for the instruction offset that CPython pushes for some exception handlers.
-  Value* lasti() { return lasti_; }
+  Value* lasti() const { return lasti_; }
   Tuple* tuple(Values items, PyTypeObject* type = &PyTuple_Type);
   List* list(Values items);
 
@@ -142,6 +165,7 @@ class Trace {
   SourceId source_of(Value* value);
 
   // The real object behind a constant or an outside value, guarded to stay what it is. Null for a new object.
+  // It breaks the graph for a random number.
   PyObject* pin(Value* value);
   Py_ssize_t guard_length(Value* container);
   void add_effect(Effect effect);
@@ -165,6 +189,9 @@ class Trace {
   Exits exits{*this};
   Updates updates;
   Overrides overrides;
+  std::map<Value*, Value*> context_values;  // of the context variables that the trace has set
+  Preview preview;
+  bool wants_real_examples = false;
   Subgraph* subgraph = nullptr;  // the innermost that is being traced
 
   Frame* frame = nullptr;  // left at the innermost frame when a GraphBreak passes through
@@ -180,6 +207,10 @@ class Trace {
   // it will get.
   std::unordered_map<PyObject*, Step> shared_with_listeners;
   int outside_list_writes = 0;
+  std::unordered_set<SourceId> drawn;  // Python's random numbers, and what is computed from them
+  std::unordered_set<SourceId> made_by_numpy;
+  std::set<const Code*> marked_constant;  // the functions under assume_constant_result that were inlined
+  HashInputs hash_inputs;
 
   // The exception being handled: that of the thread, then one for each running generator.
   Values handled_exceptions;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "trace/builtins/context_variables.h"
 #include "trace/deferred.h"
 #include "trace/interpreter.h"
 #include "trace/lifetimes.h"
@@ -44,6 +45,9 @@ Frame& restore(Trace& trace, const FrameShape& shape, int& next_argument) {
     if (value != nullptr) name_local(trace, value, frame.code->local_names[frame.locals.size()]);
     frame.locals.push_back(value);
   }
+  for (const int local : shape.varying_locals) {
+    if (frame.locals[local] != nullptr) as_variable(frame.locals[local]);
+  }
   for (const Slot slot : shape.stack) {
     Value* value = value_for(slot);
     if (value != nullptr) name_local(trace, value, make_str("stack" + std::to_string(frame.stack.size())));
@@ -77,15 +81,21 @@ Value* run_continued(Trace& trace, const Start& start) {
 
 }  // namespace
 
-FrameShape FrameShape::of(const Frame& frame, const Value* lasti) {
+FrameShape FrameShape::of(const Frame& frame, const Trace& trace) {
   const auto slots_of = [&](const Values& values) {
     std::vector<Slot> slots;
     for (const Value* value : values)
-      slots.push_back(value == nullptr ? Slot::Null : value == lasti ? Slot::Lasti : Slot::Value);
+      slots.push_back(value == nullptr ? Slot::Null : value == trace.lasti() ? Slot::Lasti : Slot::Value);
     return slots;
   };
-  return {Ref::create(frame.code->object), Ref::create(frame.globals), frame.index, slots_of(frame.locals),
-          slots_of(frame.stack)};
+  FrameShape shape = {Ref::create(frame.code->object), Ref::create(frame.globals), frame.index,
+                      slots_of(frame.locals), slots_of(frame.stack)};
+  for (int local = 0; local < std::ssize(frame.locals); ++local) {
+    const Value* value = frame.locals[local];
+    if (value != nullptr && (value->kind == Value::Kind::Late || trace.drawn.contains(value->source)))
+      shape.varying_locals.push_back(local);
+  }
+  return shape;
 }
 
 int FrameShape::value_count() const {
@@ -97,8 +107,10 @@ bool FrameShape::operator==(const FrameShape& other) const {
          locals == other.locals && stack == other.stack;
 }
 
-Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, const TraceSettings& settings,
-                    Step stop_at, std::optional<Failure> failure) {
+namespace {
+
+Traced trace_once(const Start& start, std::span<PyObject* const> arguments, const TraceSettings& settings,
+                  Step stop_at, std::optional<Failure> failure) {
   const ModesKept modes;
   Traced traced = {.trace = std::make_unique<Trace>(arguments, settings)};
   Trace& trace = *traced.trace;
@@ -138,7 +150,41 @@ Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, co
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
   trace.budget.lift();
   write_function_modes(trace);
+  write_context_variables(trace);
   return traced;
+}
+
+// Whether the trace has shown that another, with other settings, would do better.
+bool learn_from(const Traced& traced, TraceSettings& settings) {
+  const Trace& trace = *traced.trace;
+  const bool has_broken = traced.ending == Traced::Ending::Broke;
+  if (has_broken && trace.wants_real_examples && !settings.real_examples) {
+    settings.real_examples = std::make_shared<RealExamples>();
+    return true;
+  }
+  for (const Frame* frame : traced.frames) {
+    if (has_broken && trace.marked_constant.contains(frame->code) &&
+        settings.assumed_constant.insert(frame->code).second)
+      return true;
+  }
+  // A failed check would then show its own error, and not the program's.
+  if (trace.recording.has_checks && trace.exits.first_committed() && settings.may_break &&
+      !settings.says_where_it_stops) {
+    return std::exchange(settings.makes_checks, false);
+  }
+  const std::size_t count = settings.check_steps.size();
+  settings.check_steps.insert(trace.exits.check_steps.begin(), trace.exits.check_steps.end());
+  return settings.check_steps.size() > count;
+}
+
+}  // namespace
+
+Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, TraceSettings& settings,
+                    Step stop_at, const std::optional<Failure>& failure) {
+  while (true) {
+    Traced traced = trace_once(start, arguments, settings, stop_at, failure);
+    if (failure || !learn_from(traced, settings)) return traced;
+  }
 }
 
 }  // namespace torchtrace

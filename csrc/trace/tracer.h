@@ -20,8 +20,9 @@ struct FrameShape {
   int index = 0;  // the innermost frame's next instruction; in the others, the call in progress
   std::vector<Slot> locals;
   std::vector<Slot> stack;
+  std::vector<int> varying_locals{};  // numbers that are likely to be others on the next call
 
-  static FrameShape of(const Frame& frame, const Value* lasti);
+  static FrameShape of(const Frame& frame, const Trace& trace);
   const Instruction& instruction() const { return decode(code).instructions[index]; }
   int value_count() const;
   bool operator==(const FrameShape& other) const;
@@ -51,8 +52,8 @@ struct Traced {
   Step break_step = 0;
 };
 
-// Leaves the thread's modes as it found them.
-Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, const TraceSettings& settings,
-                    Step stop_at, std::optional<Failure> failure = std::nullopt);
+// Leaves the thread's modes as it found them. It may trace more than once, and adds what it learns to the settings.
+Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, TraceSettings& settings,
+                    Step stop_at, const std::optional<Failure>& failure = std::nullopt);
 
 }  // namespace torchtrace

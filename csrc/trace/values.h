@@ -18,6 +18,7 @@ class Trace;
 struct Frame;
 struct Value;
 struct Dict;
+struct Tensor;
 
 using Values = std::vector<Value*>;
 
@@ -54,6 +55,7 @@ struct Value {
   enum class Kind : std::uint8_t {
     Unread,
     Constant,
+    Late,
     Tensor,
     Tuple,
     List,
@@ -80,6 +82,7 @@ struct Value {
   bool is_pinned = false;         // `real` is the same object on every call
   bool is_written = false;        // an outside object that the trace has changed
   bool identity_matters = false;  // the trace relied on its not being some other object
+  bool is_hollow = false;         // a class that the trace has made; see class_statements.h
   SourceId source = kNoSource;
   Step birth = 0;  // where to stop instead, should a new object turn out impossible to rebuild
   PyTypeObject* type = nullptr;
@@ -106,12 +109,29 @@ struct Constant : ValueOfKind<Value::Kind::Constant> {
   bool is_variable = false;
 };
 
+// A number that only the graph can compute; see late.h.
+struct Late : ValueOfKind<Value::Kind::Late> {
+  NodeId node = -1;
+  Ref example;
+  bool is_steady = false;       // it is likely to be the example on every call
+  Value* settled = nullptr;     // the constant that it has been checked to be
+  Tensor* addressed = nullptr;  // instead of a node: the tensor whose data_ptr() it is
+};
+
 struct Tensor : ValueOfKind<Value::Kind::Tensor> {
   NodeId node = -1;  // an outside tensor has none until an operation uses it
   std::optional<TensorMeta> meta;
   bool has_unknown_sizes = false;  // they depend on data, and `meta` is only an example
   Tensor* base = this;             // the first tensor known to have its memory
   bool is_detached = false;        // from that tensor's autograd history
+  Tensor* data_of = nullptr;       // the tensor whose `.data` it is
+  std::uint64_t unsteady_dims = 0;  // see unknown_sizes.h
+  std::vector<Late*> late_sizes;    // those that have been asked for
+
+  int writes = 0;  // to its memory, if it is a base. The facts below hold until the first
+  bool is_literal = false;  // see value_of_literal
+  bool is_uniform_draw = false;
+  std::optional<bool> certain_truth;
 };
 
 // Outside containers are read no further than the trace needs: `is_loaded` says that the contents are

@@ -63,6 +63,18 @@ class Options:
         return self.backend in (registry.eager, registry.native) and not (self.passes or dump_folder())
 
     @property
+    def says_where_it_stops(self) -> bool:
+        """Whether a graph that fails is sure to tell at which operation."""
+        return self.backend in (registry.eager, registry.native)
+
+    @property
+    def reads_data(self) -> bool:
+        """Whether a graph may read numbers from tensors, and check them. AOTAutograd seldom takes that."""
+        if self.says_where_it_stops:
+            return True
+        return self.dynamic is not False and (self.nopython or not self.has_built_in_backend)
+
+    @property
     def has_built_in_backend(self) -> bool:
         return self.backend in registry.BUILT_IN.values()
 

@@ -24,7 +24,7 @@ class _Run(NamedTuple):
 
 
 def _run(function: Callable[..., Any], inputs: Sequence[Any]) -> _Run:
-    copies = {id(each): _C.copy_of(each) for each in inputs if isinstance(each, torch.Tensor)}
+    copies = {id(each): _C.copy_of(each) for each in inputs if isinstance(each, (torch.Tensor, torch.Generator))}
     own = [copies.get(id(each), each) for each in inputs]
     return _C.call_isolated(lambda: _Run(function(*own), own, _random_state()))
 
@@ -81,6 +81,8 @@ def _describe(node: fx.Node) -> str:
 def _difference(got: Any, want: Any, compares_values: bool) -> str | None:
     if isinstance(want, torch.Tensor) != isinstance(got, torch.Tensor):
         return f"it is a {type(got).__name__}, not a {type(want).__name__}"
+    if isinstance(want, torch.Generator):
+        return None
     if not isinstance(want, torch.Tensor):
         return None if repr(got) == repr(want) else f"it is {got!r}, not {want!r}"
     for field in ("shape", "dtype", "device"):

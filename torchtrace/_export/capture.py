@@ -69,15 +69,16 @@ def capture(
     call = tuple(args), dict(kwargs or {})
     originals, spec = pytree.tree_flatten(call)
     owner = _Owner()
+    reads_data = taker == "export"  # An ATen graph is recorded from one run, and would keep its numbers.
 
     # Each tensor argument gets a copy of its own, so that a graph traced on f(x, x) also serves f(x, y).
     leaves = [_stand_in(leaf) for leaf in originals]
-    trace = _trace(f, leaves, spec, owner, options)
+    trace = _trace(f, leaves, spec, owner, options, reads_data)
     compared = {id(tensor) for _, tensor in trace.compared}
     shared = {id(old): new for old, new in zip(originals, leaves, strict=True) if id(new) in compared}
     if any(shared.get(id(old), new) is not new for old, new in zip(originals, leaves, strict=True)):
         leaves = [shared.get(id(old), new) for old, new in zip(originals, leaves, strict=True)]
-        trace = _trace(f, leaves, spec, owner, options)
+        trace = _trace(f, leaves, spec, owner, options, reads_data)
         compared = {id(tensor) for _, tensor in trace.compared} | set(map(id, shared.values()))
 
     assert trace.stub is not None and trace.stub.graph is not None
@@ -122,7 +123,7 @@ def _stand_in(leaf: Any) -> Any:
 
 
 def _trace(
-    f: Callable[..., Any], leaves: list[Any], spec: pytree.TreeSpec, owner: _Owner, options: Options | None
+    f: Callable[..., Any], leaves: list[Any], spec: pytree.TreeSpec, owner: _Owner, options: Options | None, reads_data: bool
 ) -> Trace:
     args, kwargs = pytree.tree_unflatten(leaves, spec)
     scratch: list[object] = []  # the containers just made, which the function is free to change
@@ -134,7 +135,7 @@ def _trace(
         return False
 
     pytree.tree_leaves((args, kwargs), is_leaf=collect)
-    trace = _C.trace_whole(_root_call(f, args, kwargs), scratch, owner, options)
+    trace = _C.trace_whole(_root_call(f, args, kwargs), scratch, owner, options, reads_data)
     if trace.stub is None:
         _raise_own_error(lambda: f(*args, **kwargs), trace)
     own = set(map(id, scratch))

@@ -24,7 +24,7 @@ from torchtrace._base.errors import TorchTraceError
 from torchtrace._capture import taps
 from torchtrace._export.calling import Arguments, FlatCall, Inputs, Leaf, StructuredCall, TensorKind
 from torchtrace._export.module import ExportedModule, keep
-from torchtrace._fx import targets, transforms
+from torchtrace._fx import data, targets, transforms
 
 _STORED_META = ("stack_trace", "tensor_meta", "phase", "parameter")
 _KEPT = fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY
@@ -37,8 +37,13 @@ _OWN_TARGETS: dict[str, Any] = {
     "autograd_function": transforms.autograd_function,
     "checkpoint": transforms.checkpoint,
     "grad_and_value": transforms.grad_and_value,
+    "jvp": transforms.jvp,
     "log_snapshot": taps.log_snapshot,
+    "pull_back": transforms.pull_back,
+    "read": data.read,
+    "replace": data.replace,
     "set_inference_mode": _C.set_inference_mode,
+    "vjp": transforms.vjp,
     "vmap": transforms.vmap,
 }
 

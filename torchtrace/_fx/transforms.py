@@ -68,4 +68,28 @@ def grad_and_value(body: GraphModule, inputs: Tensors, free: Sequence[Any]) -> A
     return gradients, value, *aux
 
 
-TARGETS = (autograd_function, checkpoint, vmap, grad_and_value)
+def vjp(body: GraphModule, inputs: Tensors, free: Sequence[Any]) -> Any:
+    """The subgraph returns outputs and auxiliary tensors, and this returns them all."""
+    outputs, _, aux = _reverse(body, inputs, free)
+    return *outputs, *aux
+
+
+def pull_back(
+    body: GraphModule, inputs: Tensors, free: Sequence[Any], cotangents: Tensors, create_graph: bool | None
+) -> Any:
+    return _reverse(body, inputs, free)[1](tuple(cotangents), create_graph=create_graph)
+
+
+def _reverse(body: GraphModule, inputs: Tensors, free: Sequence[Any]) -> Any:
+    return torch.func.vjp(lambda *wrapped: body.forward(*wrapped, *free), *inputs, has_aux=True)
+
+
+def jvp(body: GraphModule, inputs: Tensors, free: Sequence[Any], tangents: Tensors, strict: bool) -> Any:
+    """The subgraph is as for `vjp`. This returns the outputs, their derivatives, and then each of the rest."""
+    outputs, derivatives, *rest = torch.func.jvp(
+        lambda *duals: body.forward(*duals, *free), tuple(inputs), tuple(tangents), strict=strict, has_aux=True
+    )
+    return outputs, derivatives, *rest[0]
+
+
+TARGETS = (autograd_function, checkpoint, vmap, grad_and_value, vjp, pull_back, jvp)

@@ -23,6 +23,11 @@ def sample_tensor(ndim: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.full((0,) if ndim else (), hardest, dtype=dtype, device="cpu")
 
 
+def sample_number(kind: type) -> object:
+    """Likewise for a number that comes from a tensor."""
+    return kind(math.nan if kind is float else -1)
+
+
 def warning_can_raise() -> bool:
     return any(action == "error" for action, *_ in warnings.filters)
 

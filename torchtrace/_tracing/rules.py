@@ -3,6 +3,7 @@
 import contextlib
 import enum
 import functools
+import itertools
 import os
 import sys
 import types
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 
 from torchtrace._base import control
-from torchtrace._fx import transforms
+from torchtrace._fx import data, transforms
 
 
 class Owner(enum.IntEnum):
@@ -32,8 +33,12 @@ class Role(enum.IntEnum):
     READING = 3
     READS_DATA = 4
     DISABLED = 5
-    BREAK = 6
-    IGNORED = 7
+    KEPT_OUT = 6
+    BREAK = 7
+    IGNORED = 8
+    LOOKUP = 9
+    NUMPY = 10
+    ASSUMED_CONSTANT = 11
 
 
 def _folder(file: str | None, *parts: str) -> str:
@@ -79,15 +84,18 @@ TENSOR_ATTRIBUTES = _names("""
 """)
 _QUESTIONS = _names("""
     dim element_size get_device has_names is_complex is_conj is_contiguous is_floating_point is_inference
-    is_neg is_same_size is_signed ndimension nelement numel result_type size stride
+    is_neg is_same_size is_signed ndimension nelement numel result_type size stride type
 """)
 # The questions and attributes whose answers change with a tensor's sizes.
 SIZE_QUESTIONS = _names("is_contiguous is_same_size nbytes nelement numel shape size stride")
-# Operations whose operands' sizes decide how many results they have, their rank, or whether they are new.
+# Operations whose operands' sizes decide how many results they have, or their rank.
 SIZE_SENSITIVE = _names("""
-    chunk contiguous dsplit hsplit split split_copy squeeze squeeze_ squeeze_copy sum_to_size tensor_split
-    unbind unbind_copy unsafe_chunk unsafe_split vsplit
+    chunk dsplit hsplit split split_copy squeeze squeeze_ squeeze_copy tensor_split unbind unbind_copy
+    unsafe_chunk unsafe_split vsplit
 """)
+# Those whose operand's sizes decide whether they copy it.
+MAY_RETURN_OPERAND = _names("contiguous flatten ravel reshape reshape_as sum_to_size")
+SCALED_BY_FLOATS = _names("interpolate upsample upsample_bilinear upsample_nearest")
 _READS_DATA = _names("""
     __bool__ __complex__ __float__ __index__ __int__ allclose equal is_nonzero item numpy tolist
 """)
@@ -105,6 +113,7 @@ _DEVICE_QUESTIONS = _names("current_device get_device_capability get_device_name
 _READING_PREFIXES = ("_get_", "get_", "_is_", "is_", "_has_", "_cuda_is", "_cuda_getDeviceCount")
 
 _DISABLED_CODE = control.disabled_function(print).__code__
+_DISPATCH_CODE = functools.singledispatch(print).dispatch.__code__
 
 
 # What a builtin may call on an enum member, when the tracer runs that builtin for real.
@@ -146,16 +155,24 @@ def _role_of_operation(name: str) -> Role:
     return Role.ORDINARY if name in _NOT_OPERATIONS else Role.OPERATION
 
 
+def _is_hint_on_sizes(function: types.FunctionType) -> bool:
+    return (function.__module__, function.__name__) == ("torch._dynamo.decorators", "mark_static")
+
+
 def _role_of_function(function: types.FunctionType) -> Role:
     module, name = function.__globals__.get("__name__"), function.__name__
     if function.__code__ is _DISABLED_CODE or function.__dict__.get("_torchdynamo_disable"):
-        return Role.DISABLED
+        return Role.KEPT_OUT if str(function.__module__).startswith("torch.") else Role.DISABLED
+    if function.__dict__.get("_dynamo_marked_constant"):
+        return Role.ASSUMED_CONSTANT
+    if function.__code__ is _DISPATCH_CODE:
+        return Role.LOOKUP
     if is_dynamo_wrapper(function.__code__):
         return Role.DISABLED
     if function is control.graph_break or (module, name) == ("torch._dynamo.decorators", "graph_break"):
         return Role.BREAK
     # Once torch.compile has run, every Module.__init__ reports to it through this.
-    if (module, name) == ("torch._dynamo.mutation_guard", "tag"):
+    if (module, name) == ("torch._dynamo.mutation_guard", "tag") or _is_hint_on_sizes(function):
         return Role.IGNORED
     if module == "torch.cuda" and name in _DEVICE_QUESTIONS:
         return Role.READING
@@ -191,10 +208,23 @@ def _is_allowed_in_graph(callee: object) -> bool:
     return id(callee) in control.allowed_in_graph or id(callee) in allowed
 
 
+def _is_numpys(callee: Any) -> bool:
+    if type(callee) in (types.MethodDescriptorType, types.WrapperDescriptorType):
+        callee = callee.__objclass__
+    names_module = type(callee) in (type, types.FunctionType, types.BuiltinFunctionType)
+    return str((callee if names_module else type(callee)).__module__).partition(".")[0] == "numpy"
+
+
 def role_of(callee: Any) -> int:
     kind = type(callee)
     if _is_allowed_in_graph(callee) or issubclass(kind, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)):
         return Role.OPERATION
+    if kind is torch.jit.ScriptFunction:
+        return Role.OPERATION
+    if _is_numpys(callee):
+        from torchtrace._tracing import arrays
+
+        return Role.NUMPY if arrays.is_pure(callee) else Role.ORDINARY
     if kind is types.FunctionType:
         return _role_of_function(callee)
     if kind is types.BuiltinFunctionType:
@@ -205,6 +235,31 @@ def role_of(callee: Any) -> int:
     ):
         return _role_of_operation(callee.__name__)
     return Role.ORDINARY
+
+
+def has_substitute(target: object) -> bool:
+    """Whether torchtrace._tracing.substitutes has one."""
+    return target is data.replace or isinstance(target, (torch._ops.HigherOrderOperator, torch.jit.ScriptFunction))
+
+
+def name_of(callee: Any) -> str:
+    """For the reason of a break. It runs none of the program's code."""
+    kind = type(callee)
+    is_function = kind.__module__.startswith(("builtins", "numpy", "_cython")) and hasattr(callee, "__name__")
+    if not is_function:
+        return f"a {kind.__name__}"
+    name = str(getattr(callee, "__qualname__", callee.__name__))
+    if name.startswith(("pybind11_", "PyCapsule.", "_VariableFunctionsClass.")):
+        return f"{callee.__module__ or 'torch'}.{callee.__name__}()"
+    return f"numpy.{name}()" if _is_numpys(callee) else f"{name.replace('TensorBase.', 'Tensor.')}()"
+
+
+def name_of_library_call(code: types.CodeType, module: dict[str, Any]) -> str:
+    """By the module in which users find it, which PyTorch's functions name."""
+    function = code.co_qualname.partition(".<locals>")[0].removesuffix(".__init__")
+    home = getattr(module.get(function.partition(".")[0]), "__module__", None) or module.get("__name__")
+    public = itertools.takewhile(lambda part: not part.startswith("_"), str(home).split("."))
+    return ".".join([*public, function]) + "()"
 
 
 def makes_type_hints(generic: Any) -> bool:

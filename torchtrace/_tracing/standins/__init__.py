@@ -34,6 +34,13 @@ def _members(*namespaces: object, named: str | None = None) -> list[object]:
     return [each for each in unwrapped if callable(each)]
 
 
+def higher_order(name: str) -> Any:
+    """The `__call__` of one of PyTorch's higher-order operators."""
+    return type(getattr(torch.ops.higher_order, name)).__call__
+
+
+REGION = importlib.import_module("torch._higher_order_ops.invoke_subgraph").invoke_subgraph_placeholder
+TYPED_CONSTRUCTORS = [kind for kind in torch._tensor_classes if kind.layout is torch.strided]  # type: ignore[attr-defined]
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _VIEWS = (intrinsics.Keys, intrinsics.Values, intrinsics.Items)
 _ORDERED_VIEWS = (intrinsics.OrderedKeys, intrinsics.OrderedValues, intrinsics.OrderedItems)
@@ -62,7 +69,15 @@ _LISTED: dict[str, list[object]] = {
         vars(typing.Generic)["__class_getitem__"],
     ],
     "text": _members(list, tuple, dict, collections.deque, types.SimpleNamespace, named="__repr__"),
-    "contexts": _members(torch.device, torch.inference_mode, named="__enter__ __exit__"),
+    "contexts": _members(
+        torch.device, torch.inference_mode, torch.profiler.record_function, named="__enter__ __exit__"
+    ),
+    "legacy": [
+        *(torch.autograd.Variable, torch.Tensor, *TYPED_CONSTRUCTORS),
+        *_members(type(torch.FloatTensor), named="__instancecheck__"),
+    ],
+    "control_flow": [REGION, *map(higher_order, ["cond", "while_loop", "scan", "flex_attention"])],
+    "derivatives": [eager_transforms._vjp_with_argnums, eager_transforms._jvp_with_argnums],
     "autograd": _members(torch.autograd.Function, named="apply"),
     "transforms": [torch.utils.checkpoint.checkpoint, vmap.vmap_impl, eager_transforms.grad_and_value_impl],
 }

@@ -1,4 +1,4 @@
-"""PyTorch's context managers that are written in C."""
+"""PyTorch's context managers that come down to C."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch.utils._device import DeviceContext
 
 from torchtrace import _C
-from torchtrace._tracing.standins.intrinsics import CallIterator, stands_in_for, unsupported
+from torchtrace._tracing.standins.intrinsics import CallIterator, is_profiling, may_break, stands_in_for, unsupported
 
 
 @stands_in_for(torch.device.__enter__)
@@ -42,3 +42,24 @@ def exit_inference_mode(self: Any, /, *exception: Any) -> None:
     if type(self._inference_mode_context) is not CallIterator:
         unsupported("leaving an inference_mode() that was entered before a break")
     next(self._inference_mode_context, None)
+
+
+def _profiler_range() -> Iterator[None]:
+    """Like `_inference_region`, it takes a break in the block to before it."""
+    yield
+
+
+@stands_in_for(torch.profiler.record_function.__enter__)
+def enter_range(self: Any, /) -> Any:
+    if may_break() and is_profiling():
+        unsupported("record_function() while a profiler is on")
+    self.record = _profiler_range()
+    next(self.record)
+    return self
+
+
+@stands_in_for(torch.profiler.record_function.__exit__)
+def exit_range(self: Any, /, *exception: Any) -> None:
+    if type(self.record) is not CallIterator:
+        unsupported("leaving a record_function() that was entered before a break")
+    self.record = None

@@ -54,6 +54,21 @@ def is_constant(value: Any) -> bool:
     raise NotImplementedError
 
 
+def is_late(value: Any) -> bool:
+    """Whether it is a number that is only known once the graph runs."""
+    raise NotImplementedError
+
+
+def may_break() -> bool:
+    """False under `nopython`."""
+    raise NotImplementedError
+
+
+def is_profiling() -> bool:
+    """Whether anything listens to `record_function`. It is guarded."""
+    raise NotImplementedError
+
+
 def order(ranks: list[Any], /) -> list[int]:
     """The positions of the ranks, as the real sort arranges them."""
     raise NotImplementedError
@@ -91,6 +106,26 @@ def rehearse(function: Callable[[], object], /) -> None:
 
 def parameter(example: torch.Tensor, requires_grad: bool, /) -> torch.Tensor:
     """A new input of the subgraph, a leaf like the example. All come before its first operation."""
+    raise NotImplementedError
+
+
+def given(value: torch.Tensor | int, /) -> None:
+    """Makes a value from outside the subgraph its next input."""
+    raise NotImplementedError
+
+
+def operation(target: Any, /, *args: Any) -> Any:
+    """A node that calls a higher-order operator."""
+    raise NotImplementedError
+
+
+def write_count(values: Sequence[Any], /) -> int:
+    """It grows with each operation that may have written to one of the tensors."""
+    raise NotImplementedError
+
+
+def draw_count() -> int:
+    """How many operations so far have drawn random numbers."""
     raise NotImplementedError
 
 

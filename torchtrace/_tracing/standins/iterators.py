@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchtrace._tracing.standins.intrinsics import MISSING, evaluate, is_constant, stands_in_for, unsupported
+from torchtrace._tracing.standins.intrinsics import MISSING, evaluate, is_constant, is_late, stands_in_for, unsupported
 
 Items = Iterator[Any]
 Function = Callable[..., Any]
@@ -36,6 +36,10 @@ def any_(iterable: Any, /) -> bool:
     return False
 
 
+def _is_number(value: Any) -> bool:
+    return is_constant(value) or is_late(value)
+
+
 @stands_in_for(sum)
 def sum_(iterable: Any, /, start: Any = 0) -> Any:
     if isinstance(start, (str, bytes)):
@@ -44,7 +48,7 @@ def sum_(iterable: Any, /, start: Any = 0) -> Any:
     items = iter(iterable)
     numbers: list[Any] = []
     item = next(items, MISSING)
-    while is_constant(item) and is_constant(start):
+    while _is_number(item) and _is_number(start):
         numbers.append(item)
         item = next(items, MISSING)
     total = evaluate(sum, numbers, start) if numbers else start
@@ -81,6 +85,10 @@ def _extremum(real: Function, beats: Function, args: tuple[Any, ...], key: Any, 
         return evaluate(real, *args)  # which keeps a number that varies from being pinned
     if not args or (len(args) > 1 and default is not MISSING):
         unsupported("these arguments of min() or max()")
+    if key is None and type(numbers := args[0] if len(args) == 1 else args) in (list, tuple):
+        for number in numbers:
+            if is_late(number):
+                return evaluate(real, *args)
     best, best_rank = default, MISSING
     for item in args[0] if len(args) == 1 else args:
         rank = item if key is None else key(item)
@@ -102,8 +110,8 @@ def max_(*args: Any, key: Any = None, default: Any = MISSING) -> Any:
 def _enumerate(items: Items, index: int) -> Items:
     while True:
         while (item := next(items, MISSING)) is not MISSING:
-            yield index, item
-            index += 1
+            index += 1  # first, so that the real enumerate can go on from it
+            yield index - 1, item
         yield MISSING
 
 

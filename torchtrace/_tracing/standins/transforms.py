@@ -11,6 +11,7 @@ from torch._functorch import vmap as batching
 from torch.utils import _pytree as pytree
 
 from torchtrace._fx import transforms
+from torchtrace._tracing.standins.derivatives import flatten_tensors
 from torchtrace._tracing.standins.intrinsics import (
     evaluate,
     is_made_inside,
@@ -21,13 +22,6 @@ from torchtrace._tracing.standins.intrinsics import (
 )
 
 Function = Callable[..., Any]
-
-
-def _flatten_tensors(tree: Any) -> tuple[tuple[torch.Tensor, ...], pytree.TreeSpec]:
-    leaves, spec = pytree.tree_flatten(tree)
-    if not all(isinstance(leaf, torch.Tensor) for leaf in leaves):
-        unsupported("something that is not a tensor where torch.func expects one")
-    return tuple(leaves), spec
 
 
 def _import_for_checkpoint() -> None:
@@ -80,7 +74,7 @@ def vmap(
     def run() -> tuple[Any, Any]:
         pairs = zip(leaves, dims, strict=True)
         samples = [leaf if dim is None else parameter(leaf.select(dim, 0), False) for leaf, dim in pairs]
-        return _flatten_tensors(function(*pytree.tree_unflatten(samples, spec), **kwargs))
+        return flatten_tensors(function(*pytree.tree_unflatten(samples, spec), **kwargs))
 
     body, free, result_spec = subgraph(run, (), torch.is_grad_enabled(), True)
     result_dims = pytree._broadcast_to_and_flatten(out_dims, result_spec)
@@ -103,7 +97,7 @@ def vmap(
 def grad_and_value(
     function: Function, argnums: Any, has_aux: bool, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> Any:
-    inputs, spec = _flatten_tensors(eager_transforms._slice_argnums(args, argnums, as_tuple=False))
+    inputs, spec = flatten_tensors(eager_transforms._slice_argnums(args, argnums, as_tuple=False))
 
     def run() -> tuple[Any, Any]:
         chosen = pytree.tree_unflatten([parameter(each, True) for each in inputs], spec)
@@ -115,7 +109,7 @@ def grad_and_value(
         result = function(*all_args, **kwargs)
         if has_aux and not (isinstance(result, tuple) and len(result) == 2):
             unsupported("has_aux for a function that returns no pair")
-        aux, aux_spec = _flatten_tensors(result[1] if has_aux else ())
+        aux, aux_spec = flatten_tensors(result[1] if has_aux else ())
         return (result[0] if has_aux else result, aux), aux_spec
 
     body, free, aux_spec = subgraph(run, (), True, True)
