@@ -16,7 +16,13 @@ GraphBreak in_users_terms(GraphBreak cause, const std::vector<Frame*>& frames) {
   const Ref name = call_python(global<"torchtrace._tracing.rules", "name_of_library_call">(),
                                as_object((*called)->code->object), (*called)->globals);
   if (cause.reason == Reason::Disabled) cause.reason = Reason::KeptOut;
-  cause.detail = cause.detail.empty() ? "inside " + str_of(name) : str_of(name) + ", at " + cause.detail;
+  if (cause.reason == Reason::DataDependentShape) {
+    cause.detail = "and " + str_of(name) + " needs to know it";
+  } else if (cause.reason == Reason::UnknownCall || cause.reason == Reason::KeptOut) {
+    cause.detail = str_of(name);
+  } else {
+    cause.detail = (cause.detail.empty() ? "" : cause.detail + ", ") + "inside " + str_of(name);
+  }
   return cause;
 }
 

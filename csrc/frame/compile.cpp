@@ -460,7 +460,8 @@ void compile(Session& session, Site& site, std::span<PyObject* const> arguments)
       causes = {{"the backend", reads_data ? "given a graph that reads data" : "given a generalised graph",
                  std::string(reads_data ? "given several, after " : "given static ones, after ") + error.what()}};
       log_recompile(site, compilation.function_name(), causes);
-      (reads_data ? site.reads_no_data : site.stays_static) = true;
+      site.stays_static |= !reads_data;
+      site.reads_no_data = session.may_break;
     }
   }
 }

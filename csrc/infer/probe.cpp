@@ -13,6 +13,7 @@
 #include "infer/lifting.h"
 #include "infer/probe_keys.h"
 #include "ops/replacement.h"
+#include "torch/symbolic.h"
 #include "torch/autocast.h"
 
 namespace torchtrace {
@@ -315,6 +316,12 @@ Stack Probe::record_kernel(const OperatorCall& call, c10::function_ref<Stack()> 
 Stack Probe::handle_kernel(const OperatorCall& call) {
   // Where autograd is off, as in inference mode, composite operators get this far in one piece.
   if (is_composite(call)) return run_own_kernel(call);
+  // Forward derivatives use one for each operand that has no tangent. Ordinary zeros give the same metadata.
+  if (call.facts->name == "_efficientzerotensor") {
+    decomposed_.give_up();
+    const auto dtype = call.named("dtype")->toOptional<c10::ScalarType>().value_or(c10::kFloat);
+    return {make_dataless(hints_of(sizes_in(call.args[0])), dtype, call.device(), c10::MemoryFormat::Contiguous)};
+  }
   if (is_within_kernel_) return simulator_.run(call);
   return record_kernel(call, [&] {
     NoteWarnings noted;

@@ -11,7 +11,7 @@ namespace {
 
 // clang-format off
 constexpr std::string_view kQuestions[] = {
-    "__len__", "broadcast_shapes", "can_cast", "dense_dim", "device", "dim", "dim_order", "dtype",
+    "__len__", "_has_compatible_shallow_copy_type", "broadcast_shapes", "can_cast", "dense_dim", "device", "dim", "dim_order", "dtype",
     "element_size", "get_device", "is_complex", "is_conj", "is_contiguous", "is_cpu", "is_cuda",
     "is_floating_point", "is_inference", "is_ipu", "is_leaf", "is_maia", "is_meta", "is_mkldnn", "is_mps",
     "is_mtia", "is_neg", "is_nested", "is_quantized", "is_same_size", "is_signed", "is_sparse",

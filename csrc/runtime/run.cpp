@@ -112,6 +112,8 @@ class Run {
     const Place& place = places_[id];
     const bool is_there = place.kind == Kind::Tensor && values_[place.value].isTensor();
     if (script_.last_use[id] < running_) return {};
+    if (place.kind == Kind::Size) return make_int(place.size.at(symbols_));
+    if (place.kind == Kind::Constant) return place.object;
     return is_there ? wrap(values_[place.value].toTensor()) : place.cell >= 0 ? cells_[place.cell] : Ref();
   }
 

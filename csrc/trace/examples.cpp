@@ -7,7 +7,7 @@
 #include "python/native_function.h"
 #include "torch/function_modes.h"
 #include "torch/warnings.h"
-#include "trace/trace.h"
+#include "trace/protocols.h"
 
 namespace torchtrace {
 namespace {
@@ -42,6 +42,21 @@ Ref harmless_input(const Trace& trace, SourceId source) {
   if (!is_tensor_type(Py_TYPE(input.get()))) return input;
   const bool is_written = std::ranges::count(trace.recording.written_inputs, source, &Value::source) > 0;
   return call_python(global<"torch", "Tensor.detach">(), is_written ? copy_of(input) : input);
+}
+
+Tensor* input_at(const Trace& trace, NodeId id) {
+  const auto earlier = std::span(trace.recording.graph.nodes()).first(id);
+  const auto is_input = [](const Node& node) { return node.kind == Node::Kind::Input && !node.origin; };
+  const SourceId source = trace.recording.inputs[std::ranges::count_if(earlier, is_input)];
+  return *std::ranges::find(trace.recording.tensors, source, &Value::source);
+}
+
+Ref guarded_buffer(Trace& trace, Tensor* buffer) {
+  Value* number = trace.read_call(global<"torch._C", "TensorBase.item">(), {buffer});
+  if (number == nullptr || is_variable(number)) return {};
+  trace.pin(number);
+  trace.buffers_read.insert(buffer);
+  return buffer->real;
 }
 
 }  // namespace
@@ -104,8 +119,22 @@ Ref real_result_of(Trace& trace, const Node& call) {
   return entry->second;
 }
 
-Ref value_of_literal(Trace& trace, const Tensor* tensor) {
-  if (!tensor->is_literal || tensor->base->writes > 0 || is_autocasting(current_modes())) return {};
+bool is_setting_in_buffer(const Trace& trace, const Tensor* tensor) {
+  const Source& item = trace.guards[tensor->source].source;
+  return item.kind == Source::Kind::DictItem && trace.guards[item.base].source.object == "_buffers"_py &&
+         trace.settings.reads_buffers && trace.settings.numbers_vary != Variation::Never &&
+         product_of(tensor->meta->all_sizes()) == 1 && device_name(*tensor->meta) == "cpu" &&
+         !tensor->meta->requires_grad && is_plain_tensor(tensor->real);
+}
+
+bool is_literal(const Trace& trace, const Tensor* tensor) {
+  const bool may_be_overwritten = trace.recording.writes_to_inputs > 0 || trace.recording.runs_foreign_code;
+  return tensor->is_literal && tensor->base->writes == 0 && !(tensor->base->is_outside() && may_be_overwritten);
+}
+
+Ref value_of_literal(Trace& trace, Tensor* tensor) {
+  if (!is_literal(trace, tensor) || is_autocasting(current_modes())) return {};
+  if (tensor->node < 0) return guarded_buffer(trace, tensor);
   const Graph& graph = trace.recording.graph;
   std::map<NodeId, Ref> values;
   for (std::vector<NodeId> pending = {tensor->node}; !pending.empty();) {
@@ -116,7 +145,8 @@ Ref value_of_literal(Trace& trace, const Tensor* tensor) {
   trace.budget.count_items(values.size());
   const WarningTrap warnings;
   for (auto& [id, value] : values) {
-    value = try_call(graph[id], [&](NodeId used) { return values.at(used); });
+    value = graph[id].kind == Node::Kind::Input ? guarded_buffer(trace, input_at(trace, id))
+                                                : try_call(graph[id], [&](NodeId used) { return values.at(used); });
     if (!value) return {};
   }
   return values.at(tensor->node);

@@ -1,6 +1,7 @@
 // Generators: frames that are suspended at a StartGenerator, Yield or YieldFrom.
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
+#include "trace/handlers.h"
 #include "trace/interpreter.h"
 
 namespace torchtrace {
@@ -40,10 +41,7 @@ Resumption resume(Trace& trace, Generator* generator, Value* value, Value* excep
     unsupported("sending to a generator that has not started");
   }
   Frame& frame = *generator->frame;
-  const auto has_cleanup = [&] {
-    const bool is_in_block = frame.owner != Owner::StandIn && frame.instruction().handler.exists();
-    return generator->state == State::Suspended && is_in_block ? 1 : 0;
-  };
+  const auto has_cleanup = [&] { return generator->state == State::Suspended && acts_on_close(frame) ? 1 : 0; };
   trace.exits.generators_with_cleanup -= has_cleanup();
   generator->state = State::Running;
   trace.handled_exceptions.push_back(generator->handled_exception);

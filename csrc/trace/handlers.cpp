@@ -17,12 +17,29 @@ bool only_restores_modes(const Value* exit) {
   return std::ranges::find(known, function) != known.end();
 }
 
+bool names_builtin_error(const Frame& frame, const Instruction& load) {
+  if (load.op != Op::LoadGlobal || PyDict_GetItem(frame.globals, load.object) != nullptr) return false;
+  PyObject* found = PyDict_GetItem(PyModule_GetDict(global<"builtins">()), load.object);
+  return found != nullptr && PyType_Check(found) && PyType_IsSubtype(as_type(found), as_type(PyExc_Exception)) != 0;
+}
+
+// Whether all its clauses are `except` with one of Python's own errors.
+bool only_catches_errors(const Frame& frame, const Handler& handler) {
+  const auto& instructions = frame.code->instructions;
+  int clause = handler.target + 1;
+  while (names_builtin_error(frame, instructions[clause]) && instructions[clause + 1].op == Op::CheckExcMatch &&
+         instructions[clause + 2].op == Op::JumpIfFalse) {
+    clause = instructions[clause + 2].target;
+  }
+  return instructions[clause].op == Op::Reraise;
+}
+
 Handler innermost_handler(const Frame& frame, const auto& is_wanted) {
   if (frame.owner == Owner::StandIn) return {};
   const auto& instructions = frame.code->instructions;
   Handler handler = frame.instruction().handler;
   for (std::size_t steps = 0; handler.exists() && steps < instructions.size(); ++steps) {
-    if (is_wanted(kind_of(frame, handler))) return handler;
+    if (is_wanted(handler)) return handler;
     handler = instructions[handler.target].handler;
   }
   return {};
@@ -42,11 +59,18 @@ HandlerKind kind_of(const Frame& frame, const Handler& handler) {
 }
 
 Handler acting_handler(const Frame& frame) {
-  return innermost_handler(frame, [](HandlerKind kind) { return kind != HandlerKind::Passing; });
+  return innermost_handler(frame, [&](const Handler& each) { return kind_of(frame, each) != HandlerKind::Passing; });
 }
 
 Handler try_handler(const Frame& frame) {
-  return innermost_handler(frame, [](HandlerKind kind) { return kind == HandlerKind::Try; });
+  return innermost_handler(frame, [&](const Handler& each) { return kind_of(frame, each) == HandlerKind::Try; });
+}
+
+bool acts_on_close(const Frame& frame) {
+  const auto acts = [&](const Handler& each) {
+    return frame.code->instructions[each.target].op == Op::PushExcInfo && !only_catches_errors(frame, each);
+  };
+  return innermost_handler(frame, acts).exists();
 }
 
 }  // namespace torchtrace

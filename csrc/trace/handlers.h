@@ -19,4 +19,7 @@ Handler acting_handler(const Frame& frame);
 // The innermost `try` whose body the frame is in, if any.
 Handler try_handler(const Frame& frame);
 
+// Whether closing the frame's generator may run some of its code, which `except IndexError` would not.
+bool acts_on_close(const Frame& frame);
+
 }  // namespace torchtrace

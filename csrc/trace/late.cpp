@@ -243,7 +243,7 @@ Value* read_data(Trace& trace, PyObject* method, const Args& args) {
   const bool compares = method == "equal"_py || method == "allclose"_py;
   const std::int64_t count = product_of(tensor->meta->all_sizes()).hint();
   const bool is_misused = !compares && (args.positional.size() > 1 || !args.keywords.empty());
-  if (!may_be_late(trace) || is_misused || (is_list && (tensor->has_unknown_sizes || count > kLongestList)))
+  if (!may_be_late(trace) || is_misused || (is_list && count > kLongestList))
     return nullptr;
   if (!is_list && !compares && count != 1 && !tensor->has_unknown_sizes)
     graph_break(Reason::OperationRaises, str_of(method) + "() of a tensor that has not just one element");
@@ -275,6 +275,12 @@ Value* truth_of(Trace& trace, Value* value) {
   if (tensor == nullptr) return compute_late(trace, as_object(&PyBool_Type), {{value}});
   if (tensor->certain_truth && tensor->base->writes == 0) return trace.boolean(*tensor->certain_truth);
   return read_data(trace, "__bool__"_py, {{value}});
+}
+
+bool has_known_truth(Trace& trace, Tensor* tensor) {
+  const bool may_be_buffer = tensor->is_outside() && trace.guards[tensor->source].source.kind == Source::Kind::DictItem;
+  if (may_be_buffer && !tensor->meta && describe(tensor->real)) meta_of(trace, tensor);
+  return is_literal(trace, tensor) || (tensor->certain_truth && tensor->base->writes == 0);
 }
 
 void note_certain_comparison(Trace& trace, int op, Value* left, Value* right, Value* result) {

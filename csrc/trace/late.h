@@ -19,9 +19,7 @@ Value* compute_late(Trace& trace, PyObject* function, const Args& args);
 // bool(value) of a tensor or a late number: a constant or another late number. Null if neither can be had.
 Value* truth_of(Trace& trace, Value* value);
 // Whether truth_of is likely to give a constant.
-inline bool has_known_truth(const Tensor* tensor) {
-  return (tensor->is_literal || tensor->certain_truth) && tensor->base->writes == 0;
-}
+bool has_known_truth(Trace& trace, Tensor* tensor);
 // Notes a comparison that the range of a tensor's values decides, such as torch.rand(()) < 0.
 void note_certain_comparison(Trace& trace, int op, Value* left, Value* right, Value* result);
 // Whether two results of data_ptr() are equal. Nothing if these are not such.

@@ -209,11 +209,8 @@ Node Operation::linked() const {
 }
 
 bool Operation::makes_literals(const Inference& inference) const {
-  const auto is_literal = [](Value* value) {
-    const Tensor* tensor = as<Tensor>(value);
-    return tensor != nullptr && tensor->is_literal && tensor->base->writes == 0;
-  };
-  if (!std::ranges::all_of(values_, is_literal) || uncertainty_ || inference.effects.is_random ||
+  const auto is_known = [&](Value* value) { return as<Tensor>(value) != nullptr && is_literal(trace_, as<Tensor>(value)); };
+  if (!std::ranges::all_of(values_, is_known) || uncertainty_ || inference.effects.is_random ||
       inference.effects.mutates || inference.runs_foreign_code || is_autocasting(current_modes())) {
     return false;
   }

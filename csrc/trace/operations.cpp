@@ -83,7 +83,7 @@ bool needs_data(const Inference& inference) {
 // dimensions means something else as an index, or as an argument by itself.
 Value* with_literals_as_ints(Trace& trace, Value* value, bool may_have_dimensions, bool is_index) {
   descend(trace);
-  if (const Tensor* tensor = as<Tensor>(value)) {
+  if (Tensor* tensor = as<Tensor>(value)) {
     const bool is_int = tensor->is_literal && dtype_name(*tensor->meta) == "int64" &&
                         product_of(tensor->meta->all_sizes()) == 1 && (may_have_dimensions || tensor->meta->rank() == 0);
     const Ref real = is_int ? value_of_literal(trace, tensor) : Ref();

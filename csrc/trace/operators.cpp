@@ -290,7 +290,7 @@ bool is_true(Trace& trace, Value* value) {
     return check(PyObject_IsTrue(trace.pin(value))) != 0;
   }
   if (as<Tensor>(value) != nullptr || is_late(value)) {
-    const bool may_be_known = is_late(value) ? as<Late>(value)->is_steady : has_known_truth(as<Tensor>(value));
+    const bool may_be_known = is_late(value) ? as<Late>(value)->is_steady : has_known_truth(trace, as<Tensor>(value));
     Value* truth = may_be_known ? truth_of(trace, value) : nullptr;
     if (truth != nullptr && is_late(truth)) truth = try_settle(trace, as<Late>(truth));
     if (truth == nullptr) graph_break(Reason::BranchOnTensor, is_late(value) ? "a number that comes from one" : "");

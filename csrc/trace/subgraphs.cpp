@@ -215,14 +215,12 @@ class Subgraph {
 
 namespace {
 
-void require_no_modes(const Trace& trace) {
-  if (!trace.overrides.modes.empty()) unsupported("a transform under a TorchFunctionMode");
-}
-
 // subgraph(function, given, is_grad_enabled, is_transformed) -> module, free, other
 Value* trace_subgraph(const Invocation& call) {
   Trace& trace = call.trace;
-  require_no_modes(trace);
+  // A mode would also see what the transform itself calls, which of these only vmap's stand-in hides.
+  if (!trace.overrides.modes.empty() && trace.frame->code->object->co_name != "vmap"_py)
+    unsupported("a transform under a TorchFunctionMode");
   Subgraph subgraph(trace, is_true(trace, call[3]));
   for (Value* tensor : collect(trace, call[1])) subgraph.add_given(require<Tensor>(tensor));
   const Values results = items_of(trace, subgraph.run_without_effects(call[0], is_true(trace, call[2])));

@@ -61,7 +61,8 @@ bool has_same_layout(Trace& trace, Tensor* tensor, Value* value) {
 
 void replace_data(Trace& trace, Tensor* tensor, Tensor* data) {
   Recording& recording = trace.recording;
-  if (data->data_of == tensor && !recording.replaces_data) return;  // as after `tensor.data *= 2`
+  // As after `tensor.data *= 2`.
+  if (data == tensor || (data->data_of == tensor && !recording.replaces_data)) return;
   if (!may_be_late(trace) || tensor->base != tensor) graph_break(Reason::TensorOperation, "assigning to .data");
   call_torch(trace, global<"torchtrace._fx.data", "replace">(), {{tensor, data}});
   recording.reads_data = recording.replaces_data = recording.has_stale_views = true;
@@ -154,7 +155,7 @@ const BuiltinTable table = {
     {"torch.compiler", "is_dynamo_compiling", [](const Invocation& call) { return call.trace.boolean(true); },
      0, 0},
     {"torch",
-     "Size.__mul__ Size.__rmul__ Size.__repr__ promote_types can_cast _C._is_autocast_available "
+     "_C._nn._parse_to Size.__mul__ Size.__rmul__ Size.__repr__ promote_types can_cast _C._is_autocast_available "
      "_C._get_privateuse1_backend_name",
      trace_pure},
 };
@@ -169,6 +170,7 @@ const TensorMeta& meta_of(Trace& trace, Tensor* tensor) {
   tensor->meta = describe(tensor->real);
   if (!tensor->meta) graph_break(Reason::TensorOperation, "a tensor that is not a plain strided one");
   guard_tensor(trace, tensor);
+  tensor->is_literal = is_setting_in_buffer(trace, tensor);
   return *tensor->meta;
 }
 
@@ -191,7 +193,7 @@ void set_tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name, Value* v
   require_no_handler(trace, tensor, name);
   if (name == "grad"_py && tensor->is_outside() && (is_none(value) || suits_as_gradient(trace, tensor, value))) {
     set_field(trace, tensor, name, value);
-  } else if (name == "data"_py && has_same_layout(trace, tensor, value)) {
+  } else if (name == "data"_py && (resolve(value) == tensor || has_same_layout(trace, tensor, value))) {
     replace_data(trace, tensor, as<Tensor>(value));
   } else if (name == "requires_grad"_py && !tensor->is_outside() && meta_of(trace, tensor).is_leaf) {
     call_special(trace, tensor, "requires_grad_"_py, {value});

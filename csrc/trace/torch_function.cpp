@@ -226,22 +226,35 @@ Value* trace_exit_disabler(const Invocation& call) {
   return call.trace.none();
 }
 
-// In the graph the result is a plain alias. It is given its class if it outlives the graph.
-Value* trace_as_subclass(const Invocation& call) {
-  Trace& trace = call.trace;
-  PyTypeObject* type = as_class(call[1]);
-  if (as<Tensor>(call[0]) == nullptr || type == nullptr || trace.subgraph != nullptr ||
+// In the graph the result is a plain tensor, which `make` returns. It is given its class if it outlives the graph.
+Value* with_class(Trace& trace, Value* tensor, Value* cls, const std::function<Value*()>& make) {
+  PyTypeObject* type = as_class(cls);
+  if (as<Tensor>(tensor) == nullptr || type == nullptr || trace.subgraph != nullptr ||
       type_attribute(trace, type, "__del__"_py) != nullptr ||
       call_python(global<"torchtrace._tracing.dummies", "is_only_a_class">(), as_object(type)).get() !=
           Py_True) {
     return nullptr;
   }
   trace.overrides.disablers.push_back(trace.make<Object>(disabler_of_everything()));
-  Value* alias = call_torch(trace, global<"torch", "ops.aten.alias.default">(), {{call[0]}});
+  Value* alias = make();
   trace.overrides.disablers.pop_back();
   if (std::exchange(alias->type, type) != type)
-    alias->attributes().fields.emplace_back(find_in_mro(&PyBaseObject_Type, "__class__"_py), call[1]);
+    alias->attributes().fields.emplace_back(find_in_mro(&PyBaseObject_Type, "__class__"_py), cls);
   return alias;
+}
+
+Value* trace_as_subclass(const Invocation& call) {
+  return with_class(call.trace, call[0], call[1], [&] {
+    return call_torch(call.trace, global<"torch", "ops.aten.alias.default">(), {{call[0]}});
+  });
+}
+
+// (cls, tensor, requires_grad)
+Value* trace_make_subclass(const Invocation& call) {
+  return with_class(call.trace, call[1], call[0], [&] {
+    Value* leaf = call_torch(call.trace, global<"torch._C", "TensorBase.detach">(), {{call[1]}});
+    return call_torch(call.trace, global<"torch._C", "TensorBase.requires_grad_">(), {{leaf, call[2]}});
+  });
 }
 
 // For the read of an attribute, a handler gets a function such as Tensor.shape.__get__.
@@ -285,6 +298,7 @@ const BuiltinTable table = {
     {"torch._C", "DisableTorchFunction.__exit__ DisableTorchFunctionSubclass.__exit__", trace_exit_disabler,
      1},
     {"torch._C", "TensorBase.as_subclass", trace_as_subclass, 2, 2},
+    {"torch._C", "TensorBase._make_subclass.__func__", trace_make_subclass, 3, 3},
     {"types", "MethodWrapperType.__call__", trace_call_getter, 2, 2},
     {"types", "MethodWrapperType.__eq__", trace_compare_getter, 2, 2, Py_EQ},
     {"types", "MethodWrapperType.__ne__", trace_compare_getter, 2, 2, Py_NE},

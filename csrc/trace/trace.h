@@ -33,6 +33,7 @@ struct TraceSettings {
   Variation numbers_vary = Variation::OnceSeen;
   std::set<std::string> varying;  // names of the sources that have been seen to change
   bool reads_data = false;        // whether the graph may have late numbers, and what else few backends take
+  bool reads_buffers = true;  // see is_setting_in_buffer
   bool makes_checks = true;
   bool makes_guesses = true;
   bool says_where_it_stops = true;  // the backend does, for certain
@@ -191,6 +192,7 @@ class Trace {
   Overrides overrides;
   std::map<Value*, Value*> context_values;  // of the context variables that the trace has set
   Preview preview;
+  std::set<const Tensor*> buffers_read;  // whose values are guarded
   bool wants_real_examples = false;
   Subgraph* subgraph = nullptr;  // the innermost that is being traced
 

@@ -167,6 +167,9 @@ bool learn_from(const Traced& traced, TraceSettings& settings) {
         settings.assumed_constant.insert(frame->code).second)
       return true;
   }
+  // The trace of a side exit would find another value there.
+  if (std::ranges::any_of(trace.buffers_read, [](const Tensor* buffer) { return buffer->writes > 0; }))
+    return std::exchange(settings.reads_buffers, false);
   // A failed check would then show its own error, and not the program's.
   if (trace.recording.has_checks && trace.exits.first_committed() && settings.may_break &&
       !settings.says_where_it_stops) {

@@ -112,6 +112,10 @@ Value* size_along(Trace& trace, Tensor* tensor, int dim) {
   return size;
 }
 
+Value* stride_along(Trace& trace, Tensor* tensor, int dim) {
+  return ask_tensor(trace, tensor->node, "stride"_py, make_int(tensor->meta->strides[dim]), make_int(dim));
+}
+
 Value* shape_of(Trace& trace, Tensor* tensor) {
   Values sizes;
   for (int dim = 0; dim < tensor->meta->rank(); ++dim) sizes.push_back(size_along(trace, tensor, dim));
@@ -163,10 +167,15 @@ Value* ask_for_size(Trace& trace, Tensor* tensor, PyObject* question, const Args
   Values given = args.without_first().positional;
   std::ranges::copy(args.keywords | std::views::values, std::back_inserter(given));
   if (question == "shape"_py || (question == "size"_py && given.empty())) return shape_of(trace, tensor);
-  if (question == "size"_py) {
-    const int rank = tensor->meta->rank();
-    const Py_ssize_t dim = index_from(trace, given[0]);
-    return size_along(trace, tensor, static_cast<int>(dim < 0 ? dim + rank : dim));
+  if (question == "stride"_py && given.empty()) {
+    Values strides;
+    for (int dim = 0; dim < tensor->meta->rank(); ++dim) strides.push_back(stride_along(trace, tensor, dim));
+    return trace.tuple(std::move(strides));
+  }
+  if (question == "size"_py || question == "stride"_py) {
+    const Py_ssize_t index = index_from(trace, given[0]);
+    const int dim = static_cast<int>(index < 0 ? index + tensor->meta->rank() : index);
+    return question == "size"_py ? size_along(trace, tensor, dim) : stride_along(trace, tensor, dim);
   }
   if (question != "numel"_py && question != "nelement"_py) return nullptr;
   Late* count = ask_tensor(trace, tensor->node, "numel"_py, make_int(product_of(tensor->meta->all_sizes()).hint()));

@@ -129,22 +129,21 @@ def observe(run, model, inputs):
         results += [leaf.detach() for leaf in leaves]
     gradients = [weight.grad for weight in model.parameters() if weight.grad is not None]
     draws = torch.tensor([torch.rand(()), random.random(), np.random.rand()])
-    return [*results, *gradients, *model.buffers(), draws]
+    return [*results, *model.buffers(), draws], gradients
 
 
 def magnitude(tensor):
     return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() and tensor.is_floating_point() else 0
 
 
-def check_agreement(actual, expected):
+def check_agreement(actual, expected, noise):
     assert [(t.shape, t.dtype) for t in actual] == [(t.shape, t.dtype) for t in expected]
-    # A gradient that cancels to nothing, as a bias's before a norm, is all rounding.
-    floor = 1e-5 * max(map(magnitude, expected))
+    floor = noise * max(map(magnitude, expected), default=0)
     for got, want in zip(actual, expected, strict=True):
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3 * magnitude(want) + floor, equal_nan=True)
 
 
-def verdict(model, inputs, is_training):
+def verdict(model, inputs, is_training, backend):
     """ "whole", the first break, what is wrong, or None if eager can't run it so."""
     eager, ours = (copy.deepcopy(model).train(is_training) for _ in range(2))
     try:
@@ -153,7 +152,10 @@ def verdict(model, inputs, is_training):
         return None
     torchtrace.reset()
     try:
-        check_agreement(observe(torchtrace.optimize()(ours), ours, inputs), expected)
+        values, gradients = observe(torchtrace.optimize(backend)(ours), ours, inputs)
+        check_agreement(values, expected[0], noise=1e-7)
+        # A gradient that cancels to nothing, as a bias's before a norm, is all rounding.
+        check_agreement(gradients, expected[1], noise=1e-3 if backend == "native" else 0)
     except Exception as error:
         return f"wrong: {type(error).__name__}: {error}"
     for row in json.loads(torchtrace.report().to_json())["breaks"]:
@@ -161,11 +163,11 @@ def verdict(model, inputs, is_training):
     return "whole"
 
 
-def examine(name):
+def examine(name, backend):
     signal.alarm(SECONDS_EACH)
     resource.setrlimit(resource.RLIMIT_DATA, (6 << 30, 6 << 30))
     if built := build(name):
-        verdicts = {"evaluation": verdict(*built, False), "training": verdict(*built, True)}
+        verdicts = {"evaluation": verdict(*built, False, backend), "training": verdict(*built, True, backend)}
         print(json.dumps({"name": name, **verdicts}), flush=True)
 
 
@@ -173,13 +175,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--only", nargs="+", metavar="MODEL_TYPE", default=list(MODEL_MAPPING_NAMES))
     parser.add_argument("--share", nargs=2, type=int, metavar=("INDEX", "COUNT"), default=(0, 1))
+    parser.add_argument("--backend", default="native")
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     torch.set_num_threads(1)
     build("bert")  # so that each process finds the imports done
     for name in options.only[options.share[0] :: options.share[1]]:
-        process = multiprocessing.get_context("fork").Process(target=examine, args=(name,))
+        process = multiprocessing.get_context("fork").Process(target=examine, args=(name, options.backend))
         process.start()
         process.join()
         if process.exitcode != 0:

@@ -70,8 +70,7 @@ def test_the_text_is_a_tree_with_the_last_path_and_what_never_ran():
         "",
         "Breaks",
         "  +2 in scale: if gain.mean() < 0:",
-        "    branch on a tensor. Compute both sides and choose with torch.where, "
-        "or branch on a Python value.",
+        "    branch on a tensor. Choose with torch.where or torch.cond, or branch on a Python value.",
     ]
 
 
@@ -102,7 +101,7 @@ def test_the_breaking_lines_of_dynamic_rope_fit_on_a_screen():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 10000.0}
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
     model, _, kwargs = models.text_model("llama", models.CAUSAL, rope_parameters=rope, **sizes)
-    report = torchtrace.explain(model)(**kwargs)
+    report = torchtrace.explain(model)(**kwargs, position_ids=torch.arange(16)[None])
     assert len(str(report).splitlines()) < 40
     breaks = json.loads(report.to_json())["breaks"]
     assert [row["source"][:12] for row in breaks] == ["if seq_len >", "if seq_len <"]
@@ -159,7 +158,7 @@ def test_verify_catches_a_backend_that_is_off_by_one_percent():
 def test_a_line_is_one_row_however_it_breaks_and_a_loop_costs_no_memory():
     def loop(x, count):
         while count:
-            x = x + (1 if x.sum() > 0 else x.max().item()) - 2
+            x = x + (1 if x.sum() > 0 else x.numpy().size // 8) - 2
             count -= 1
         return x
 

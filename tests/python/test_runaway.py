@@ -1,5 +1,6 @@
 """Runaway input meets a limit, under caps on memory and time, and runs eagerly with one warning."""
 
+import abc
 import json
 import subprocess
 import sys
@@ -47,7 +48,7 @@ def test_programs_meet_their_limits(names):
 
 
 def make_class(x, index):
-    class Scale:
+    class Scale(abc.ABC):  # noqa: B024
         factor = index
 
         def apply(self, x):

@@ -99,11 +99,13 @@ class Watcher(fx.Interpreter):
         self.extra_traceback = False
         self.search = search
         self.stub = gm.meta["stub"]
+        self._of_numbers: dict[fx.Node, Causes] = {}  # which have no storage
 
     def run_node(self, n: fx.Node) -> Any:
         search = self.search
         operands = [self.env[used] for used in n.all_input_nodes]
-        inherited = search.causes_in(operands)
+        of_numbers = (self._of_numbers.get(used, {}) for used in n.all_input_nodes)
+        inherited = _earliest([search.causes_in(operands), *of_numbers])
         # A write to a view must not take the blame from an earlier fault elsewhere in its base.
         base = getattr(operands[0], "_base", None) if operands else None
         in_base = search.causes_in(base)
@@ -119,7 +121,10 @@ class Watcher(fx.Interpreter):
 
     def _inspect(self, node: fx.Node, value: object, inherited: Causes) -> None:
         search = self.search
-        if not isinstance(value, torch.Tensor) or not (faults := _faults_in(value)):
+        if not (faults := _faults_in(value)):
+            return
+        if not isinstance(value, torch.Tensor):
+            self._of_numbers[node] = inherited
             return
         if node.op == "placeholder":
             is_given = id(value) in search.argument_ids or isinstance(value, torch.nn.Parameter)

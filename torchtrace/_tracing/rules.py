@@ -83,8 +83,9 @@ TENSOR_ATTRIBUTES = _names("""
     ndim real requires_grad shape
 """)
 _QUESTIONS = _names("""
-    dim element_size get_device has_names is_complex is_conj is_contiguous is_floating_point is_inference
-    is_neg is_same_size is_signed ndimension nelement numel result_type size stride type
+    _has_compatible_shallow_copy_type dim element_size get_device has_names is_complex is_conj is_contiguous
+    is_floating_point is_inference is_neg is_same_size is_signed ndimension nelement numel result_type size
+    stride type
 """)
 # The questions and attributes whose answers change with a tensor's sizes.
 SIZE_QUESTIONS = _names("is_contiguous is_same_size nbytes nelement numel shape size stride")
@@ -256,7 +257,7 @@ def name_of(callee: Any) -> str:
 
 def name_of_library_call(code: types.CodeType, module: dict[str, Any]) -> str:
     """By the module in which users find it, which PyTorch's functions name."""
-    function = code.co_qualname.partition(".<locals>")[0].removesuffix(".__init__")
+    function = code.co_qualname.partition(".<locals>")[0].removesuffix(".__init__").removesuffix(".__new__")
     home = getattr(module.get(function.partition(".")[0]), "__module__", None) or module.get("__name__")
     public = itertools.takewhile(lambda part: not part.startswith("_"), str(home).split("."))
     return ".".join([*public, function]) + "()"

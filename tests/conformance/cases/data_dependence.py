@@ -146,6 +146,37 @@ def constant_tensor_is_written_before_it_is_read(opt):
     return g(torch.ones(2)), g(-torch.ones(2))
 
 
+class Padded(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("margin", torch.tensor(2))
+        self.register_buffer("is_ready", torch.tensor(True))
+
+    def forward(self, x):
+        x = F.pad(x, (self.margin - 1, self.margin))
+        if not self.is_ready:
+            self.is_ready.fill_(True)
+            x = x + 1
+        return x[: x.shape[0] // 2]
+
+
+@case("whole", max_graphs=1)
+def buffers_hold_settings(opt):
+    g = opt(Padded())
+    return [g(torch.randn(3)) for _ in range(3)]
+
+
+@case("partial", max_graphs=8)
+def settings_in_buffers_change(opt):
+    module = Padded()
+    g, results = opt(module), []
+    for step in range(40):
+        module.margin.data += 1
+        module.is_ready.data.fill_(step % 3 > 0)
+        results.append(g(torch.randn(3)))
+    return results, module.is_ready
+
+
 @case("whole", max_graphs=2)
 def layer_is_never_dropped(opt):
     def f(x, rate):

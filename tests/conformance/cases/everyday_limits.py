@@ -233,6 +233,18 @@ def data_is_replaced(opt):
 
 
 @case("whole", max_graphs=1)
+def layer_with_parameters_is_made_inside(opt):
+    def f(x):
+        layer = nn.Linear(3, 2).to(x.device)
+        return layer(x * nn.Parameter(torch.ones(3))), layer
+
+    g = opt(f)
+    (y, layer), (_, other) = g(torch.randn(4, 3)), g(torch.randn(4, 3))
+    y.sum().backward()
+    return y, layer.weight, layer.weight.grad, layer.weight.is_leaf, other.bias, other.bias.grad
+
+
+@case("whole", max_graphs=1)
 def addresses_of_temporaries_are_compared(opt):
     def f(x):
         q, k = x + 1, x + 1
@@ -280,6 +292,9 @@ def loops_run_as_often_as_the_data_says(opt):
 @case("whole", max_graphs=1)
 def derivatives_of_every_kind(opt):
     layer = nn.Linear(3, 2)
+    with warnings.catch_warnings():  # PyTorch's first forward derivative warns
+        warnings.simplefilter("ignore")
+        torch.func.jvp(torch.sin, (torch.ones(1),), (torch.ones(1),))
 
     def f(x, v):
         def field(x):

@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 from torch.autograd.function import Function, FunctionCtx
+from torch.utils import _pytree as pytree
 
 from torchtrace._fx import transforms
 from torchtrace._tracing.standins.intrinsics import (
     evaluate,
+    is_made_inside,
     parameter,
     rehearse,
     stands_in_for,
@@ -58,11 +60,22 @@ def _rehearse_backward(function: Any, ctx: Context, outputs: tuple[Any, ...]) ->
     rehearse(backward)
 
 
+def _is_only_its_forward(function: Any, args: tuple[Any, ...]) -> bool:
+    """Under torch.func: it is batched as its forward is, and has nothing to be differentiated by."""
+    tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
+    return function.generate_vmap_rule and not any(each.is_floating_point() or each.is_complex() for each in tensors)
+
+
 _APPLY = vars(Function)["apply"]  # a classmethod, which is written in C from torch 2.14
 
 
 @stands_in_for(getattr(_APPLY, "__func__", _APPLY))
 def apply(function: Any, /, *given: Any, **kwargs: Any) -> Any:
+    if not kwargs and torch._C._are_functorch_transforms_active() and _is_only_its_forward(function, given):
+        result = function.forward(*given)
+        if isinstance(result, torch.Tensor) and not result.is_floating_point() and is_made_inside(result):
+            function.setup_context(Context((False,) * len(given)), given, result)
+            return result
     if kwargs or torch._C._are_functorch_transforms_active():
         unsupported("an autograd Function with keywords, or under torch.func")
     # PyTorch reads these from the class that it applies, which will be the twin.

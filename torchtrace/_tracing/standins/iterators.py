@@ -85,14 +85,12 @@ def _extremum(real: Function, beats: Function, args: tuple[Any, ...], key: Any, 
         return evaluate(real, *args)  # which keeps a number that varies from being pinned
     if not args or (len(args) > 1 and default is not MISSING):
         unsupported("these arguments of min() or max()")
-    if key is None and type(numbers := args[0] if len(args) == 1 else args) in (list, tuple):
-        for number in numbers:
-            if is_late(number):
-                return evaluate(real, *args)
     best, best_rank = default, MISSING
     for item in args[0] if len(args) == 1 else args:
         rank = item if key is None else key(item)
-        if best_rank is MISSING or beats(rank, best_rank):
+        if key is None and best_rank is not MISSING and (is_late(item) or is_late(best)):
+            best = best_rank = evaluate(real, best, item)
+        elif best_rank is MISSING or beats(rank, best_rank):
             best, best_rank = item, rank
     return evaluate(real, ()) if best is MISSING else best
 

@@ -22,6 +22,7 @@ from torchtrace._tracing.standins.intrinsics import (
 )
 
 Function = Callable[..., Any]
+_unseen_by_modes = torch._C.DisableTorchFunction
 
 
 def _import_for_checkpoint() -> None:
@@ -73,7 +74,8 @@ def vmap(
 
     def run() -> tuple[Any, Any]:
         pairs = zip(leaves, dims, strict=True)
-        samples = [leaf if dim is None else parameter(leaf.select(dim, 0), False) for leaf, dim in pairs]
+        with _unseen_by_modes():
+            samples = [leaf if dim is None else parameter(leaf.select(dim, 0), False) for leaf, dim in pairs]
         return flatten_tensors(function(*pytree.tree_unflatten(samples, spec), **kwargs))
 
     body, free, result_spec = subgraph(run, (), torch.is_grad_enabled(), True)
@@ -81,15 +83,16 @@ def vmap(
     if result_dims is None:
         unsupported("out_dims of another structure than the result")
     evaluate(batching.lazy_load_decompositions)
-    results = transforms.vmap(
-        body,
-        [leaf for leaf, dim in zip(leaves, dims, strict=True) if dim is not None],
-        free,
-        in_dims=tuple(dim for dim in dims if dim is not None),
-        out_dims=tuple(result_dims),
-        randomness=randomness,
-        chunk_size=chunk_size,
-    )
+    with _unseen_by_modes():
+        results = transforms.vmap(
+            body,
+            [leaf for leaf, dim in zip(leaves, dims, strict=True) if dim is not None],
+            free,
+            in_dims=tuple(dim for dim in dims if dim is not None),
+            out_dims=tuple(result_dims),
+            randomness=randomness,
+            chunk_size=chunk_size,
+        )
     return pytree.tree_unflatten(results, result_spec)
 
 
