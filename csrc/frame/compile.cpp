@@ -241,12 +241,22 @@ class Compilation {
       write_exit();
       return -1;
     } catch (const CannotRebuild& obstacle) {
-      unrebuildable_ = {Reason::CannotRebuild, obstacle.what};
+      unrebuildable_ = {Reason::CannotRebuild, obstacle.what + first_cause()};
       return obstacle.birth;
     } catch (const GraphBreak& cause) {
       break_ = Break::in(site_, {Reason::Limit, cause.detail});
       return -1;
     }
+  }
+
+  // Without that break, the object would not have to outlive anything.
+  std::string first_cause() {
+    if (break_ && break_->cause.reason != Reason::CannotRebuild) {
+      const SourceLine& at = break_->stack.back();
+      first_cause_ = ", for the break in " + str_of(at.function) + " at line " + std::to_string(at.line) + " (" +
+                     break_->cause.text() + ")";
+    }
+    return first_cause_;
   }
 
   void write_exit() {
@@ -424,6 +434,7 @@ class Compilation {
   Traced traced_;
   std::optional<Break> break_;
   std::optional<GraphBreak> unrebuildable_;  // until the trace that stops there has found its line
+  std::string first_cause_;
   Exit exit_;
   Ref compiled_;
   Entry entry_;

@@ -294,7 +294,10 @@ Stack Probe::record_kernel(const OperatorCall& call, c10::function_ref<Stack()> 
   reached_kernels_ = true;
   if (is_within_whole_) return watching_for_failure(run);
   // A composite's next steps may have the strides that it saw built into them.
-  if (findings().has_estimates || c10::GradMode::is_enabled() != modes_.grad_enabled ||
+  // And a kernel that we know little of may call operators that autocast changes, as bilinear's does.
+  const bool may_cast_within =
+      autocast_key_if_on(call) && call.facts->sizes == nullptr && call.facts->form != OperatorFacts::Form::View;
+  if (may_cast_within || findings().has_estimates || c10::GradMode::is_enabled() != modes_.grad_enabled ||
       (is_autocasting(modes_) && caches_casts_ && may_be_cached_cast(call))) {
     decomposed_.give_up();
   }

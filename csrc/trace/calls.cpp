@@ -8,6 +8,7 @@
 #include "python/parameters.h"
 #include "trace/builtins/builtin.h"
 #include "trace/builtins/numpy.h"
+#include "trace/builtins/random.h"
 #include "trace/deferred.h"
 #include "trace/late.h"
 #include "trace/interpreter.h"
@@ -278,6 +279,7 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
     case Role::NumPy:
       if (Value* result = call_numpy(trace, trace.pin(callee), args)) return result;
       graph_break(Reason::UnknownCall, name_of(callable) + " with these arguments");
+    case Role::NumPyDraw: return draw_number(trace, trace.pin(callee), args);
     case Role::AssumedConstant: return assume_constant(trace, callee, args);
     case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));
     case Role::Ignored: return trace.none();

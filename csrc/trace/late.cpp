@@ -229,10 +229,17 @@ Late* add_late(Trace& trace, Node node, Ref example, bool may_fail) {
   return late;
 }
 
+Late* as_late(Trace& trace, Value* variable) {
+  auto* late = trace.make<Late>(variable->type);
+  late->example = variable->real;
+  late->node = node_of(trace, variable);
+  return late;
+}
+
 Value* read_data(Trace& trace, PyObject* method, const Args& args) {
   const auto is_fit = [&](Value* value) { return is_readable(trace, value); };
   Tensor* tensor = args.positional.empty() ? nullptr : as<Tensor>(args.positional[0]);
-  if (tensor == nullptr || !std::ranges::all_of(args.positional, is_fit) ||
+  if (tensor == nullptr || method == "numpy"_py || !std::ranges::all_of(args.positional, is_fit) ||
       !std::ranges::all_of(args.keywords | std::views::values, is_fit) ||
       !has_stock_method(trace, tensor, method) ||
       dict_get(trace, instance_dict(trace, tensor), trace.known(method)) != nullptr) {
@@ -287,7 +294,7 @@ void note_certain_comparison(Trace& trace, int op, Value* left, Value* right, Va
   const Tensor* draw = as<Tensor>(left);
   Tensor* answer = as<Tensor>(result);
   if (draw == nullptr || answer == nullptr || !draw->is_uniform_draw || draw->base->writes > 0 ||
-      (op != Py_LT && op != Py_GE) || as<Constant>(right) == nullptr) {
+      answer->has_unknown_sizes || product_of(answer->meta->all_sizes()) != 1 || (op != Py_LT && op != Py_GE) || as<Constant>(right) == nullptr) {
     return;
   }
   if (is_true(trace, compare(trace, Py_LE, right, trace.integer(0)))) answer->certain_truth = op == Py_GE;

@@ -12,6 +12,9 @@ bool may_be_late(const Trace& trace);
 // Adds the operation that computes one.
 Late* add_late(Trace& trace, Node node, Ref example, bool may_fail = false);
 
+// For a number that must not be pinned, though the guards know it.
+Late* as_late(Trace& trace, Value* variable);
+
 // tensor.method(*args) for item, tolist, equal, __float__ and their like. Null if the graph can't hold it.
 Value* read_data(Trace& trace, PyObject* method, const Args& args);
 // function(*args), for a function of numbers. Null unless one is late and the result's type is certain.

@@ -11,6 +11,7 @@
 #include "trace/late.h"
 #include "trace/protocols.h"
 #include "trace/recording.h"
+#include "trace/rules.h"
 #include "trace/sizes.h"
 #include "trace/subgraphs.h"
 #include "trace/tensors.h"
@@ -26,6 +27,11 @@ Ref substitute_for(PyObject* target) {
       check(PyObject_IsTrue(call_python(global<"torchtrace._tracing.rules", "has_substitute">(), target))) == 0)
     return {};
   return call_python(global<"torchtrace._tracing.substitutes", "substitute_for">(), target);
+}
+
+// x.new(size) makes a tensor of that size, and x.new(tuple) one with those elements.
+bool tells_size_from_tuple(PyObject* target) {
+  return target == "new"_py || (PyFunction_Check(target) && owner_of(decode(PyFunction_GET_CODE(target))) == Owner::User);
 }
 
 bool is_generator_input(const Trace& trace, Value* value) {
@@ -173,6 +179,8 @@ Argument Operation::to_argument(Value* value) {
   descend(trace_);
   value = resolve(value);
   if (Tensor* tensor = as<Tensor>(value)) return operand(value, {.tensor = &meta_of(trace_, tensor)});
+  if (trace_.drawn.contains(value->source) && is_tensor_or_number(value) && may_be_late(trace_))
+    value = as_late(trace_, value);
   if (const Late* late = as<Late>(value))
     return late->settled != nullptr ? to_argument(late->settled) : operand(value, {.number = late->example});
   if (is_numpy_value(value) && is_numpy_number(value->real)) {
@@ -184,8 +192,9 @@ Argument Operation::to_argument(Value* value) {
     if (!size || !size->is_constant()) return operand(value, {.number = value->real, .size = size});
     trace_.pin(value);
   }
-  if (value->kind == Value::Kind::Tuple || value->type == &PyList_Type || value->type == &PySlice_Type ||
-      value->type == &PyDict_Type) {
+  const bool stays_a_size = value->type == global_type<"torch", "Size">() && tells_size_from_tuple(node_.target);
+  if ((value->kind == Value::Kind::Tuple && !stays_a_size) || value->type == &PyList_Type ||
+      value->type == &PySlice_Type || value->type == &PyDict_Type) {
     return to_structure(trace_, value, [&](Value* part) { return to_argument(part); });
   }
   Ref plain = to_plain(trace_, value);

@@ -212,11 +212,13 @@ class TorchCall {
                          (!inference_->holds_for_any_number && operation_.has_late(&PyFloat_Type)),
         .may_return_operand = is_listed<"MAY_RETURN_OPERAND">(target_.second, callee_),
         .checks_structure = !is_told_sections && is_listed<"SIZE_SENSITIVE">(target_.second, callee_)};
-    if (operation_.reshapes_an_operand(*inference_) || !uncertainty.steadiness.keeps_structure ||
+    const bool may_resize = name_of(callee_).starts_with("resize") ||
+                            std::ranges::count(args_.keywords | std::views::keys, "out"_py) > 0;
+    if (may_resize || operation_.reshapes_an_operand(*inference_) || !uncertainty.steadiness.keeps_structure ||
         (operation_.has_late(&PyBool_Type) && !inference_->holds_for_any_number)) {
       refuse_unknown_size();
     }
-    trace_.recording.reads_data |= is_scaled_by_a_float();
+    trace_.recording.reads_data |= is_scaled_by_a_float() || operation_.has_late();
     return operation_.record(*inference_, std::move(uncertainty));
   }
 
@@ -236,6 +238,8 @@ Value* call_torch(Trace& trace, PyObject* callee, const Args& args, bool is_ques
   if (is_overridden(trace, args))
     return PyFunction_Check(callee) ? nullptr : call_handlers(trace, callee, args);
   if (Value* tensor = convert_array(trace, callee, args)) return tensor;
+  if (const std::optional<Args> converted = with_arrays_as_indices(trace, callee, args))
+    return call_torch(trace, callee, *converted, is_question);
   return TorchCall(trace, callee, args, is_question).run();
 }
 

@@ -19,6 +19,7 @@ enum class Role : std::uint8_t {
   Ignored,  // it returns None, and does nothing that a program can see
   Lookup,   // it has no effect that a program can see, so the guards call it again
   NumPy,    // see builtins/numpy.h
+  NumPyDraw,
   AssumedConstant,
 };
 

@@ -282,7 +282,16 @@ Value* trace_are_transforms_active(const Invocation& call) {
   return call.trace.boolean(call.trace.subgraph != nullptr && call.trace.subgraph->is_transformed());
 }
 
+// The guard on a tensor's metadata admits no wrapper.
+Value* trace_is_wrapped(const Invocation& call) {
+  Tensor* tensor = as<Tensor>(call[0]);
+  if (tensor == nullptr || call.trace.subgraph != nullptr) return nullptr;
+  meta_of(call.trace, tensor);
+  return call.trace.boolean(false);
+}
+
 const BuiltinTable table = {
+    {"torch._C", "_functorch.is_functorch_wrapped_tensor _functorch.is_batchedtensor", trace_is_wrapped, 1, 1},
     {"torchtrace._tracing.standins.intrinsics", "subgraph", trace_subgraph, 4, 4},
     {"torchtrace._tracing.standins.intrinsics", "rehearse", trace_rehearse, 1, 1},
     {"torchtrace._tracing.standins.intrinsics", "parameter", trace_parameter, 2, 2},

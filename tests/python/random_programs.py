@@ -9,6 +9,7 @@ import textwrap
 
 PRELUDE = """
 import collections, contextlib, dataclasses, io, itertools, os, random, torch, warnings
+import numpy as np
 
 total = 0
 offset = torch.ones(3)
@@ -81,14 +82,16 @@ int: n; <small>; m; total; box.count; box.twice; box.shared; len(items); len(tab
     (<int> * <int> % 5); (<int> // <int>); max(<int>, <int>); box.bump(<int>); (<int> if <test> else <int>);
     int(<t>.sum() > 0); random.randrange(3); sum(k for k in <numbers>); len({k % 3 for k in <numbers>});
     getattr(box, 'extra', 2); (pause() or <int>); next(iter(<numbers>), 1); (m := <int> % 4);
-    <t>.argmax().item()
+    <t>.argmax().item(); len(<t>[<t> > 0]); int(<t>.max()) % 7; <t>.long().tolist()[<small>] % 7;
+    random.randint(0, 2); int(np.sum([<int>, 1])); (<t> < 1).nonzero().shape[1]; torch.arange(3).sum().item()
 
 tensor: <t>; (<t> + <int>); (<tensor> - <tensor>); (<tensor> * <tensor>).clamp(-9, 9); <tensor>.flip(0);
     <tensor>.abs(); <t>.view(3); <t>[:]; <t>.detach(); <t>.clone(); <t>.add_(<int>);
     torch.randint(3, (3,)).float(); items[<small>]; items.pop(); table[<key>]; table.get(<key>, <t>);
     table.setdefault(<key>, <t>); table.pop(<key>, <t>); (<tensor> if <test> else <tensor>);
     sum(<tensors>, <t>); (lambda v, k=<int>: v - k + m)(<tensor>); torch.where(<t> > 0, <tensor>, <t>);
-    <t>[torch.tensor([0, 1, 2]) + <int> % 2]; <call>; <call>; <risky>; <risky>; <risky>
+    <t>[torch.tensor([0, 1, 2]) + <int> % 2]; <t> + <t>[<t> > 0].sum(); <t>[: <int> % 3 + 1].max().expand(3).clone();
+    <call>; <call>; <risky>; <risky>; <risky>
 
 risky: <t>[places]; <tensor>.index_select(0, places); <t>.index_add_(0, places, <t> + 1);
     (<t>.long() // (<tensor>.long() + 2)).to(x.dtype); torch.ops.random_programs.checked(<tensor>);
@@ -121,7 +124,8 @@ simple: <var> = <tensor>; <ivar> = <int> % 9; <var> = <tensor>; <ivar> = <int> %
     print(<int>, <t>); print(f'{<int>} {<t>.sum():.1f} {<t>}'); pause(); pause(); held = Resource();
     held = None; assert <test>, <int>; events.append(len(events)); <var> = <risky>; <var> = <risky>;
     <t>[places] = <tensor>; <t>[1:].copy_(<t>[:2]); events.append(<tensor>); warnings.warn(str(<int>));
-    print(<int>, file=stream)
+    print(<int>, file=stream); assert (<t> > -3).all(), <int>; torch._check(<t>.max().item() < 5);
+    <t>[<t> > 1] *= 2; <t>.data = <t> + 1
 
 exit: return <tensor>; raise ValueError(<int>); raise KeyError(n) from None
 

@@ -1,6 +1,7 @@
 """Real architectures are captured whole, and match eager in outputs and gradients."""
 
 import copy
+import json
 import re
 import subprocess
 import sys
@@ -140,3 +141,15 @@ def test_sentences_of_mixed_lengths_share_their_graphs():
     example = Path(__file__).parents[2] / "examples" / "sentences.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert re.search("200 embeddings match eager's, from [123] graphs", done.stdout)
+
+
+@pytest.mark.slow
+def test_every_architecture_is_right_and_nearly_all_are_one_graph():
+    script = Path(__file__).with_name("architectures.py")
+    output = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
+    assert [row for row in rows if "exit" in row] == []
+    verdicts = {(row["name"], mode): row[mode] for row in rows for mode in ("evaluation", "training") if row[mode]}
+    assert {key: text for key, text in verdicts.items() if text.startswith("wrong")} == {}
+    broken = {key: text for key, text in verdicts.items() if text != "whole"}
+    assert len(verdicts) > 600 and len(broken) <= 0.03 * len(verdicts), broken

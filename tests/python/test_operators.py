@@ -13,6 +13,18 @@ pytestmark = pytest.mark.skipif(
 )
 
 
+NOT_CAPTURED = {"to_sparse"}
+# The other variants ask inference alone, which has no data.
+NEED_MORE_THAN_METADATA = set(
+    """
+    __getitem__ _segment_reduce.lengths allclose argwhere bincount cholesky combinations corrcoef cov equal item
+    linalg.lstsq linalg.lstsq.grad_oriented masked_select nanquantile narrow nn.functional.ctc_loss
+    nn.functional.gaussian_nll_loss nn.functional.one_hot nonzero quantile repeat_interleave tensor_split unique
+    unique_consecutive
+    """.split()
+)
+
+
 def survey(script, *arguments):
     command = [sys.executable, Path(__file__).with_name(script), *arguments]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
@@ -25,7 +37,8 @@ def survey(script, *arguments):
 
 def check(*arguments):
     for variant, report in survey("operator_samples.py", *arguments).items():
-        assert len(report["not_captured"]) <= 0.05 * report["operators"], (variant, report["not_captured"])
+        allowed = NOT_CAPTURED if variant in ("traced", "inside") else NOT_CAPTURED | NEED_MORE_THAN_METADATA
+        assert {name: why for name, why in report["not_captured"].items() if name not in allowed} == {}, variant
 
 
 def test_a_few_samples_at_other_sizes():
@@ -41,7 +54,7 @@ def test_all_samples_at_other_sizes(variant):
 
 
 def test_a_few_samples_of_each_operator():
-    check("traced", "inside", "strided", "gradients", "--samples", "2")
+    check("traced", "inside", "strided", "gradients", "autocast", "--samples", "2")
 
 
 @pytest.mark.slow

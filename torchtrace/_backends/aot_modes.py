@@ -1,4 +1,4 @@
-"""Grad mode and autocast in a graph for AOTAutograd.
+"""Grad mode, autocast and the choice of attention kernels in a graph for AOTAutograd.
 
 AOTAutograd runs a graph several times as it traces, so each run must leave the modes as it found them. What
 it compiles has no setters left in it, so those that outlast the graph are called afterwards.
@@ -20,6 +20,10 @@ _GETTERS: dict[Setter, Callable[..., Any]] = {
     torch.set_autocast_enabled: torch.is_autocast_enabled,
     torch.set_autocast_dtype: torch.get_autocast_dtype,
     torch.set_autocast_cache_enabled: torch.is_autocast_cache_enabled,
+    **{
+        getattr(torch._C, f"_set_sdp_use_{kernel}"): getattr(torch._C, f"_get_{kernel}_sdp_enabled")
+        for kernel in ("cudnn", "flash", "math", "mem_efficient", "overrideable")
+    },
 }
 _ENTER, _LEAVE = torch.autocast_increment_nesting, torch.autocast_decrement_nesting
 # AOTAutograd keeps the cache of casts off, so that no fake tensor gets into it.

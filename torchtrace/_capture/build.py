@@ -54,7 +54,7 @@ class Build:
         if self.options.verify:
             from torchtrace._capture.verify import Reference
 
-            reference = Reference(self.gm, example_inputs)
+            reference = Reference(self.gm, harmless_inputs(self.gm, example_inputs))
         self.apply_passes()
         if is_first and dump_folder():
             from torchtrace._inspect import dump

@@ -1,7 +1,9 @@
 """NumPy as a calculator. The guards make these calls on each run; see csrc/trace/builtins/numpy.cpp."""
 
+import functools
 import operator
 import sys
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -22,7 +24,7 @@ _OPERANDS = {
         1,
         "__abs__ __bool__ __complex__ __float__ __index__ __int__ __invert__ __len__ __neg__ __pos__ all amax "
         "amin any arange argmax argmin argsort around array asarray ascontiguousarray astype bartlett "
-        "blackman concatenate copy cumprod cumsum diag diff empty_like expand_dims eye flatten flip full_like "
+        "blackman concatenate copy cumprod cumsum diag diff empty empty_like expand_dims eye flatten flip full_like "
         "geomspace hamming hanning hstack identity isscalar item max mean median min moveaxis ndim ones "
         "ones_like pad prod ravel reshape roll round shape size squeeze stack std sum swapaxes tolist "
         "transpose tri tril tril_indices triu triu_indices unique var vstack zeros zeros_like",
@@ -44,12 +46,34 @@ _PLAIN = (type(None), type(...), bool, int, float, complex, str, range, slice, t
 def is_pure(callee: Any) -> bool:
     """Of one of NumPy's callables."""
     if isinstance(callee, type):
-        return issubclass(callee, (np.number, np.bool_)) and callee.__module__ == "numpy"
+        is_scalar = issubclass(callee, (np.number, np.bool_)) and callee.__module__ == "numpy"
+        return is_scalar or callee in (np.dtype, np.finfo, np.iinfo)
     name = getattr(callee, "__name__", "")
     is_public = getattr(np, name, None) is callee
     if isinstance(callee, np.ufunc):
         return is_public
     return name in _OPERANDS and (is_public or hasattr(callee, "__objclass__"))
+
+
+_DRAWS = "beta normal permutation rand randint randn random random_sample uniform"
+
+
+def is_draw(callee: Any) -> bool:
+    """Whether it is a method of `RandomState` that only draws numbers."""
+    name = getattr(callee, "__name__", "")
+    return name in _DRAWS.split() and vars(np.random.RandomState).get(name) is callee
+
+
+@functools.lru_cache(maxsize=64)
+def _copy_for(thread: int, generator: int) -> np.random.RandomState:
+    return np.random.RandomState()
+
+
+def copy_generator(generator: np.random.RandomState) -> np.random.RandomState:
+    """A thread uses its copy of each generator again, since a new one would be seeded first."""
+    copy: np.random.RandomState = _copy_for(threading.get_ident(), id(generator))
+    copy.set_state(generator.get_state(legacy=False))
+    return copy
 
 
 def _count(value: Any) -> int:

@@ -38,7 +38,8 @@ class Role(enum.IntEnum):
     IGNORED = 8
     LOOKUP = 9
     NUMPY = 10
-    ASSUMED_CONSTANT = 11
+    NUMPY_DRAW = 11
+    ASSUMED_CONSTANT = 12
 
 
 def _folder(file: str | None, *parts: str) -> str:
@@ -212,8 +213,9 @@ def _is_allowed_in_graph(callee: object) -> bool:
 def _is_numpys(callee: Any) -> bool:
     if type(callee) in (types.MethodDescriptorType, types.WrapperDescriptorType):
         callee = callee.__objclass__
-    names_module = type(callee) in (type, types.FunctionType, types.BuiltinFunctionType)
-    return str((callee if names_module else type(callee)).__module__).partition(".")[0] == "numpy"
+    kind = type(callee)
+    names_module = kind in (type, types.FunctionType, types.BuiltinFunctionType) or "cython" in kind.__name__
+    return str((callee if names_module else kind).__module__).partition(".")[0] == "numpy"
 
 
 def role_of(callee: Any) -> int:
@@ -225,6 +227,8 @@ def role_of(callee: Any) -> int:
     if _is_numpys(callee):
         from torchtrace._tracing import arrays
 
+        if arrays.is_draw(callee):
+            return Role.NUMPY_DRAW
         return Role.NUMPY if arrays.is_pure(callee) else Role.ORDINARY
     if kind is types.FunctionType:
         return _role_of_function(callee)
@@ -252,7 +256,12 @@ def name_of(callee: Any) -> str:
     name = str(getattr(callee, "__qualname__", callee.__name__))
     if name.startswith(("pybind11_", "PyCapsule.", "_VariableFunctionsClass.")):
         return f"{callee.__module__ or 'torch'}.{callee.__name__}()"
-    return f"numpy.{name}()" if _is_numpys(callee) else f"{name.replace('TensorBase.', 'Tensor.')}()"
+    if _is_numpys(callee):
+        return f"numpy.{name.replace('RandomState.', 'random.')}()"
+    module = getattr(callee, "__module__", None) if kind is types.BuiltinFunctionType else None
+    if module in sys.stdlib_module_names and module != "builtins" and not module.startswith(("_", "posix")):
+        return f"{module}.{name}()"
+    return f"{name.replace('TensorBase.', 'Tensor.')}()"
 
 
 def name_of_library_call(code: types.CodeType, module: dict[str, Any]) -> str:

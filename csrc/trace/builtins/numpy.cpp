@@ -76,6 +76,20 @@ bool is_made_by_numpy(const Trace& trace, const Value* value) {
   return trace.made_by_numpy.contains(value->source);
 }
 
+std::optional<Args> with_arrays_as_indices(Trace& trace, PyObject* callee, const Args& args) {
+  if ((callee != global<"torch._C", "TensorBase.__getitem__">() && callee != global<"torch._C", "TensorBase.__setitem__">()) ||
+      args.positional.size() < 2) {
+    return std::nullopt;
+  }
+  Value* key = args.positional[1];
+  const Values parts = type_of(key) == &PyTuple_Type ? items_of(trace, key) : Values{key};
+  if (std::ranges::none_of(parts, is_numpy_array)) return std::nullopt;
+  Args converted = args;
+  converted.positional[1] =
+      call(trace, trace.known(global<"torchtrace._tracing.standins.legacy", "index_from_arrays">()), {parts});
+  return converted;
+}
+
 Value* convert_array(Trace& trace, PyObject* callee, const Args& args) {
   const bool copies = callee == global<"torch", "tensor">();
   if ((!copies && callee != global<"torch", "as_tensor">()) || args.positional.empty() ||

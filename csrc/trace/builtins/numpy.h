@@ -15,5 +15,7 @@ Value* call_numpy(Trace& trace, PyObject* function, const Args& args);
 bool is_made_by_numpy(const Trace& trace, const Value* value);
 // torch.tensor(array) and torch.as_tensor(array). Null for any other call.
 Value* convert_array(Trace& trace, PyObject* callee, const Args& args);
+// The arguments of x[key] or x[key] = y, with tensors for the key's arrays. Nothing if it has none.
+std::optional<Args> with_arrays_as_indices(Trace& trace, PyObject* callee, const Args& args);
 
 }  // namespace torchtrace

@@ -1,9 +1,10 @@
-// Python's random numbers. The guards draw them from a copy of the generator, so they are inputs of the graph,
-// and the rewritten code then draws them again from the generator itself.
+#include "trace/builtins/random.h"
+
 #include <algorithm>
 
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
+#include "trace/builtins/numpy.h"
 #include "trace/protocols.h"
 #include "trace/updates.h"
 
@@ -21,29 +22,7 @@ Ref copy_generator(Positional args) {
   return copy;
 }
 
-Value* trace_draw(const Invocation& call) {
-  Trace& trace = call.trace;
-  Value* generator = resolve(call[0]);
-  const auto is_constant = [](Value* value) { return as<Constant>(value) != nullptr; };
-  if (!generator->is_outside() || generator->type != global_type<"random", "Random">() ||
-      trace.settings.numbers_vary == Variation::Never || trace.recording.runs_foreign_code ||
-      !std::ranges::all_of(call.args.without_first().positional, is_constant)) {
-    return nullptr;
-  }
-  note_removal(trace, generator);
-  generator->is_written = true;
-  Value* copy = trace.read_call(native_function<copy_generator, 1>("copy"), {generator});
-  if (copy == nullptr) return nullptr;
-  Source draw = {.kind = Source::Kind::Call,
-                 .base = trace.source_of(trace.known(call.callee)),
-                 .operands = {copy->source}};
-  for (Value* value : call.args.without_first().positional) draw.operands.push_back(trace.source_of(value));
-  Value* number = trace.read(std::move(draw));
-  if (number == nullptr) graph_break(Reason::UnknownCall, "a draw from `random` that raises");
-  trace.drawn.insert(number->source);
-  trace.add_effect(call.callee, call.args.positional);
-  return as_variable(number);
-}
+Value* trace_draw(const Invocation& call) { return draw_number(call.trace, call.callee, call.args); }
 
 const BuiltinTable table = {
     {"_random", "Random.random", trace_draw, 1, 1},
@@ -53,5 +32,37 @@ const BuiltinTable table = {
      trace_draw, 1, 4},
 };
 
+// Null for a generator of another type.
+PyObject* copier_of(Value* generator) {
+  if (generator->type == global_type<"random", "Random">()) return native_function<copy_generator, 1>("copy");
+  const bool is_numpys = std::string_view(generator->type->tp_name) == "numpy.random.mtrand.RandomState";
+  return is_numpys ? global<"torchtrace._tracing.arrays", "copy_generator">() : nullptr;
+}
+
 }  // namespace
+
+Value* draw_number(Trace& trace, PyObject* method, const Args& args) {
+  if (args.positional.empty() || !args.keywords.empty()) return nullptr;
+  Value* generator = resolve(args.positional[0]);
+  const Values parameters = args.without_first().positional;
+  PyObject* copier = generator->is_outside() ? copier_of(generator) : nullptr;
+  if (copier == nullptr || trace.settings.numbers_vary == Variation::Never ||
+      trace.recording.runs_foreign_code ||
+      !std::ranges::all_of(parameters, [](Value* value) { return as<Constant>(value) != nullptr; })) {
+    return nullptr;
+  }
+  note_removal(trace, generator);
+  generator->is_written = true;
+  Value* copy = trace.read_call(copier, {generator});
+  if (copy == nullptr) return nullptr;
+  Source draw = {.kind = Source::Kind::Call, .base = trace.source_of(trace.known(method)), .operands = {copy->source}};
+  for (Value* value : parameters) draw.operands.push_back(trace.source_of(value));
+  Value* number = trace.read(std::move(draw));
+  if (number == nullptr) graph_break(Reason::UnknownCall, "a random draw that raises");
+  trace.drawn.insert(number->source);
+  if (is_numpy_array(number)) trace.made_by_numpy.insert(number->source);
+  trace.add_effect(method, args.positional);
+  return as_variable(number);
+}
+
 }  // namespace torchtrace

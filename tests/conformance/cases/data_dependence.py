@@ -106,8 +106,8 @@ def only_the_real_count_fits(opt):
 @case("any")
 def width_is_guessed_wrong(opt):
     def f(x, mask):
-        rows = torch.cat([x[mask], x[mask], x[:1]])[:3].clamp(max=1)
-        return [row.sum() for row in (rows, rows.t())[: 1 if rows.shape[0] == 3 else 2]]
+        rows = x[mask][:1].clamp(max=1)
+        return [row.sum() for row in (rows, rows.t())[: 1 if rows.shape[0] == 1 else 2]]
 
     g = opt(f)
     return [g(torch.randn(6, 2), mask) for mask in masks() * 2]
@@ -264,6 +264,25 @@ def branch_on_a_number_breaks_once(opt):
 
     g = opt(f)
     return [g(torch.randn(4) * 2) for _ in range(12)]
+
+
+@case("any")
+def array_of_one_element(opt):
+    return opt(lambda x: x.sum().numpy().tolist())(torch.ones(2))
+
+
+@case("whole")
+def handler_sees_a_number_after_a_write(opt):
+    def f(x, index):
+        place = x.argmax().item() % 9
+        x += 1
+        try:
+            return x[index]
+        except IndexError:
+            return place
+
+    g = opt(f)
+    return [g(torch.randn(4), torch.tensor([i])) for i in (1, 7)]
 
 
 @case("any")

@@ -60,6 +60,29 @@ def random_numbers_come_in_eagers_order(opt):
     return [g(torch.ones(2)) for _ in range(5)], random.random(), own.random()
 
 
+@case("whole", max_graphs=1)
+def numpy_draws_and_random_sizes(opt):
+    np.random.seed(0)
+    own, columns = np.random.RandomState(1), np.array([2, 0])
+
+    def f(x):
+        mixed = x * np.random.beta(1, 1) + own.rand() + torch.from_numpy(np.random.randn(3)).float()
+        return mixed[columns].roll(random.randint(0, 3)), x[: random.randint(1, 3)], [x[i] for i in np.arange(2)]
+
+    g = opt(f)
+    return [g(torch.randn(3)) for _ in range(6)], np.random.rand(), own.rand()
+
+
+@case("whole", max_graphs=2)
+def size_is_not_a_tuple(opt):
+    @torch.compiler.allow_in_graph
+    def count(x, size):
+        return x * size.numel()
+
+    g = opt(lambda x: (x.new(x.size()).zero_(), x.new(tuple(x.size())), count(x, x.shape)))
+    return g(torch.ones(2, 3)), g(torch.ones(4, 3))
+
+
 @case("partial", max_graphs=6)
 def random_number_decides_a_branch(opt):
     def f(x):

@@ -54,7 +54,8 @@ def _rehearse_backward(function: Any, ctx: Context, outputs: tuple[Any, ...]) ->
     def backward() -> None:
         gradients = [parameter(each, False) if isinstance(each, torch.Tensor) else None for each in outputs]
         later = Context(ctx.needs_input_grad)
-        vars(later).update(vars(ctx), saved_tensors=vars(ctx).get("to_save", ()))
+        saved = vars(ctx).get("to_save", ())
+        vars(later).update(vars(ctx), saved_tensors=saved, saved_variables=saved)
         function.backward(later, *gradients)
 
     rehearse(backward)

@@ -1,4 +1,4 @@
-"""PyTorch's older ways of making tensors and asking for their types."""
+"""PyTorch's older ways of making tensors and asking for their types, and tensors from NumPy's arrays."""
 
 from collections.abc import Callable
 from typing import Any
@@ -69,3 +69,11 @@ def from_array(
     source = torch.from_numpy(array)
     tensor = source.to(device or torch._C._get_default_device(), dtype or source.dtype, copy=copies)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def index_from_arrays(*parts: Any) -> tuple[Any, ...]:
+    index = [torch.from_numpy(part) if type(part).__name__ == "ndarray" else part for part in parts]
+    for tensor, part in zip(index, parts, strict=True):
+        if tensor is not part and (tensor.dtype not in (torch.int64, torch.bool) or not tensor.dim()):
+            unsupported("an array that is not of int64 or bool, or has no dimensions, as an index")
+    return tuple(index)

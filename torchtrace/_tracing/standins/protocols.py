@@ -5,6 +5,7 @@ from typing import Any
 
 from torchtrace._tracing.standins.intrinsics import MISSING, evaluate, unsupported
 
+_MOST_ROWS = 256  # The guards fetch each one.
 _MATCH_THEMSELVES = (bool, bytearray, bytes, dict, float, frozenset, int, list, set, str, tuple)
 
 
@@ -24,6 +25,13 @@ def iterate_by_index(sequence: Any) -> Iterator[Any]:
             return
         yield item
         index += 1
+
+
+def iterate_over_rows(array: Any, count: int) -> Iterator[Any]:
+    if count > _MOST_ROWS:
+        unsupported("a loop over a long array")
+    for index in range(count):
+        yield array[index]
 
 
 def _unpack(kind: type, size: int, count: int) -> None:
