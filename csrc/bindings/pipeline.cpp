@@ -17,8 +17,8 @@ Stub& compiled_stub(PyObject* object) {
 
 Ref as_tuple(PyObject* sequence) { return steal_or_throw(PySequence_Tuple(sequence)); }
 
-// trace_whole((function, *parameters), scratch, owner, options, reads_data). With options, the stub is listed for as long
-// as its owner lives.
+// trace_whole((function, *parameters), scratch, owner, options, reads_data). With options, the stub is listed
+// for as long as its owner lives.
 Ref trace_whole_call(Positional args) {
   const Ref call = as_tuple(args[0]);
   const auto arguments = tuple_items(call);

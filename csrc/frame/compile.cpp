@@ -253,8 +253,8 @@ class Compilation {
   std::string first_cause() {
     if (break_ && break_->cause.reason != Reason::CannotRebuild) {
       const SourceLine& at = break_->stack.back();
-      first_cause_ = ", for the break in " + str_of(at.function) + " at line " + std::to_string(at.line) + " (" +
-                     break_->cause.text() + ")";
+      first_cause_ = ", for the break in " + str_of(at.function) + " at line " + std::to_string(at.line) +
+                     " (" + break_->cause.text() + ")";
     }
     return first_cause_;
   }
@@ -468,8 +468,9 @@ void compile(Session& session, Site& site, std::span<PyObject* const> arguments)
           !(reads_data || compilation.has_generalised())) {
         throw;
       }
-      causes = {{"the backend", reads_data ? "given a graph that reads data" : "given a generalised graph",
-                 std::string(reads_data ? "given several, after " : "given static ones, after ") + error.what()}};
+      causes = {
+          {"the backend", reads_data ? "given a graph that reads data" : "given a generalised graph",
+           std::string(reads_data ? "given several, after " : "given static ones, after ") + error.what()}};
       log_recompile(site, compilation.function_name(), causes);
       site.stays_static |= !reads_data;
       site.reads_no_data = session.may_break;

@@ -23,7 +23,7 @@ struct GraphFailure {
   std::unique_ptr<Stoppage> stoppage{};
   bool is_reversible = false;           // all that it has done is to draw random numbers
   std::optional<RandomState> random{};  // as it was before the graph
-  int check_step = 0;  // if it is a check that failed
+  int check_step = 0;                   // if it is a check that failed
   bool has_guessed_wrong = false;
 };
 

@@ -57,11 +57,11 @@ struct Site {
   std::set<std::string> varying;  // see TraceSettings
   int compile_count = 0;
   bool has_graph = false;
-  bool stays_static = false;  // its backend has failed on a generalised graph
+  bool stays_static = false;   // its backend has failed on a generalised graph
   bool reads_no_data = false;  // or on one with late numbers
   bool has_guessed_wrong = false;
-  bool is_closed = false;     // nothing more is compiled for it
-  Ref continuation;           // made when the frames first have to finish in CPython
+  bool is_closed = false;  // nothing more is compiled for it
+  Ref continuation;        // made when the frames first have to finish in CPython
   History history;
 
   // Who is compiling it now. Another thread waits for the result, unless it is in a forked child.

@@ -53,7 +53,8 @@ class SideExit {
     // The frames that the graph called lead back to the rewritten code's, which holds all that it was given.
     call_python(attribute(attribute(attribute(failure_.exception, "__traceback__"), "tb_frame"), "clear"));
     compute_outputs();
-    if (failure_.check_step > 0) return {make_continuation(frames_), steal_or_throw(PySequence_List(rebuild()))};
+    if (failure_.check_step > 0)
+      return {make_continuation(frames_), steal_or_throw(PySequence_List(rebuild()))};
     const Failure& failure = *traced_.trace->exits.failure;
     if (failure.context != traced_.trace->initially_handled && failure.context->real)
       PyException_SetContext(failure.exception,
@@ -79,8 +80,8 @@ class SideExit {
   bool try_going_back() {
     traced_ = trace_frames(site_.start, arguments_, settings_, failure_.check_step);
     const int turns = static_cast<int>(operations_of(traced_.trace->recording.graph).size());
-    return traced_.ending == Traced::Ending::Stopped && turns <= stoppage_.turn && has_same_operations(turns) &&
-           try_rewrite();
+    return traced_.ending == Traced::Ending::Stopped && turns <= stoppage_.turn &&
+           has_same_operations(turns) && try_rewrite();
   }
 
   bool try_exit(Pursuit pursuit) {
@@ -133,8 +134,7 @@ class SideExit {
     const auto is_same = [](const Node* left, const Node* right) {
       return left->target.get() == right->target.get();
     };
-    return std::ssize(now) >= turns &&
-           std::equal(now.begin(), now.begin() + turns, before.begin(), is_same);
+    return std::ssize(now) >= turns && std::equal(now.begin(), now.begin() + turns, before.begin(), is_same);
   }
 
   bool is_done(const Node& node) const { return node.exit.turn >= 0 && node.exit.turn < stoppage_.turn; }
@@ -181,7 +181,8 @@ class SideExit {
       outputs = evaluate_argument(graph[interpreter.output].args[0], value_of);
     }
     check(PyList_SetSlice(outputs_, 0, 0, outputs));
-    if (trace.exits.failure && trace.exits.failure->pursuit == Pursuit::None) restore_modes(trace.guards.modes);
+    if (trace.exits.failure && trace.exits.failure->pursuit == Pursuit::None)
+      restore_modes(trace.guards.modes);
   }
 
   // Null for an object that was never made, and a tensor that is gone.

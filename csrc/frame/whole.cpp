@@ -117,11 +117,11 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
 
   const Ref options = session != nullptr ? session->options : none();
   TraceSettings settings = {.options = options,
-                                  .is_export = true,
-                                  .limits = read_limits(),
-                                  .may_break = false,
-                                  .numbers_vary = Variation::Never,
- .reads_data = reads_data};
+                            .is_export = true,
+                            .limits = read_limits(),
+                            .may_break = false,
+                            .numbers_vary = Variation::Never,
+                            .reads_data = reads_data};
   Traced traced = trace_frames({}, arguments, settings, /*stop_at=*/-1);
   if (traced.cause) throw_graph_break_error(Break::in(site, *traced.cause, traced.frames));
   Trace& trace = *traced.trace;

@@ -6,8 +6,8 @@
 #include <optional>
 #include <span>
 #include <string>
-#include <utility>
 #include <unordered_map>
+#include <utility>
 #include <vector>
 
 #include "python/ref.h"
@@ -61,12 +61,12 @@ struct Effects {
 // turns: the places that the tensor operations had in the trace.
 struct ExitNotes {
   int turn = -1;
-  int kept_until = -1;        // an exit at this turn, or just after it, still needs the node's value
-  int newest_needed = -1;     // of the values that an exit needs, if the node is one that may fail
-  bool takes_signals = true;  // an exit just after it is sure to work
-  bool ends_try = false;      // a signal that is noticed any later would miss the handlers
-  int check_step = 0;         // of a check: the step of the trace from which CPython takes over if it fails
-  bool is_guess = false;      // a check that the program didn't ask for
+  int kept_until = -1;         // an exit at this turn, or just after it, still needs the node's value
+  int newest_needed = -1;      // of the values that an exit needs, if the node is one that may fail
+  bool takes_signals = true;   // an exit just after it is sure to work
+  bool ends_try = false;       // a signal that is noticed any later would miss the handlers
+  int check_step = 0;          // of a check: the step of the trace from which CPython takes over if it fails
+  bool is_guess = false;       // a check that the program didn't ask for
   bool is_unforeseen = false;  // its value, or its sizes, depend on data, so that no plan reaches past it
 };
 

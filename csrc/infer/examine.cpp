@@ -88,7 +88,8 @@ class Experiment {
     std::vector<TensorMeta> before(tensors_.size());
     for (std::size_t i = 0; i < tensors_.size(); ++i) {
       if (!tensors_[i].defined()) continue;
-      tensors_[i] = example_like(*operands_[i].tensor, data.given.empty() ? nullptr : data.given[i].get(), data.fill);
+      tensors_[i] =
+          example_like(*operands_[i].tensor, data.given.empty() ? nullptr : data.given[i].get(), data.fill);
       before[i] = describe(tensors_[i]).value();
     }
     const WarningTrap warnings;

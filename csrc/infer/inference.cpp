@@ -188,9 +188,10 @@ std::shared_ptr<const Inference> infer_if_pytorch(const Node& call, std::span<co
 }
 
 std::shared_ptr<const Inference> infer_from_example(const Node& call, std::span<const Operand> operands,
- const ExampleData& data) {
+                                                    const ExampleData& data) {
   const std::vector<int> first_uses = Key(call, callable_of(call), operands).first_uses();
-  return std::make_shared<Inference>(examine_example(call, target_of(call, operands), operands, first_uses, data));
+  return std::make_shared<Inference>(
+      examine_example(call, target_of(call, operands), operands, first_uses, data));
 }
 
 void clear_inferences() {

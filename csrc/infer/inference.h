@@ -68,7 +68,7 @@ std::shared_ptr<const Inference> infer(const Node& call, std::span<const Operand
 std::shared_ptr<const Inference> infer_if_pytorch(const Node& call, std::span<const Operand> operands);
 
 struct ExampleData {
-  int fill = 1;                   // of each tensor that is not given
+  int fill = 1;                  // of each tensor that is not given
   std::span<const Ref> given{};  // empty, or for each operand a real tensor or null
 };
 

@@ -13,8 +13,8 @@
 #include "infer/lifting.h"
 #include "infer/probe_keys.h"
 #include "ops/replacement.h"
-#include "torch/symbolic.h"
 #include "torch/autocast.h"
+#include "torch/symbolic.h"
 
 namespace torchtrace {
 namespace {
@@ -295,8 +295,8 @@ Stack Probe::record_kernel(const OperatorCall& call, c10::function_ref<Stack()> 
   if (is_within_whole_) return watching_for_failure(run);
   // A composite's next steps may have the strides that it saw built into them.
   // And a kernel that we know little of may call operators that autocast changes, as bilinear's does.
-  const bool may_cast_within =
-      autocast_key_if_on(call) && call.facts->sizes == nullptr && call.facts->form != OperatorFacts::Form::View;
+  const bool may_cast_within = autocast_key_if_on(call) && call.facts->sizes == nullptr &&
+                               call.facts->form != OperatorFacts::Form::View;
   if (may_cast_within || findings().has_estimates || c10::GradMode::is_enabled() != modes_.grad_enabled ||
       (is_autocasting(modes_) && caches_casts_ && may_be_cached_cast(call))) {
     decomposed_.give_up();
@@ -323,7 +323,8 @@ Stack Probe::handle_kernel(const OperatorCall& call) {
   if (call.facts->name == "_efficientzerotensor") {
     decomposed_.give_up();
     const auto dtype = call.named("dtype")->toOptional<c10::ScalarType>().value_or(c10::kFloat);
-    return {make_dataless(hints_of(sizes_in(call.args[0])), dtype, call.device(), c10::MemoryFormat::Contiguous)};
+    return {
+        make_dataless(hints_of(sizes_in(call.args[0])), dtype, call.device(), c10::MemoryFormat::Contiguous)};
   }
   if (is_within_kernel_) return simulator_.run(call);
   return record_kernel(call, [&] {

@@ -121,7 +121,8 @@ bool returns_only_tensors(const OperatorCall& call) {
 
 bool asks_about_metadata(const OperatorCall& call) {
   const std::string& name = call.facts->name;
-  return name == "is_same_size" || name == "dense_dim" || name == "sparse_dim" || name == "_fused_sdp_choice" || name == "_has_same_storage_numel";
+  return name == "is_same_size" || name == "dense_dim" || name == "sparse_dim" ||
+         name == "_fused_sdp_choice" || name == "_has_same_storage_numel";
 }
 
 // As c10d::allreduce_ and _c10d_functional::wait_tensor do.
@@ -335,8 +336,7 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
     return run_on_scratch(call);
   } catch (const c10::Error&) {
     if (!facts.has(kChecksData)) throw;
-    refuse(Refusal::Kind::ReadsData, call,
-           "rejects its arguments, or the values that were made up for them");
+    refuse(Refusal::Kind::ReadsData, call, "rejects its arguments, or the values that were made up for them");
   }
 }
 

@@ -78,7 +78,8 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
     plan = add_plan(arguments);
     if (plan) admits(*plan, modes, arguments, symbols);
   }
-  if (!plan) return run_in_python(arguments, fault_.empty() ? "a mode or a transform intercepts operations" : fault_);
+  if (!plan)
+    return run_in_python(arguments, fault_.empty() ? "a mode or a transform intercepts operations" : fault_);
   if (plan->assumed_kernels.is_any_replaced())
     return run_in_python(arguments, "the kernel of an operator has been replaced");
   RunResult result = run_plan(script_, *plan, arguments, symbols, frozen_.get());

@@ -64,7 +64,7 @@ class Executor {
   std::string name_;
   bool uses_cuda_graphs_;
   std::shared_ptr<FrozenWeights> frozen_;
-  std::shared_ptr<Stages> stages_;  // if there are any, they have the plans
+  std::shared_ptr<Stages> stages_;                  // if there are any, they have the plans
   std::vector<std::shared_ptr<const Plan>> plans_;  // the most recently used first
   bool has_met_overlap_ = false;
   std::string fault_;  // once there has been one, no plan is trusted

@@ -27,7 +27,8 @@ void run_in_python(const Script& script, std::span<const NodeId> nodes, std::vec
 // A stage knows nothing of the values from before it.
 void report_for_whole(const Script& script, const Stoppage& stoppage, const std::vector<Ref>& values) {
   const std::vector<Node>& nodes = script.graph.nodes();
-  const auto stopped = std::ranges::find(nodes, stoppage.turn, [](const Node& node) { return node.exit.turn; });
+  const auto stopped =
+      std::ranges::find(nodes, stoppage.turn, [](const Node& node) { return node.exit.turn; });
   StoppageListener::report(script.graph, static_cast<NodeId>(stopped - nodes.begin()), [&](NodeId id) {
     const auto found = stoppage.values.find(nodes[id].exit.turn);
     return found != stoppage.values.end() ? found->second : values[id];

@@ -10,8 +10,8 @@
 #include "trace/builtins/numpy.h"
 #include "trace/builtins/random.h"
 #include "trace/deferred.h"
-#include "trace/late.h"
 #include "trace/interpreter.h"
+#include "trace/late.h"
 #include "trace/names.h"
 #include "trace/rules.h"
 #include "trace/tensors.h"
@@ -215,9 +215,11 @@ Value* call_c_function(Trace& trace, PyObject* function, const Args& args) {
     return allocate(trace, as_type(self), as_class(args.positional[0]), args.without_first());
   }
   const bool is_call_of_object = Py_IS_TYPE(function, &PyWrapperDescr_Type) &&
-                                 PyDescr_NAME(function) == "__call__"_py && resolve(args.positional[0])->is_outside();
+                                 PyDescr_NAME(function) == "__call__"_py &&
+                                 resolve(args.positional[0])->is_outside();
   const std::string name = name_of(is_call_of_object ? resolve(args.positional[0])->real.get() : function);
-  if (is_method_descriptor(function) && is_constant_type(PyDescr_TYPE(function))) refuse_late(args.positional, name);
+  if (is_method_descriptor(function) && is_constant_type(PyDescr_TYPE(function)))
+    refuse_late(args.positional, name);
   graph_break(Reason::UnknownCall, name);
 }
 
@@ -271,7 +273,8 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
       return is_version || (setting != nullptr && is_constant_type(setting->type)) ? setting : nullptr;
     }
     case Role::ReadsData:
-      if (Value* number = read_data(trace, name_from(trace, trace.constant(attribute(callable, "__name__"))), args))
+      if (Value* number =
+              read_data(trace, name_from(trace, trace.constant(attribute(callable, "__name__"))), args))
         return number;
       graph_break(Reason::TensorData, name_of(callable));
     case Role::KeptOut: graph_break(Reason::KeptOut, name_of(callable));

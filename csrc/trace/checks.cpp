@@ -53,10 +53,11 @@ bool expect(Trace& trace, Late* condition, bool expected, Expectation expectatio
     return false;
   }
   Value* holds = expected ? condition : compute_late(trace, global<"operator", "not_">(), {{condition}});
-  Node node = {.target = Ref::create(global<"torch", "ops.aten._assert_scalar.default">()),
-               .args = {Argument::of_node(node_of(trace, holds)), Argument::of_constant(message_of_check(trace))},
-               .effects = {.can_fail_on_data = true},
-               .exit = {.check_step = trace.current_step(), .is_guess = is_guess, .is_unforeseen = true}};
+  Node node = {
+      .target = Ref::create(global<"torch", "ops.aten._assert_scalar.default">()),
+      .args = {Argument::of_node(node_of(trace, holds)), Argument::of_constant(message_of_check(trace))},
+      .effects = {.can_fail_on_data = true},
+      .exit = {.check_step = trace.current_step(), .is_guess = is_guess, .is_unforeseen = true}};
   add_operation(trace, std::move(node));
   trace.recording.has_checks = true;
   return true;

@@ -23,7 +23,8 @@ bool is_plain_base(Trace& trace, Value* base) {
 bool is_special_member(Trace& trace, PyObject* name, Value* value) {
   const std::array names = {"__class_getitem__"_py, "__init_subclass__"_py, "__new__"_py, "__slots__"_py};
   return std::ranges::find(names, name) != names.end() ||
-         (type_of(value) != &PyProperty_Type && type_attribute(trace, type_of(value), "__set_name__"_py) != nullptr);
+         (type_of(value) != &PyProperty_Type &&
+          type_attribute(trace, type_of(value), "__set_name__"_py) != nullptr);
 }
 
 Value* take(Trace& trace, Dict* names, PyObject* name) {
@@ -40,7 +41,8 @@ Ref make_hollow(Trace& trace, Value* name, const Values& bases, Dict* names) {
   for (const auto& [member, value] : keywords_from(trace, names)) {
     if (is_special_member(trace, member, value)) unsupported("a class statement with " + str_of(member));
     const bool is_shown = as<Constant>(value) != nullptr && str_of(member).starts_with("__");
-    check(PyDict_SetItem(members, member, is_shown ? trace.pin(value) : native_function<refuse_call, 0>("member")));
+    check(PyDict_SetItem(members, member,
+                         is_shown ? trace.pin(value) : native_function<refuse_call, 0>("member")));
   }
   Ref type = Ref::steal(PyObject_CallFunctionObjArgs(as_object(&PyType_Type), trace.pin(name),
                                                      to_plain(trace, trace.tuple(bases)).get(), members.get(),
@@ -66,7 +68,8 @@ Value* trace_build_class(const Invocation& call) {
   Value* qualified_name = take(trace, names, "__qualname__"_py);
 
   const Ref type = make_hollow(trace, require<Constant>(call[1]), bases, names);
-  check(PyObject_SetAttr(type, "__qualname__"_py, name_from(trace, qualified_name != nullptr ? qualified_name : call[1])));
+  check(PyObject_SetAttr(type, "__qualname__"_py,
+                         name_from(trace, qualified_name != nullptr ? qualified_name : call[1])));
   trace.known(make_tuple({type}));  // the guards only hold a class weakly
   Value* cls = trace.known(type);
   PyObject* key = nullptr;
@@ -151,8 +154,8 @@ bool run_class_instruction(Trace& trace, const Instruction& instruction) {
   } else if (opcode == "LOAD_CLASSDEREF" || opcode == "LOAD_FROM_DICT_OR_DEREF") {
     if (opcode != "LOAD_CLASSDEREF") frame.stack.pop_back();
     Value* value = own(frame.code->local_names[instruction.arg]);
-    frame.stack.push_back(value != nullptr ? value
-                                           : get_field(trace, frame.locals[instruction.arg], "cell_contents"_py));
+    frame.stack.push_back(
+        value != nullptr ? value : get_field(trace, frame.locals[instruction.arg], "cell_contents"_py));
     return frame.stack.back() != nullptr;
   } else {
     return false;

@@ -1,5 +1,5 @@
-// A `class` statement inside traced code. The tracer needs a real type, so it makes a hollow one, and keeps the
-// namespace itself. Eager makes a new class on each call, so neither it nor an instance can be rebuilt.
+// A `class` statement inside traced code. The tracer needs a real type, so it makes a hollow one, and keeps
+// the namespace itself. Eager makes a new class on each call, so neither it nor an instance can be rebuilt.
 #pragma once
 
 #include "trace/trace.h"

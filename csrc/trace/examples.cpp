@@ -110,8 +110,10 @@ std::optional<std::vector<Ref>> Preview::operands_of(Trace& trace, const Node& c
 
 Ref real_result_of(Trace& trace, const Node& call) {
   if (!trace.settings.real_examples) return {};
-  const auto [entry, is_new] = trace.settings.real_examples->numbers.try_emplace(trace.recording.graph.size());
-  const std::optional<std::vector<Ref>> operands = is_new ? trace.preview.operands_of(trace, call) : std::nullopt;
+  const auto [entry, is_new] =
+      trace.settings.real_examples->numbers.try_emplace(trace.recording.graph.size());
+  const std::optional<std::vector<Ref>> operands =
+      is_new ? trace.preview.operands_of(trace, call) : std::nullopt;
   if (operands) {
     const Unnoticed unnoticed;
     entry->second = try_call(call, [next = operands->begin()](NodeId /*node*/) mutable { return *next++; });
@@ -129,7 +131,8 @@ bool is_setting_in_buffer(const Trace& trace, const Tensor* tensor) {
 
 bool is_literal(const Trace& trace, const Tensor* tensor) {
   const bool may_be_overwritten = trace.recording.writes_to_inputs > 0 || trace.recording.runs_foreign_code;
-  return tensor->is_literal && tensor->base->writes == 0 && !(tensor->base->is_outside() && may_be_overwritten);
+  return tensor->is_literal && tensor->base->writes == 0 &&
+         !(tensor->base->is_outside() && may_be_overwritten);
 }
 
 Ref value_of_literal(Trace& trace, Tensor* tensor) {
@@ -145,8 +148,9 @@ Ref value_of_literal(Trace& trace, Tensor* tensor) {
   trace.budget.count_items(values.size());
   const WarningTrap warnings;
   for (auto& [id, value] : values) {
-    value = graph[id].kind == Node::Kind::Input ? guarded_buffer(trace, input_at(trace, id))
-                                                : try_call(graph[id], [&](NodeId used) { return values.at(used); });
+    value = graph[id].kind == Node::Kind::Input
+                ? guarded_buffer(trace, input_at(trace, id))
+                : try_call(graph[id], [&](NodeId used) { return values.at(used); });
     if (!value) return {};
   }
   return values.at(tensor->node);

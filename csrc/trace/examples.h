@@ -33,8 +33,8 @@ class Preview {
 // What the next node, a call that returns numbers, gives on this call. Null unless real examples are wanted.
 Ref real_result_of(Trace& trace, const Node& call);
 
-// A *literal* is a small tensor that constants alone have made, and so a constant too. Modules also keep settings
-// in buffers of one element. Those count as constants, with a guard, until they are seen to change.
+// A *literal* is a small tensor that constants alone have made, and so a constant too. Modules also keep
+// settings in buffers of one element. Those count as constants, with a guard, until they are seen to change.
 bool is_setting_in_buffer(const Trace& trace, const Tensor* tensor);
 bool is_literal(const Trace& trace, const Tensor* tensor);
 // Null for any other tensor.

@@ -30,7 +30,9 @@ bool is_surely_rebuildable(const Value* value, bool is_in_frame) {
   if (value->kind == Kind::Late) return static_cast<const Late*>(value)->node >= 0;
   if (value->kind == Kind::Generator) {
     const Values inner = inner_iterators(value);
-    const auto is_fit = [](const Value* each) { return each->is_outside() || is_surely_rebuildable(each, true); };
+    const auto is_fit = [](const Value* each) {
+      return each->is_outside() || is_surely_rebuildable(each, true);
+    };
     return is_in_frame && !inner.empty() && std::ranges::all_of(inner, is_fit);
   }
   if (value->type == &PyFunction_Type)

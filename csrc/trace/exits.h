@@ -57,7 +57,7 @@ class Exits {
   bool is_failure(const Value* exception) const { return failure && failure->raised == exception; }
 
   std::optional<Failure> failure;
-  std::vector<Step> check_steps;  // of the checks after the first commit
+  std::vector<Step> check_steps;    // of the checks after the first commit
   int generators_with_cleanup = 0;  // that are suspended, and would run it when an exception drops them
 
  private:
@@ -88,7 +88,8 @@ class Exits {
   bool can_return_to_check_step_ = false;
 };
 
-// The nodes whose values the traced program can still reach, but for the operands of the instruction in progress.
+// The nodes whose values the traced program can still reach, but for the operands of the instruction in
+// progress.
 std::vector<NodeId> nodes_at_hand(const Trace& trace);
 
 }  // namespace torchtrace

@@ -147,7 +147,8 @@ Value* read_descriptor(Trace& trace, Value* owner, PyObject* descriptor) {
     if (Value* found = call_numpy(trace, global<"builtins", "getattr">(), {{owner, trace.known(name)}}))
       return found;
   }
-  if (!only_reads_storage(descriptor) || (owner->is_hollow && (name == "__mro__"_py || name == "__bases__"_py)))
+  if (!only_reads_storage(descriptor) ||
+      (owner->is_hollow && (name == "__mro__"_py || name == "__bases__"_py)))
     unsupported("reading " + type_name(owner) + "." + str_of(name));
   return load_field(trace, owner, descriptor);
 }

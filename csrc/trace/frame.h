@@ -20,10 +20,10 @@ struct Frame {
   const Code* code = nullptr;
   PyObject* globals = nullptr;
   Owner owner = Owner::User;
-  Values locals;  // null is unbound
-  Values stack;   // null is CPython's null
+  Values locals;          // null is unbound
+  Values stack;           // null is CPython's null
   Dict* names = nullptr;  // of a class body
-  int index = 0;  // the instruction in progress
+  int index = 0;          // the instruction in progress
 
   Frame* caller = nullptr;
   int depth = 0;

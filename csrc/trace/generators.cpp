@@ -41,7 +41,9 @@ Resumption resume(Trace& trace, Generator* generator, Value* value, Value* excep
     unsupported("sending to a generator that has not started");
   }
   Frame& frame = *generator->frame;
-  const auto has_cleanup = [&] { return generator->state == State::Suspended && acts_on_close(frame) ? 1 : 0; };
+  const auto has_cleanup = [&] {
+    return generator->state == State::Suspended && acts_on_close(frame) ? 1 : 0;
+  };
   trace.exits.generators_with_cleanup -= has_cleanup();
   generator->state = State::Running;
   trace.handled_exceptions.push_back(generator->handled_exception);

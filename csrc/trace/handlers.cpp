@@ -20,15 +20,16 @@ bool only_restores_modes(const Value* exit) {
 bool names_builtin_error(const Frame& frame, const Instruction& load) {
   if (load.op != Op::LoadGlobal || PyDict_GetItem(frame.globals, load.object) != nullptr) return false;
   PyObject* found = PyDict_GetItem(PyModule_GetDict(global<"builtins">()), load.object);
-  return found != nullptr && PyType_Check(found) && PyType_IsSubtype(as_type(found), as_type(PyExc_Exception)) != 0;
+  return found != nullptr && PyType_Check(found) &&
+         PyType_IsSubtype(as_type(found), as_type(PyExc_Exception)) != 0;
 }
 
 // Whether all its clauses are `except` with one of Python's own errors.
 bool only_catches_errors(const Frame& frame, const Handler& handler) {
   const auto& instructions = frame.code->instructions;
   int clause = handler.target + 1;
-  while (names_builtin_error(frame, instructions[clause]) && instructions[clause + 1].op == Op::CheckExcMatch &&
-         instructions[clause + 2].op == Op::JumpIfFalse) {
+  while (names_builtin_error(frame, instructions[clause]) &&
+         instructions[clause + 1].op == Op::CheckExcMatch && instructions[clause + 2].op == Op::JumpIfFalse) {
     clause = instructions[clause + 2].target;
   }
   return instructions[clause].op == Op::Reraise;
@@ -59,11 +60,13 @@ HandlerKind kind_of(const Frame& frame, const Handler& handler) {
 }
 
 Handler acting_handler(const Frame& frame) {
-  return innermost_handler(frame, [&](const Handler& each) { return kind_of(frame, each) != HandlerKind::Passing; });
+  return innermost_handler(frame,
+                           [&](const Handler& each) { return kind_of(frame, each) != HandlerKind::Passing; });
 }
 
 Handler try_handler(const Frame& frame) {
-  return innermost_handler(frame, [&](const Handler& each) { return kind_of(frame, each) == HandlerKind::Try; });
+  return innermost_handler(frame,
+                           [&](const Handler& each) { return kind_of(frame, each) == HandlerKind::Try; });
 }
 
 bool acts_on_close(const Frame& frame) {

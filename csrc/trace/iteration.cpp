@@ -142,7 +142,8 @@ Iterator* make_iterator(Trace& trace, Value* container, Over over) {
 }
 
 Value* get_iter(Trace& trace, Value* iterable) {
-  if (is_numpy_array(iterable)) return call_stand_in(trace, "iterate_over_rows", {iterable, length(trace, iterable)});
+  if (is_numpy_array(iterable))
+    return call_stand_in(trace, "iterate_over_rows", {iterable, length(trace, iterable)});
   if (Value* method = type_attribute(trace, type_of(iterable), "__iter__"_py);
       method != nullptr && is_none(method))
     raise(trace, PyExc_TypeError, "'" + type_name(iterable) + "' object is not iterable");

@@ -219,7 +219,8 @@ void note_read(Trace& trace, const Value* container, Py_hash_t key) {
 
 void check_write(const Trace& trace, const Value* container, Py_hash_t key) {
   const auto& places = trace.hash_inputs.places;
-  if (trace.hash_inputs.depth == 0 && (places.contains({container, key}) || places.contains({container, kWhole})))
+  if (trace.hash_inputs.depth == 0 &&
+      (places.contains({container, key}) || places.contains({container, kWhole})))
     unsupported("changing what a key's __hash__ or __eq__ has read");
 }
 

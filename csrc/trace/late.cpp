@@ -99,10 +99,10 @@ class Computation {
     Ref example = evaluate({});
     for (const double other : {0.5, 3.0}) example = example ? example : evaluate(other);
     if (!example || !is_number_type(Py_TYPE(example.get())) || !make_type_certain()) return nullptr;
-    const bool is_int_arithmetic = symbolic_form(function_) != nullptr && args_.positional.size() <= 2 &&
-                                   std::ranges::all_of(args_.positional, is_int);
+    const bool is_int_arithmetic = follows_from_sizes();
     Node node = call_on_numbers(trace_, is_int_arithmetic ? symbolic_form(function_) : function_, args_);
-    const bool may_fail = call_python(global<"torchtrace._tracing.numbers", "may_fail">(), function_) == Py_True;
+    const bool may_fail =
+        call_python(global<"torchtrace._tracing.numbers", "may_fail">(), function_) == Py_True;
     Late* result = add_late(trace_, std::move(node), std::move(example), may_fail);
     trace_.recording.graph[result->node].exit.is_unforeseen = !is_int_arithmetic;
     result->is_steady = std::ranges::all_of(numbers_, [](Value* number) {
@@ -116,11 +116,25 @@ class Computation {
     return type == &PyLong_Type || type == &PyFloat_Type || type == &PyBool_Type || type == &PyComplex_Type;
   }
   static bool is_number(Value* value) { return as<Tensor>(value) == nullptr && is_tensor_or_number(value); }
-  static bool is_int(Value* value) { return type_of(value) == &PyLong_Type; }
   static bool is_sequence(Value* value) {
     return type_of(value) == &PyList_Type || type_of(value) == &PyTuple_Type;
   }
   Values parts_of(Value* value) const { return is_sequence(value) ? items_of(trace_, value) : Values{value}; }
+
+  // Then a plan computes it, in 64 bits and without raising.
+  bool follows_from_sizes() const {
+    const auto is_size = [&](Value* value) {
+      const Late* late = as<Late>(value);
+      const Node* node = late != nullptr ? &trace_.recording.graph[node_of(trace_, value)] : nullptr;
+      return type_of(value) == &PyLong_Type &&
+             (late != nullptr ? node->kind != Node::Kind::Input && !node->exit.is_unforeseen
+                              : !is_variable(value));
+    };
+    const bool divides =
+        function_ == global<"operator", "floordiv">() || function_ == global<"operator", "mod">();
+    return symbolic_form(function_) != nullptr && args_.positional.size() <= 2 &&
+           std::ranges::all_of(args_.positional, is_size) && !(divides && is_late(args_.positional[1]));
+  }
 
   Ref example_of(Value* value, std::optional<double> other) const {
     if (const Late* late = as<Late>(value)) return other ? made_up_number(late->type, *other) : late->example;
@@ -147,7 +161,8 @@ class Computation {
   // negative base makes a root complex.
   bool make_type_certain() {
     if (function_ == global<"builtins", "min">() || function_ == global<"builtins", "max">())
-      return std::ranges::all_of(numbers_, [&](Value* each) { return type_of(each) == type_of(numbers_[0]); });
+      return std::ranges::all_of(numbers_,
+                                 [&](Value* each) { return type_of(each) == type_of(numbers_[0]); });
     if (function_ != global<"operator", "__pow__">()) return true;
     const bool is_root = type_of(numbers_[1]) == &PyFloat_Type;
     if (!is_root && type_of(numbers_[0]) == &PyFloat_Type) return true;
@@ -184,7 +199,8 @@ Value* trace_math(const Invocation& call) {
 // An address is only good for comparing: it has no node, so it can't be rebuilt.
 Value* trace_data_ptr(const Invocation& call) {
   Tensor* tensor = as<Tensor>(call[0]);
-  if (tensor == nullptr || may_be_handled(call.trace, tensor) || call.trace.subgraph != nullptr) return nullptr;
+  if (tensor == nullptr || may_be_handled(call.trace, tensor) || call.trace.subgraph != nullptr)
+    return nullptr;
   meta_of(call.trace, tensor);
   auto* address = call.trace.make<Late>(&PyLong_Type);
   address->example = make_int(1);
@@ -250,8 +266,7 @@ Value* read_data(Trace& trace, PyObject* method, const Args& args) {
   const bool compares = method == "equal"_py || method == "allclose"_py;
   const std::int64_t count = product_of(tensor->meta->all_sizes()).hint();
   const bool is_misused = !compares && (args.positional.size() > 1 || !args.keywords.empty());
-  if (!may_be_late(trace) || is_misused || (is_list && count > kLongestList))
-    return nullptr;
+  if (!may_be_late(trace) || is_misused || (is_list && count > kLongestList)) return nullptr;
   if (!is_list && !compares && count != 1 && !tensor->has_unknown_sizes)
     graph_break(Reason::OperationRaises, str_of(method) + "() of a tensor that has not just one element");
   for (int dim = 0; is_list && dim < tensor->meta->rank(); ++dim)
@@ -272,8 +287,8 @@ Value* compute_late(Trace& trace, PyObject* function, const Args& args) {
       call_python(global<"torchtrace._tracing.numbers", "is_function_of_numbers">(), function) != Py_True) {
     return nullptr;
   }
-  const bool is_own_type = args.positional.size() == 1 && args.keywords.empty() && is_late(args.positional[0]) &&
-                           function == as_object(args.positional[0]->type);
+  const bool is_own_type = args.positional.size() == 1 && args.keywords.empty() &&
+                           is_late(args.positional[0]) && function == as_object(args.positional[0]->type);
   return is_own_type ? args.positional[0] : Computation(trace, function, args).record();
 }
 
@@ -285,7 +300,8 @@ Value* truth_of(Trace& trace, Value* value) {
 }
 
 bool has_known_truth(Trace& trace, Tensor* tensor) {
-  const bool may_be_buffer = tensor->is_outside() && trace.guards[tensor->source].source.kind == Source::Kind::DictItem;
+  const bool may_be_buffer =
+      tensor->is_outside() && trace.guards[tensor->source].source.kind == Source::Kind::DictItem;
   if (may_be_buffer && !tensor->meta && describe(tensor->real)) meta_of(trace, tensor);
   return is_literal(trace, tensor) || (tensor->certain_truth && tensor->base->writes == 0);
 }
@@ -294,7 +310,8 @@ void note_certain_comparison(Trace& trace, int op, Value* left, Value* right, Va
   const Tensor* draw = as<Tensor>(left);
   Tensor* answer = as<Tensor>(result);
   if (draw == nullptr || answer == nullptr || !draw->is_uniform_draw || draw->base->writes > 0 ||
-      answer->has_unknown_sizes || product_of(answer->meta->all_sizes()) != 1 || (op != Py_LT && op != Py_GE) || as<Constant>(right) == nullptr) {
+      answer->has_unknown_sizes || product_of(answer->meta->all_sizes()) != 1 ||
+      (op != Py_LT && op != Py_GE) || as<Constant>(right) == nullptr) {
     return;
   }
   if (is_true(trace, compare(trace, Py_LE, right, trace.integer(0)))) answer->certain_truth = op == Py_GE;
@@ -310,8 +327,9 @@ std::optional<bool> compare_addresses(Trace& trace, Value* left, Value* right) {
     return trace.pin(trace.read_call(question, {one, other})) == Py_True;
   }
   // Eager may give a new tensor the memory of one that it has freed, so both must still be there.
-  const bool are_apart = one->base != other->base && !(one->base->is_outside() && other->base->is_outside()) &&
-                         has_own_address(one) && has_own_address(other) &&
+  const bool are_apart = one->base != other->base &&
+                         !(one->base->is_outside() && other->base->is_outside()) && has_own_address(one) &&
+                         has_own_address(other) &&
                          std::max(one->birth, other->birth) < std::min(left->birth, right->birth);
   return are_apart ? std::optional(false) : std::nullopt;
 }

@@ -24,18 +24,21 @@ constexpr std::int64_t kLargestLiteral = 4096;
 
 Ref substitute_for(PyObject* target) {
   if (PyUnicode_Check(target) || PyCFunction_Check(target) ||
-      check(PyObject_IsTrue(call_python(global<"torchtrace._tracing.rules", "has_substitute">(), target))) == 0)
+      check(PyObject_IsTrue(call_python(global<"torchtrace._tracing.rules", "has_substitute">(), target))) ==
+          0)
     return {};
   return call_python(global<"torchtrace._tracing.substitutes", "substitute_for">(), target);
 }
 
 // x.new(size) makes a tensor of that size, and x.new(tuple) one with those elements.
 bool tells_size_from_tuple(PyObject* target) {
-  return target == "new"_py || (PyFunction_Check(target) && owner_of(decode(PyFunction_GET_CODE(target))) == Owner::User);
+  return target == "new"_py ||
+         (PyFunction_Check(target) && owner_of(decode(PyFunction_GET_CODE(target))) == Owner::User);
 }
 
 bool is_generator_input(const Trace& trace, Value* value) {
-  return type_of(value) == global_type<"torch", "Generator">() && may_be_late(trace) && !trace.settings.is_export;
+  return type_of(value) == global_type<"torch", "Generator">() && may_be_late(trace) &&
+         !trace.settings.is_export;
 }
 
 }  // namespace
@@ -45,7 +48,8 @@ Operation::Operation(Trace& trace, Node::Kind kind, PyObject* target, const Args
   for (Value* value : args.positional) node_.args.push_back(to_argument(value));
   for (const auto& [name, value] : args.keywords) {
     if (name == "generator"_py && is_generator_input(trace, value)) generator_ = resolve(value);
-    node_.kwargs.push_back({Ref::create(name), to_argument(resolve(value) == generator_ ? trace.none() : value)});
+    node_.kwargs.push_back(
+        {Ref::create(name), to_argument(resolve(value) == generator_ ? trace.none() : value)});
   }
 }
 
@@ -56,8 +60,8 @@ bool Operation::has_symbolic_ints() const {
 }
 
 bool Operation::has_late(const PyTypeObject* type) const {
-  return std::ranges::any_of(values_,
-                             [&](Value* value) { return is_late(value) && (type == nullptr || value->type == type); });
+  return std::ranges::any_of(
+      values_, [&](Value* value) { return is_late(value) && (type == nullptr || value->type == type); });
 }
 
 bool Operation::has_fixed_int() const {
@@ -121,11 +125,13 @@ Steadiness Operation::find_steadiness(const Inference& inference, Evidence evide
   for (int i = 0; i < std::ssize(operands_); ++i) {
     const TensorMeta* meta = operands_[i].tensor;
     if (meta == nullptr) {
-      unsteady[i] = (is_late(values_[i]) ? !as<Late>(values_[i])->is_steady : operands_[i].size.has_value()) ? 1 : 0;
+      unsteady[i] =
+          (is_late(values_[i]) ? !as<Late>(values_[i])->is_steady : operands_[i].size.has_value()) ? 1 : 0;
       continue;
     }
     unsteady[i] = tensor(i)->unsteady_dims;
-    for (int dim = 0; dim < meta->rank(); ++dim) unsteady[i] |= meta->size(dim).is_constant() ? 0 : Unsteady{1} << dim;
+    for (int dim = 0; dim < meta->rank(); ++dim)
+      unsteady[i] |= meta->size(dim).is_constant() ? 0 : Unsteady{1} << dim;
   }
   Node call = node_;
   if (substitute_) call.target = substitute_;
@@ -149,7 +155,8 @@ Value* Operation::record(const Inference& inference, std::optional<Uncertainty> 
   node.exit.is_unforeseen = (uncertainty_ && uncertainty_->is_unforeseen) || substitute_;
   recording.is_random |= node.effects.is_random;
   recording.random_operations += node.effects.is_random ? 1 : 0;
-  const bool has_effect = node.effects.mutates || node.effects.is_random || inference.warns || inference.runs_foreign_code;
+  const bool has_effect =
+      node.effects.mutates || node.effects.is_random || inference.warns || inference.runs_foreign_code;
   const bool may_fail = node.effects.can_fail_on_data || may_overlap(inference);
   const NodeId id = add_operation(trace_, std::move(node), may_fail);
   ++recording.tensor_operations;
@@ -161,8 +168,8 @@ Value* Operation::record(const Inference& inference, std::optional<Uncertainty> 
 }
 
 bool Operation::any_tensor(const std::function<bool(const Tensor*)>& test) const {
-  return std::ranges::any_of(values_,
-                             [&](Value* value) { return as<Tensor>(value) != nullptr && test(as<Tensor>(value)); });
+  return std::ranges::any_of(
+      values_, [&](Value* value) { return as<Tensor>(value) != nullptr && test(as<Tensor>(value)); });
 }
 
 bool Operation::is_reshaped(int operand, const TensorMeta& after) const {
@@ -192,7 +199,8 @@ Argument Operation::to_argument(Value* value) {
     if (!size || !size->is_constant()) return operand(value, {.number = value->real, .size = size});
     trace_.pin(value);
   }
-  const bool stays_a_size = value->type == global_type<"torch", "Size">() && tells_size_from_tuple(node_.target);
+  const bool stays_a_size =
+      value->type == global_type<"torch", "Size">() && tells_size_from_tuple(node_.target);
   if ((value->kind == Value::Kind::Tuple && !stays_a_size) || value->type == &PyList_Type ||
       value->type == &PySlice_Type || value->type == &PyDict_Type) {
     return to_structure(trace_, value, [&](Value* part) { return to_argument(part); });
@@ -218,7 +226,9 @@ Node Operation::linked() const {
 }
 
 bool Operation::makes_literals(const Inference& inference) const {
-  const auto is_known = [&](Value* value) { return as<Tensor>(value) != nullptr && is_literal(trace_, as<Tensor>(value)); };
+  const auto is_known = [&](Value* value) {
+    return as<Tensor>(value) != nullptr && is_literal(trace_, as<Tensor>(value));
+  };
   if (!std::ranges::all_of(values_, is_known) || uncertainty_ || inference.effects.is_random ||
       inference.effects.mutates || inference.runs_foreign_code || is_autocasting(current_modes())) {
     return false;
@@ -325,7 +335,8 @@ void Operation::change(Tensor* changed, const TensorMeta& meta) {
     const bool is_shared =
         changed->base->is_outside() && !changed->is_detached;  // other inputs may be its views
     trace_.recording.has_stale_views |=
-        is_shared || changed->has_unknown_sizes || (meta.is_leaf && std::ranges::any_of(trace_.recording.tensors, is_other_view));
+        is_shared || changed->has_unknown_sizes ||
+        (meta.is_leaf && std::ranges::any_of(trace_.recording.tensors, is_other_view));
   }
   // Writing something that requires grad into a view gives its base, and the other views, a history too.
   if (meta.requires_grad && !meta.is_leaf && !changed->meta->requires_grad) {
@@ -361,7 +372,8 @@ Value* Operation::result(const Outcome& outcome, NodeId id) {
     made->has_unknown_sizes = true;
     made->unsteady_dims = unsteady & ((Unsteady{1} << made->meta->rank()) - 1);
   }
-  if (const int viewed = uncertainty_ && uncertainty_->may_return_operand ? 0 : outcome.view_of; viewed >= 0) {
+  if (const int viewed = uncertainty_ && uncertainty_->may_return_operand ? 0 : outcome.view_of;
+      viewed >= 0) {
     const bool is_data = subject() == "data"_py;
     made->base = tensor(viewed)->base;
     made->is_detached = tensor(viewed)->is_detached || node_.target.get() == "detach"_py || is_data;
@@ -380,7 +392,8 @@ Value* Operation::sequence_result(const Outcome& outcome, NodeId id) {
         item.kind == Outcome::Kind::Constant
             ? id
             : add_operation(trace_, {.target = Ref::create(global<"operator", "getitem">()),
-                                     .args = {Argument::of_node(id), Argument::of_constant(make_int(std::ssize(items)))},
+                                     .args = {Argument::of_node(id),
+                                              Argument::of_constant(make_int(std::ssize(items)))},
                                      .exit = {.is_unforeseen = is_unforeseen}});
     items.push_back(result(item, part));
   }

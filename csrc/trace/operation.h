@@ -1,5 +1,5 @@
-// One torch call on its way into the graph. Until it is recorded, its arguments refer to operands, not to nodes,
-// so that asking about a tensor doesn't make it an input.
+// One torch call on its way into the graph. Until it is recorded, its arguments refer to operands, not to
+// nodes, so that asking about a tensor doesn't make it an input.
 #pragma once
 
 #include "graph/first_uses.h"

@@ -85,7 +85,8 @@ Value* with_literals_as_ints(Trace& trace, Value* value, bool may_have_dimension
   descend(trace);
   if (Tensor* tensor = as<Tensor>(value)) {
     const bool is_int = tensor->is_literal && dtype_name(*tensor->meta) == "int64" &&
-                        product_of(tensor->meta->all_sizes()) == 1 && (may_have_dimensions || tensor->meta->rank() == 0);
+                        product_of(tensor->meta->all_sizes()) == 1 &&
+                        (may_have_dimensions || tensor->meta->rank() == 0);
     const Ref real = is_int ? value_of_literal(trace, tensor) : Ref();
     return real ? trace.constant(call_python(attribute(real, "item"))) : value;
   }
@@ -118,10 +119,12 @@ class TorchCall {
     if (const std::optional<Args> simpler = needs_data(*inference_) ? with_known_sizes() : std::nullopt)
       return call_torch(trace_, callee_, *simpler, is_question_);
 
-    const bool is_uncertain = operation_.has_unknown_sizes() || needs_data(*inference_) || is_scaled_by_a_float() ||
+    const bool is_uncertain = operation_.has_unknown_sizes() || needs_data(*inference_) ||
+                              is_scaled_by_a_float() ||
                               (operation_.has_late() && !inference_->holds_for_any_number);
     const bool may_keep_symbols =
-        !is_question_ && (is_uncertain ? trace_.settings.reads_data || inference_->is_arithmetic : !inference_->refusal);
+        !is_question_ &&
+        (is_uncertain ? trace_.settings.reads_data || inference_->is_arithmetic : !inference_->refusal);
     if ((!may_keep_symbols || !inference_->holds_for_any_number) && operation_.pin_numbers(may_keep_symbols))
       return again();
     if (needs_data(*inference_)) try_on_data();
@@ -129,9 +132,11 @@ class TorchCall {
 
     const Outcome& outcome = inference_->outcome;
     const bool is_answered = is_question_ && !any_part(outcome, is_tensor);
-    if (is_answered && !is_listed<"SIZE_QUESTIONS">(operation_.subject(), callee_)) return answer(trace_, outcome);
+    if (is_answered && !is_listed<"SIZE_QUESTIONS">(operation_.subject(), callee_))
+      return answer(trace_, outcome);
     // The answer may depend on more than the metadata that is guarded, as that of x.storage_offset() does.
-    if (!is_answered && (any_part(outcome, is_fact) || (!inference_->runs_kernels && !any_part(outcome, is_tensor))))
+    if (!is_answered &&
+        (any_part(outcome, is_fact) || (!inference_->runs_kernels && !any_part(outcome, is_tensor))))
       graph_break(Reason::TensorOperation, name_of(callee_));
     if (is_uncertain) return is_answered ? ask_late() : record_uncertain();
     assume(trace_, inference_->conditions);
@@ -156,8 +161,8 @@ class TorchCall {
   }
 
   std::optional<Args> with_known_sizes() const {
-    const bool is_index =
-        target_.second == global<"operator", "getitem">() || target_.second == global<"operator", "setitem">();
+    const bool is_index = target_.second == global<"operator", "getitem">() ||
+                          target_.second == global<"operator", "setitem">();
     const bool has_self = is_index || target_.first == Node::Kind::CallMethod;
     Args args = args_;
     for (Value*& value : std::span(args.positional).subspan(has_self ? 1 : 0))
@@ -183,29 +188,36 @@ class TorchCall {
   [[noreturn]] void refuse(bool may_be_for_examples) const {
     trace_.wants_real_examples = may_be_for_examples;
     Refusal refusal = *inference_->refusal;
-    if (refusal.kind == Refusal::Kind::Raises && operation_.has_substitute()) refusal.kind = Refusal::Kind::Unsupported;
+    if (refusal.kind == Refusal::Kind::Raises && operation_.has_substitute())
+      refusal.kind = Refusal::Kind::Unsupported;
     torchtrace::refuse(refusal, name_of(callee_));
   }
 
   [[noreturn]] void refuse_unknown_size() const {
     PyObject* subject = operation_.subject();
-    graph_break(Reason::DataDependentShape,
-                "and " + (PyUnicode_Check(subject) ? str_of(subject) : name_of(callee_)) + " needs to know it");
+    graph_break(
+        Reason::DataDependentShape,
+        "and " + (PyUnicode_Check(subject) ? str_of(subject) : name_of(callee_)) + " needs to know it");
   }
 
   Value* ask_late() const {
     Tensor* tensor = args_.positional.empty() ? nullptr : as<Tensor>(args_.positional[0]);
     PyObject* subject = operation_.subject();
-    PyObject* question = PyUnicode_Check(subject) ? subject : name_from(trace_, trace_.string(name_of(callee_)));
-    Value* size = tensor != nullptr && tensor->has_unknown_sizes ? ask_for_size(trace_, tensor, question, args_) : nullptr;
+    PyObject* question =
+        PyUnicode_Check(subject) ? subject : name_from(trace_, trace_.string(name_of(callee_)));
+    Value* size = tensor != nullptr && tensor->has_unknown_sizes
+                      ? ask_for_size(trace_, tensor, question, args_)
+                      : nullptr;
     if (size == nullptr) refuse_unknown_size();
     return size;
   }
 
   Value* record_uncertain() {
-    const auto is_list = [](Value* value) { return as<List>(value) != nullptr || as<Tuple>(value) != nullptr; };
-    const bool is_told_sections = inference_->outcome.kind == Outcome::Kind::Sequence &&
-                                  std::ranges::any_of(args_.positional, is_list);
+    const auto is_list = [](Value* value) {
+      return as<List>(value) != nullptr || as<Tuple>(value) != nullptr;
+    };
+    const bool is_told_sections =
+        inference_->outcome.kind == Outcome::Kind::Sequence && std::ranges::any_of(args_.positional, is_list);
     Operation::Uncertainty uncertainty = {
         .steadiness = operation_.find_steadiness(*inference_, evidence_),
         .is_unforeseen = evidence_ != Evidence::Metadata || is_scaled_by_a_float() ||
@@ -214,7 +226,8 @@ class TorchCall {
         .checks_structure = !is_told_sections && is_listed<"SIZE_SENSITIVE">(target_.second, callee_)};
     const bool may_resize = name_of(callee_).starts_with("resize") ||
                             std::ranges::count(args_.keywords | std::views::keys, "out"_py) > 0;
-    if (may_resize || operation_.reshapes_an_operand(*inference_) || !uncertainty.steadiness.keeps_structure ||
+    if (may_resize || operation_.reshapes_an_operand(*inference_) ||
+        !uncertainty.steadiness.keeps_structure ||
         (operation_.has_late(&PyBool_Type) && !inference_->holds_for_any_number)) {
       refuse_unknown_size();
     }

@@ -4,10 +4,10 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
-#include "trace/tensors.h"
 #include "trace/builtins/numpy.h"
 #include "trace/checks.h"
 #include "trace/late.h"
+#include "trace/tensors.h"
 
 namespace torchtrace {
 namespace {
@@ -74,7 +74,9 @@ Value* try_directly(Trace& trace, const Operator& op, Value* left, Value* right)
   if (is_late(left) || is_late(right)) {
     if (Value* result = compute_late(trace, op.plain_function, {{left, right}})) return result;
   }
-  const auto is_for_numpy = [](Value* value) { return is_numpy_value(value) || as<Constant>(value) != nullptr; };
+  const auto is_for_numpy = [](Value* value) {
+    return is_numpy_value(value) || as<Constant>(value) != nullptr;
+  };
   if (is_for_numpy(left) && is_for_numpy(right)) return call_numpy(trace, op.function, {{left, right}});
   if (as<Tensor>(left) != nullptr) right = unwrapped_scalar(trace, right);
   if (as<Tensor>(right) != nullptr) left = unwrapped_scalar(trace, left);
@@ -290,10 +292,12 @@ bool is_true(Trace& trace, Value* value) {
     return check(PyObject_IsTrue(trace.pin(value))) != 0;
   }
   if (as<Tensor>(value) != nullptr || is_late(value)) {
-    const bool may_be_known = is_late(value) ? as<Late>(value)->is_steady : has_known_truth(trace, as<Tensor>(value));
+    const bool may_be_known =
+        is_late(value) ? as<Late>(value)->is_steady : has_known_truth(trace, as<Tensor>(value));
     Value* truth = may_be_known ? truth_of(trace, value) : nullptr;
     if (truth != nullptr && is_late(truth)) truth = try_settle(trace, as<Late>(truth));
-    if (truth == nullptr) graph_break(Reason::BranchOnTensor, is_late(value) ? "a number that comes from one" : "");
+    if (truth == nullptr)
+      graph_break(Reason::BranchOnTensor, is_late(value) ? "a number that comes from one" : "");
     return is_true(trace, truth);
   }
   Value* answer = call_special(trace, value, "__bool__"_py);
@@ -367,7 +371,8 @@ Value* binary_op(Trace& trace, int op, Value* left, Value* right) {
 
 Value* compare(Trace& trace, int op, Value* left, Value* right) {
   const Operator& chosen = comparison(op);
-  if (const auto are_equal = op == Py_EQ || op == Py_NE ? compare_addresses(trace, left, right) : std::nullopt)
+  if (const auto are_equal =
+          op == Py_EQ || op == Py_NE ? compare_addresses(trace, left, right) : std::nullopt)
     return trace.boolean(*are_equal == (op == Py_EQ));
   if (Value* result = try_directly(trace, chosen, left, right)) {
     note_certain_comparison(trace, op, left, right, result);

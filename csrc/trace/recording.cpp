@@ -104,7 +104,8 @@ NodeId node_of(Trace& trace, Value* value) {
     return tensor->node;
   }
   const Late* late = as<Late>(value);
-  if (late != nullptr && late->node < 0) graph_break(Reason::TensorOperation, "data_ptr() is used as a number");
+  if (late != nullptr && late->node < 0)
+    graph_break(Reason::TensorOperation, "data_ptr() is used as a number");
   return late != nullptr ? late->node : number_node(trace, value->source);
 }
 

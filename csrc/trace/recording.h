@@ -12,7 +12,8 @@ NodeId add_node(Trace& trace, Node node);
 // The same for a node whose value takes tensor work to compute; see exits.h.
 NodeId add_operation(Trace& trace, Node node, bool may_fail = false);
 
-// The node of a tensor, a generator, or a number that is late or varies. An outside one becomes an input on first use.
+// The node of a tensor, a generator, or a number that is late or varies. An outside one becomes an input on
+// first use.
 NodeId node_of(Trace& trace, Value* value);
 NodeId number_node(Trace& trace, SourceId source);
 

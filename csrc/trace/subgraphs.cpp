@@ -291,7 +291,8 @@ Value* trace_is_wrapped(const Invocation& call) {
 }
 
 const BuiltinTable table = {
-    {"torch._C", "_functorch.is_functorch_wrapped_tensor _functorch.is_batchedtensor", trace_is_wrapped, 1, 1},
+    {"torch._C", "_functorch.is_functorch_wrapped_tensor _functorch.is_batchedtensor", trace_is_wrapped, 1,
+     1},
     {"torchtrace._tracing.standins.intrinsics", "subgraph", trace_subgraph, 4, 4},
     {"torchtrace._tracing.standins.intrinsics", "rehearse", trace_rehearse, 1, 1},
     {"torchtrace._tracing.standins.intrinsics", "parameter", trace_parameter, 2, 2},

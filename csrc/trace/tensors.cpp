@@ -8,12 +8,12 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
+#include "trace/late.h"
 #include "trace/names.h"
 #include "trace/recording.h"
 #include "trace/sizes.h"
 #include "trace/subgraphs.h"
 #include "trace/torch_function.h"
-#include "trace/late.h"
 
 namespace torchtrace {
 namespace {
@@ -48,7 +48,8 @@ bool suits_as_gradient(Trace& trace, Tensor* tensor, Value* value) {
   if (!has_same_elements(trace, tensor, value) || !tensor->meta->is_leaf) return false;
   if (as<Tensor>(value)->is_outside() && is_same(trace, tensor, value)) return false;
   return find_in_mro(tensor->type, "grad_dtype"_py) == nullptr ||
-         is_same(trace, get_field(trace, tensor, "grad_dtype"_py), tensor_attribute(trace, tensor, "dtype"_py));
+         is_same(trace, get_field(trace, tensor, "grad_dtype"_py),
+                 tensor_attribute(trace, tensor, "dtype"_py));
 }
 
 bool has_same_layout(Trace& trace, Tensor* tensor, Value* value) {
@@ -63,7 +64,8 @@ void replace_data(Trace& trace, Tensor* tensor, Tensor* data) {
   Recording& recording = trace.recording;
   // As after `tensor.data *= 2`.
   if (data == tensor || (data->data_of == tensor && !recording.replaces_data)) return;
-  if (!may_be_late(trace) || tensor->base != tensor) graph_break(Reason::TensorOperation, "assigning to .data");
+  if (!may_be_late(trace) || tensor->base != tensor)
+    graph_break(Reason::TensorOperation, "assigning to .data");
   call_torch(trace, global<"torchtrace._fx.data", "replace">(), {{tensor, data}});
   recording.reads_data = recording.replaces_data = recording.has_stale_views = true;
   Tensor* const joined = data->base->is_outside() ? tensor : data->base;
@@ -155,7 +157,8 @@ const BuiltinTable table = {
     {"torch.compiler", "is_dynamo_compiling", [](const Invocation& call) { return call.trace.boolean(true); },
      0, 0},
     {"torch",
-     "_C._nn._parse_to Size.__mul__ Size.__rmul__ Size.__repr__ promote_types can_cast _C._is_autocast_available "
+     "_C._nn._parse_to Size.__mul__ Size.__rmul__ Size.__repr__ promote_types can_cast "
+     "_C._is_autocast_available "
      "_C._get_privateuse1_backend_name",
      trace_pure},
 };
@@ -191,7 +194,8 @@ Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
 
 void set_tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name, Value* value) {
   require_no_handler(trace, tensor, name);
-  if (name == "grad"_py && tensor->is_outside() && (is_none(value) || suits_as_gradient(trace, tensor, value))) {
+  if (name == "grad"_py && tensor->is_outside() &&
+      (is_none(value) || suits_as_gradient(trace, tensor, value))) {
     set_field(trace, tensor, name, value);
   } else if (name == "data"_py && (resolve(value) == tensor || has_same_layout(trace, tensor, value))) {
     replace_data(trace, tensor, as<Tensor>(value));

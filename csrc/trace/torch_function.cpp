@@ -226,7 +226,8 @@ Value* trace_exit_disabler(const Invocation& call) {
   return call.trace.none();
 }
 
-// In the graph the result is a plain tensor, which `make` returns. It is given its class if it outlives the graph.
+// In the graph the result is a plain tensor, which `make` returns. It is given its class if it outlives the
+// graph.
 Value* with_class(Trace& trace, Value* tensor, Value* cls, const std::function<Value*()>& make) {
   PyTypeObject* type = as_class(cls);
   if (as<Tensor>(tensor) == nullptr || type == nullptr || trace.subgraph != nullptr ||

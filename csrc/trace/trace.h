@@ -33,7 +33,7 @@ struct TraceSettings {
   Variation numbers_vary = Variation::OnceSeen;
   std::set<std::string> varying;  // names of the sources that have been seen to change
   bool reads_data = false;        // whether the graph may have late numbers, and what else few backends take
-  bool reads_buffers = true;  // see is_setting_in_buffer
+  bool reads_buffers = true;      // see is_setting_in_buffer
   bool makes_checks = true;
   bool makes_guesses = true;
   bool says_where_it_stops = true;  // the backend does, for certain
@@ -88,15 +88,15 @@ struct Recording {
   // An operation has changed whether some memory requires grad, and not all its views are known to follow.
   bool has_stale_views = false;
   std::vector<Tensor*> tensors;  // all that are in the graph
-  Values written_inputs;  // tensors, and generators of random numbers
+  Values written_inputs;         // tensors, and generators of random numbers
   int writes_to_inputs = 0;
   int random_operations = 0;
-  bool has_unseen_writes = false;    // to inputs, which leave their versions as they were
-  bool has_other_effects = false;    // than writes and random draws, such as a warning or a custom operator
+  bool has_unseen_writes = false;  // to inputs, which leave their versions as they were
+  bool has_other_effects = false;  // than writes and random draws, such as a warning or a custom operator
   bool runs_foreign_code = false;
   bool reads_data = false;  // it has something that TraceSettings::reads_data allows
   bool has_checks = false;
-  bool replaces_data = false;  // by assigning to `.data`
+  bool replaces_data = false;        // by assigning to `.data`
   std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
   std::vector<Tensor*> snapshots;    // tensors that a deferred call must see as they are now
   std::unordered_map<SourceId, NodeId> number_nodes;
@@ -118,7 +118,7 @@ struct Overrides {
 
 // What the program's own __hash__ and __eq__ have read of keys; see keys.h.
 struct HashInputs {
-  int depth = 0;  // of the calls in progress
+  int depth = 0;                                        // of the calls in progress
   std::set<std::pair<const Value*, Py_hash_t>> places;  // a container, and the hash of a dict's key
 };
 

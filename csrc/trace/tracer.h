@@ -52,7 +52,8 @@ struct Traced {
   Step break_step = 0;
 };
 
-// Leaves the thread's modes as it found them. It may trace more than once, and adds what it learns to the settings.
+// Leaves the thread's modes as it found them. It may trace more than once, and adds what it learns to the
+// settings.
 Traced trace_frames(const Start& start, std::span<PyObject* const> arguments, TraceSettings& settings,
                     Step stop_at, const std::optional<Failure>& failure = std::nullopt);
 

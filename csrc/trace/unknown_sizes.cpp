@@ -35,7 +35,8 @@ class OtherExample {
       if (given[i].tensor != nullptr) {
         operands.push_back({.tensor = &add_tensor(*given[i].tensor, unsteady[i], change)});
       } else {
-        operands.push_back({.number = unsteady[i] != 0 ? add_number(given[i].number, change) : given[i].number});
+        operands.push_back(
+            {.number = unsteady[i] != 0 ? add_number(given[i].number, change) : given[i].number});
       }
     }
   }
@@ -97,7 +98,8 @@ Unsteady unexplained_by(const TensorMeta& result, std::span<const Operand> opera
 }
 
 Late* ask_tensor(Trace& trace, NodeId tensor, PyObject* method, Ref example, Ref argument = {}) {
-  Node node = {.kind = Node::Kind::CallMethod, .target = Ref::create(method), .args = {Argument::of_node(tensor)}};
+  Node node = {
+      .kind = Node::Kind::CallMethod, .target = Ref::create(method), .args = {Argument::of_node(tensor)}};
   if (argument) node.args.push_back(Argument::of_constant(std::move(argument)));
   return add_late(trace, std::move(node), std::move(example));
 }
@@ -178,19 +180,20 @@ Value* ask_for_size(Trace& trace, Tensor* tensor, PyObject* question, const Args
     return question == "size"_py ? size_along(trace, tensor, dim) : stride_along(trace, tensor, dim);
   }
   if (question != "numel"_py && question != "nelement"_py) return nullptr;
-  Late* count = ask_tensor(trace, tensor->node, "numel"_py, make_int(product_of(tensor->meta->all_sizes()).hint()));
+  Late* count =
+      ask_tensor(trace, tensor->node, "numel"_py, make_int(product_of(tensor->meta->all_sizes()).hint()));
   count->is_steady = tensor->unsteady_dims == 0;
   return count;
 }
 
 bool expect_structure(Trace& trace, NodeId node, const Outcome& outcome) {
   if (!may_be_late(trace)) return false;
-  Late* measure = outcome.kind == Outcome::Kind::Tensor
-                      ? ask_tensor(trace, node, "dim"_py, make_int(outcome.meta.rank()))
-                      : add_late(trace,
-                                 {.target = Ref::create(global<"builtins", "len">()),
-                                  .args = {Argument::of_node(node)}},
-                                 make_int(std::ssize(outcome.items)));
+  Late* measure =
+      outcome.kind == Outcome::Kind::Tensor
+          ? ask_tensor(trace, node, "dim"_py, make_int(outcome.meta.rank()))
+          : add_late(trace,
+                     {.target = Ref::create(global<"builtins", "len">()), .args = {Argument::of_node(node)}},
+                     make_int(std::ssize(outcome.items)));
   measure->is_steady = true;
   return try_settle(trace, measure) != nullptr;
 }

@@ -121,14 +121,14 @@ struct Late : ValueOfKind<Value::Kind::Late> {
 struct Tensor : ValueOfKind<Value::Kind::Tensor> {
   NodeId node = -1;  // an outside tensor has none until an operation uses it
   std::optional<TensorMeta> meta;
-  bool has_unknown_sizes = false;  // they depend on data, and `meta` is only an example
-  Tensor* base = this;             // the first tensor known to have its memory
-  bool is_detached = false;        // from that tensor's autograd history
-  Tensor* data_of = nullptr;       // the tensor whose `.data` it is
+  bool has_unknown_sizes = false;   // they depend on data, and `meta` is only an example
+  Tensor* base = this;              // the first tensor known to have its memory
+  bool is_detached = false;         // from that tensor's autograd history
+  Tensor* data_of = nullptr;        // the tensor whose `.data` it is
   std::uint64_t unsteady_dims = 0;  // see unknown_sizes.h
   std::vector<Late*> late_sizes;    // those that have been asked for
 
-  int writes = 0;  // to its memory, if it is a base. The facts below hold until the first
+  int writes = 0;           // to its memory, if it is a base. The facts below hold until the first
   bool is_literal = false;  // see value_of_literal
   bool is_uniform_draw = false;
   std::optional<bool> certain_truth;

@@ -70,7 +70,9 @@ def inputs_for(model):
     side = setting(config, "image_size", 64)
     sides = (side, side) if isinstance(side, int) else tuple(side)
     channels = setting(config, "num_channels", 3)
-    bins = setting(config, "num_mel_bins input_feat_per_channel feature_projection_input_dim feature_size", 80)
+    bins = setting(
+        config, "num_mel_bins input_feat_per_channel feature_projection_input_dim feature_size", 80
+    )
     frames = setting(config, "num_frames", 2)
     ids = torch.randint(4, min(30, setting(config, "vocab_size", 30)), (2, 12))
     mask = torch.ones_like(ids)
@@ -133,7 +135,9 @@ def observe(run, model, inputs):
 
 
 def magnitude(tensor):
-    return float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() and tensor.is_floating_point() else 0
+    return (
+        float(tensor.nan_to_num(0, 0, 0).abs().max()) if tensor.numel() and tensor.is_floating_point() else 0
+    )
 
 
 def check_agreement(actual, expected, noise):

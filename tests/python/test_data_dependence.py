@@ -165,7 +165,9 @@ def test_backends_get_pytorchs_own_higher_order_operators(backend):
     for x in (torch.rand(2, 3), -torch.rand(2, 3)):
         assert_close(optimized(x), f(x))
     operators = torch.ops.higher_order
-    assert {operators.cond, operators.while_loop, operators.scan} <= {n.target for n in graphs()[0].graph.graph.nodes}
+    assert {operators.cond, operators.while_loop, operators.scan} <= {
+        n.target for n in graphs()[0].graph.graph.nodes
+    }
 
 
 def in_loop(x):
@@ -176,10 +178,18 @@ def in_loop(x):
     ("function", "reason", "hint"),
     [
         (lambda x: np.sort(x.shape), "call with unknown effects: numpy.sort()", "Move it out"),
-        (lambda x: statistics.NormalDist().samples(1, seed=1), "statistics.NormalDist.samples()", "Move it out"),
+        (
+            lambda x: statistics.NormalDist().samples(1, seed=1),
+            "statistics.NormalDist.samples()",
+            "Move it out",
+        ),
         (lambda x: contextvars.copy_context(), "copy_context()", "Move it out"),
         (lambda x: torch._C._jit_can_fuse_on_cpu(), "torch._C._jit_can_fuse_on_cpu()", "Move it out"),
-        (lambda x: [0] * int(x.sum()), "needs a number that comes from a tensor", "Keep the value as a tensor"),
+        (
+            lambda x: [0] * int(x.sum()),
+            "needs a number that comes from a tensor",
+            "Keep the value as a tensor",
+        ),
         (lambda x: list(x[x > 0]), "a shape depends on a tensor's data", "a mask of fixed shape"),
         (lambda x: F.relu(x) if np.random.rand() < 0.5 else x, "a random number decides", "draw the number"),
         (lambda x: torch.optim.SGD([x], 0.1).zero_grad(), "torch.optim", "Move it out"),

@@ -149,7 +149,9 @@ def test_every_architecture_is_right_and_nearly_all_are_one_graph():
     output = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
     rows = [json.loads(line) for line in output.splitlines() if line.startswith("{")]
     assert [row for row in rows if "exit" in row] == []
-    verdicts = {(row["name"], mode): row[mode] for row in rows for mode in ("evaluation", "training") if row[mode]}
+    verdicts = {
+        (row["name"], mode): row[mode] for row in rows for mode in ("evaluation", "training") if row[mode]
+    }
     assert {key: text for key, text in verdicts.items() if text.startswith("wrong")} == {}
     broken = {key: text for key, text in verdicts.items() if text != "whole"}
     assert len(verdicts) > 600 and len(broken) <= 0.03 * len(verdicts), broken

@@ -38,7 +38,9 @@ def survey(script, *arguments):
 def check(*arguments):
     for variant, report in survey("operator_samples.py", *arguments).items():
         allowed = NOT_CAPTURED if variant in ("traced", "inside") else NOT_CAPTURED | NEED_MORE_THAN_METADATA
-        assert {name: why for name, why in report["not_captured"].items() if name not in allowed} == {}, variant
+        assert {name: why for name, why in report["not_captured"].items() if name not in allowed} == {}, (
+            variant
+        )
 
 
 def test_a_few_samples_at_other_sizes():

@@ -24,7 +24,9 @@ class _Run(NamedTuple):
 
 
 def _run(function: Callable[..., Any], inputs: Sequence[Any]) -> _Run:
-    copies = {id(each): _C.copy_of(each) for each in inputs if isinstance(each, (torch.Tensor, torch.Generator))}
+    copies = {
+        id(each): _C.copy_of(each) for each in inputs if isinstance(each, (torch.Tensor, torch.Generator))
+    }
     own = [copies.get(id(each), each) for each in inputs]
     return _C.call_isolated(lambda: _Run(function(*own), own, _random_state()))
 

@@ -123,7 +123,12 @@ def _stand_in(leaf: Any) -> Any:
 
 
 def _trace(
-    f: Callable[..., Any], leaves: list[Any], spec: pytree.TreeSpec, owner: _Owner, options: Options | None, reads_data: bool
+    f: Callable[..., Any],
+    leaves: list[Any],
+    spec: pytree.TreeSpec,
+    owner: _Owner,
+    options: Options | None,
+    reads_data: bool,
 ) -> Trace:
     args, kwargs = pytree.tree_unflatten(leaves, spec)
     scratch: list[object] = []  # the containers just made, which the function is free to change

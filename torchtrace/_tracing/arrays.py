@@ -83,7 +83,9 @@ def _count(value: Any) -> int:
         return sum(map(_count, value))
     if kind is np.ndarray and not value.dtype.hasobject:
         return max(value.size, 1)
-    if isinstance(value, (*_PLAIN, np.number, np.bool_)) and kind.__module__.startswith(("builtins", "numpy")):
+    if isinstance(value, (*_PLAIN, np.number, np.bool_)) and kind.__module__.startswith(
+        ("builtins", "numpy")
+    ):
         return 0
     raise TypeError(kind)
 

@@ -244,7 +244,9 @@ def role_of(callee: Any) -> int:
 
 def has_substitute(target: object) -> bool:
     """Whether torchtrace._tracing.substitutes has one."""
-    return target is data.replace or isinstance(target, (torch._ops.HigherOrderOperator, torch.jit.ScriptFunction))
+    return target is data.replace or isinstance(
+        target, (torch._ops.HigherOrderOperator, torch.jit.ScriptFunction)
+    )
 
 
 def name_of(callee: Any) -> str:

@@ -91,7 +91,9 @@ _PURE_KINDS = re.compile(
 
 
 def _is_pure(block: Any) -> bool:
-    return all(_PURE_KINDS.fullmatch(node.kind()) and all(map(_is_pure, node.blocks())) for node in block.nodes())
+    return all(
+        _PURE_KINDS.fullmatch(node.kind()) and all(map(_is_pure, node.blocks())) for node in block.nodes()
+    )
 
 
 def _scripted(function: torch.jit.ScriptFunction) -> Callable[..., Any]:

@@ -46,7 +46,10 @@ const BuiltinTable table = {
     {"torchtrace._tracing.standins.intrinsics", "may_break",
      [](const Invocation& call) { return call.trace.boolean(call.trace.settings.may_break); }, 0, 0},
     {"torchtrace._tracing.standins.intrinsics", "is_profiling",
-     [](const Invocation& call) { return call.trace.read_call(native_function<ask_for_profiler, 0>("is_profiling"), {}); }, 0, 0},
+     [](const Invocation& call) {
+       return call.trace.read_call(native_function<ask_for_profiler, 0>("is_profiling"), {});
+     },
+     0, 0},
     {"torchtrace._tracing.standins.intrinsics", "read", trace_read, 2},
 };
 

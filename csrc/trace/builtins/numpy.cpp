@@ -13,8 +13,8 @@ namespace {
 // A warning belongs at the program's own line, so then CPython makes the call.
 Ref evaluate_silently(Positional args) {
   const WarningTrap warnings;
-  Ref result = steal_or_throw(
-      PyObject_Vectorcall(global<"torchtrace._tracing.arrays", "evaluate">(), args.data(), args.size(), nullptr));
+  Ref result = steal_or_throw(PyObject_Vectorcall(global<"torchtrace._tracing.arrays", "evaluate">(),
+                                                  args.data(), args.size(), nullptr));
   if (warnings.caught_any()) throw_python(PyExc_ValueError, "it warns");
   return result;
 }
@@ -77,7 +77,8 @@ bool is_made_by_numpy(const Trace& trace, const Value* value) {
 }
 
 std::optional<Args> with_arrays_as_indices(Trace& trace, PyObject* callee, const Args& args) {
-  if ((callee != global<"torch._C", "TensorBase.__getitem__">() && callee != global<"torch._C", "TensorBase.__setitem__">()) ||
+  if ((callee != global<"torch._C", "TensorBase.__getitem__">() &&
+       callee != global<"torch._C", "TensorBase.__setitem__">()) ||
       args.positional.size() < 2) {
     return std::nullopt;
   }

@@ -55,7 +55,8 @@ Value* draw_number(Trace& trace, PyObject* method, const Args& args) {
   generator->is_written = true;
   Value* copy = trace.read_call(copier, {generator});
   if (copy == nullptr) return nullptr;
-  Source draw = {.kind = Source::Kind::Call, .base = trace.source_of(trace.known(method)), .operands = {copy->source}};
+  Source draw = {
+      .kind = Source::Kind::Call, .base = trace.source_of(trace.known(method)), .operands = {copy->source}};
   for (Value* value : parameters) draw.operands.push_back(trace.source_of(value));
   Value* number = trace.read(std::move(draw));
   if (number == nullptr) graph_break(Reason::UnknownCall, "a random draw that raises");

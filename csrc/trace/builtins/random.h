@@ -1,5 +1,5 @@
-// Python's and NumPy's random numbers. The guards draw them from a copy of the generator, so they are inputs of
-// the graph, and the rewritten code then draws them again from the generator itself.
+// Python's and NumPy's random numbers. The guards draw them from a copy of the generator, so they are inputs
+// of the graph, and the rewritten code then draws them again from the generator itself.
 #pragma once
 
 #include "trace/trace.h"

@@ -19,8 +19,28 @@ def masks():
 def numbers_keep_their_python_types(opt):
     def f(x, n):
         a, b, flag = x.sum().item(), int(n.sum()), (x > 0).any().item()
-        mixed = [a + b, b // 2, b / 2, b**2, -a, abs(b), round(a, 2), math.floor(a), flag + 1, not flag, b > 3]
-        return mixed, max(a, 0.0), min([b, 5, 7]), sum([a, a, 0.1]), float(n[0]), x * a + b, torch.equal(x, -x)
+        mixed = [
+            a + b,
+            b // 2,
+            b / 2,
+            b**2,
+            -a,
+            abs(b),
+            round(a, 2),
+            math.floor(a),
+            flag + 1,
+            not flag,
+            b > 3,
+        ]
+        return (
+            mixed,
+            max(a, 0.0),
+            min([b, 5, 7]),
+            sum([a, a, 0.1]),
+            float(n[0]),
+            x * a + b,
+            torch.equal(x, -x),
+        )
 
     g = opt(f)
     return [g(torch.randn(4), torch.randint(-5, 9, (3,))) for _ in range(6)]
@@ -43,7 +63,19 @@ def numbers_go_into_text_and_containers(opt):
 @case("whole", max_graphs=1)
 def arithmetic_on_a_number_raises_as_in_eager(opt):
     g = opt(lambda x: x * (1 / x.sum().item()) + math.sqrt(x[0]) + x[1].item() ** 0.5)
-    return [outcome(g, torch.tensor(x)) for x in ([1.0, 2.0], [1.0, -1.0], [-1.0, 3.0], [5.0, -4.0], [2.0, 2.0])]
+    return [
+        outcome(g, torch.tensor(x)) for x in ([1.0, 2.0], [1.0, -1.0], [-1.0, 3.0], [5.0, -4.0], [2.0, 2.0])
+    ]
+
+
+@case("whole", max_graphs=1)
+def ints_neither_wrap_nor_divide_by_zero(opt):
+    def f(x):
+        a, b = x.tolist()
+        return a * a * a * b % 1_000_003, a // b, 7 % len(x[x > 5])
+
+    g = opt(f)
+    return [outcome(g, torch.tensor(x)) for x in ([9, 2], [2_000_000_011, 2_000_000_033], [9, 0], [1, 2])]
 
 
 @case("whole", max_graphs=1)

@@ -67,7 +67,11 @@ def numpy_draws_and_random_sizes(opt):
 
     def f(x):
         mixed = x * np.random.beta(1, 1) + own.rand() + torch.from_numpy(np.random.randn(3)).float()
-        return mixed[columns].roll(random.randint(0, 3)), x[: random.randint(1, 3)], [x[i] for i in np.arange(2)]
+        return (
+            mixed[columns].roll(random.randint(0, 3)),
+            x[: random.randint(1, 3)],
+            [x[i] for i in np.arange(2)],
+        )
 
     g = opt(f)
     return [g(torch.randn(3)) for _ in range(6)], np.random.rand(), own.rand()
@@ -129,7 +133,13 @@ def local_class_has_bases_properties_and_closures(opt):
                 return self.half(super().forward(x)) + self.shift
 
         Base.scale += 1
-        return Shifted.make()(x), Shifted.__name__, Shifted.__qualname__, Shifted.__doc__, issubclass(Shifted, Base)
+        return (
+            Shifted.make()(x),
+            Shifted.__name__,
+            Shifted.__qualname__,
+            Shifted.__doc__,
+            issubclass(Shifted, Base),
+        )
 
     g = opt(f)
     return [g(torch.randn(3), 1.5) for _ in range(3)]
@@ -305,7 +315,9 @@ def loops_run_as_often_as_the_data_says(opt):
     weight = torch.randn(3, 3)
 
     def f(x, limit, steps):
-        count, y = while_loop(lambda i, y: i < limit, lambda i, y: (i + 1, (y @ weight).tanh() + x), (limit * 0, x))
+        count, y = while_loop(
+            lambda i, y: i < limit, lambda i, y: (i + 1, (y @ weight).tanh() + x), (limit * 0, x)
+        )
         return count, y, scan(lambda carry, step: (carry * 0.5 + step, carry.sin()), y, steps)
 
     g = opt(f)

@@ -64,7 +64,9 @@ def _rehearse_backward(function: Any, ctx: Context, outputs: tuple[Any, ...]) ->
 def _is_only_its_forward(function: Any, args: tuple[Any, ...]) -> bool:
     """Under torch.func: it is batched as its forward is, and has nothing to be differentiated by."""
     tensors = [each for each in pytree.tree_leaves(args) if isinstance(each, torch.Tensor)]
-    return function.generate_vmap_rule and not any(each.is_floating_point() or each.is_complex() for each in tensors)
+    return function.generate_vmap_rule and not any(
+        each.is_floating_point() or each.is_complex() for each in tensors
+    )
 
 
 _APPLY = vars(Function)["apply"]  # a classmethod, which is written in C from torch 2.14

@@ -7,7 +7,13 @@ import torch
 from torch.utils._device import DeviceContext
 
 from torchtrace import _C
-from torchtrace._tracing.standins.intrinsics import CallIterator, is_profiling, may_break, stands_in_for, unsupported
+from torchtrace._tracing.standins.intrinsics import (
+    CallIterator,
+    is_profiling,
+    may_break,
+    stands_in_for,
+    unsupported,
+)
 
 
 @stands_in_for(torch.device.__enter__)

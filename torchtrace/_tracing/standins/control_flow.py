@@ -73,7 +73,9 @@ def _require_tensors(values: Sequence[Any]) -> None:
 def cond(self: Any, predicate: Any, if_true: Function, if_false: Function, operands: Sequence[Any]) -> Any:
     if is_constant(predicate):
         return (if_true if predicate else if_false)(*operands)
-    if not isinstance(operands, (tuple, list)) or (isinstance(predicate, torch.Tensor) and predicate.numel() != 1):
+    if not isinstance(operands, (tuple, list)) or (
+        isinstance(predicate, torch.Tensor) and predicate.numel() != 1
+    ):
         unsupported("these arguments of torch.cond")
     _require_tensors([predicate, *pytree.tree_leaves(operands)])
     branches = [(lambda: if_true(*operands), _flat), (lambda: if_false(*operands), _flat)]

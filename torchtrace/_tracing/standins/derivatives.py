@@ -43,7 +43,9 @@ class _Differentiated:
             new = pytree.tree_unflatten(parameters, self.input_spec)
             if is_reverse and isinstance(argnums, int):
                 new = (new,)
-            result = function(*(new if argnums is None else eager_transforms._replace_args(args, new, argnums)))
+            result = function(
+                *(new if argnums is None else eager_transforms._replace_args(args, new, argnums))
+            )
             if write_count(parameters):
                 unsupported("a function that writes to what it is differentiated by")
             if has_aux and not (isinstance(result, tuple) and len(result) == 2):
@@ -58,7 +60,11 @@ class _Differentiated:
 
 
 def _modes() -> tuple[bool, ...]:
-    return torch.is_inference_mode_enabled(), torch.is_autocast_enabled("cpu"), torch.is_autocast_enabled("cuda")
+    return (
+        torch.is_inference_mode_enabled(),
+        torch.is_autocast_enabled("cpu"),
+        torch.is_autocast_enabled("cuda"),
+    )
 
 
 @stands_in_for(eager_transforms._vjp_with_argnums)

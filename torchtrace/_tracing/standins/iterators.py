@@ -14,7 +14,14 @@ import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torchtrace._tracing.standins.intrinsics import MISSING, evaluate, is_constant, is_late, stands_in_for, unsupported
+from torchtrace._tracing.standins.intrinsics import (
+    MISSING,
+    evaluate,
+    is_constant,
+    is_late,
+    stands_in_for,
+    unsupported,
+)
 
 Items = Iterator[Any]
 Function = Callable[..., Any]
