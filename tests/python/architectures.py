@@ -147,6 +147,17 @@ def check_agreement(actual, expected, noise):
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3 * magnitude(want) + floor, equal_nan=True)
 
 
+def check_rounding(gradients, expected, model, inputs):
+    """Gradients that nearly cancel are mostly rounding, in eager too, so float64 has to judge them."""
+    wide = {name: each.double() if each.is_floating_point() else each for name, each in inputs.items()}
+    exact = observe(model.double(), model, wide)[1]
+    ours, eagers = (
+        max(magnitude(got - want) for got, want in zip(found, exact, strict=True))
+        for found in (gradients, expected)
+    )
+    assert ours <= 4 * eagers, f"the gradients are off by {ours}, and eager's by {eagers}"
+
+
 def verdict(model, inputs, is_training, backend):
     """ "whole", the first break, what is wrong, or None if eager can't run it so."""
     eager, ours = (copy.deepcopy(model).train(is_training) for _ in range(2))
@@ -158,8 +169,13 @@ def verdict(model, inputs, is_training, backend):
     try:
         values, gradients = observe(torchtrace.optimize(backend)(ours), ours, inputs)
         check_agreement(values, expected[0], noise=1e-7)
-        # A gradient that cancels to nothing, as a bias's before a norm, is all rounding.
-        check_agreement(gradients, expected[1], noise=1e-3 if backend == "native" else 0)
+        try:
+            # A gradient that cancels to nothing, as a bias's before a norm, is all rounding.
+            check_agreement(gradients, expected[1], noise=1e-3 if backend == "native" else 0)
+        except AssertionError:
+            if backend != "native":
+                raise
+            check_rounding(gradients, expected[1], copy.deepcopy(model).train(is_training), inputs)
     except Exception as error:
         return f"wrong: {type(error).__name__}: {error}"
     for row in json.loads(torchtrace.report().to_json())["breaks"]:

@@ -90,7 +90,8 @@ tensor: <t>; (<t> + <int>); (<tensor> - <tensor>); (<tensor> * <tensor>).clamp(-
     torch.randint(3, (3,)).float(); items[<small>]; items.pop(); table[<key>]; table.get(<key>, <t>);
     table.setdefault(<key>, <t>); table.pop(<key>, <t>); (<tensor> if <test> else <tensor>);
     sum(<tensors>, <t>); (lambda v, k=<int>: v - k + m)(<tensor>); torch.where(<t> > 0, <tensor>, <t>);
-    <t>[torch.tensor([0, 1, 2]) + <int> % 2]; <t> + <t>[<t> > 0].sum(); <t>[: <int> % 3 + 1].sum().expand(3).clone();
+    <t>[torch.tensor([0, 1, 2]) + <int> % 2]; <t> + <t>[<t> > 0].sum();
+    <t>[: <int> % 3 + 1].sum().expand(3).clone();
     <call>; <call>; <risky>; <risky>; <risky>
 
 risky: <t>[places]; <tensor>.index_select(0, places); <t>.index_add_(0, places, <t> + 1);

@@ -1,4 +1,4 @@
-"""What backends, exports and reports make of graphs that read their data. The conformance cases have the rest."""
+"""What backends, exports and reports make of graphs that read their data."""
 
 import contextvars
 import pickle

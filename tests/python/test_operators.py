@@ -15,14 +15,12 @@ pytestmark = pytest.mark.skipif(
 
 NOT_CAPTURED = {"to_sparse"}
 # The other variants ask inference alone, which has no data.
-NEED_MORE_THAN_METADATA = set(
-    """
-    __getitem__ _segment_reduce.lengths allclose argwhere bincount cholesky combinations corrcoef cov equal item
-    linalg.lstsq linalg.lstsq.grad_oriented masked_select nanquantile narrow nn.functional.ctc_loss
-    nn.functional.gaussian_nll_loss nn.functional.one_hot nonzero quantile repeat_interleave tensor_split unique
-    unique_consecutive
-    """.split()
-)
+NEED_MORE_THAN_METADATA = """
+    __getitem__ _segment_reduce.lengths allclose argwhere bincount cholesky combinations corrcoef cov equal
+    item linalg.lstsq linalg.lstsq.grad_oriented masked_select nanquantile narrow nn.functional.ctc_loss
+    nn.functional.gaussian_nll_loss nn.functional.one_hot nonzero quantile repeat_interleave tensor_split
+    unique unique_consecutive
+"""
 
 
 def survey(script, *arguments):
@@ -37,7 +35,8 @@ def survey(script, *arguments):
 
 def check(*arguments):
     for variant, report in survey("operator_samples.py", *arguments).items():
-        allowed = NOT_CAPTURED if variant in ("traced", "inside") else NOT_CAPTURED | NEED_MORE_THAN_METADATA
+        has_data = variant in ("traced", "inside")
+        allowed = NOT_CAPTURED.union(() if has_data else NEED_MORE_THAN_METADATA.split())
         assert {name: why for name, why in report["not_captured"].items() if name not in allowed} == {}, (
             variant
         )

@@ -85,7 +85,7 @@ def _reverse(body: GraphModule, inputs: Tensors, free: Sequence[Any]) -> Any:
 
 
 def jvp(body: GraphModule, inputs: Tensors, free: Sequence[Any], tangents: Tensors, strict: bool) -> Any:
-    """The subgraph is as for `vjp`. This returns the outputs, their derivatives, and then each of the rest."""
+    """The subgraph is as for `vjp`. This returns the outputs, their derivatives, and the rest."""
     outputs, derivatives, *rest = torch.func.jvp(
         lambda *duals: body.forward(*duals, *free),
         tuple(inputs),

@@ -22,12 +22,12 @@ def _with_operands(count: int, names: str) -> dict[str, int]:
 _OPERANDS = {
     **_with_operands(
         1,
-        "__abs__ __bool__ __complex__ __float__ __index__ __int__ __invert__ __len__ __neg__ __pos__ all amax "
-        "amin any arange argmax argmin argsort around array asarray ascontiguousarray astype bartlett "
-        "blackman concatenate copy cumprod cumsum diag diff empty empty_like expand_dims eye flatten flip full_like "
-        "geomspace hamming hanning hstack identity isscalar item max mean median min moveaxis ndim ones "
-        "ones_like pad prod ravel reshape roll round shape size squeeze stack std sum swapaxes tolist "
-        "transpose tri tril tril_indices triu triu_indices unique var vstack zeros zeros_like",
+        "__abs__ __bool__ __complex__ __float__ __index__ __int__ __invert__ __len__ __neg__ __pos__ all "
+        "amax amin any arange argmax argmin argsort around array asarray ascontiguousarray astype bartlett "
+        "blackman concatenate copy cumprod cumsum diag diff empty empty_like expand_dims eye flatten flip "
+        "full_like geomspace hamming hanning hstack identity isscalar item max mean median min moveaxis "
+        "ndim ones ones_like pad prod ravel reshape roll round shape size squeeze stack std sum swapaxes "
+        "tolist transpose tri tril tril_indices triu triu_indices unique var vstack zeros zeros_like",
     ),
     **_with_operands(
         2, "__getitem__ allclose append array_equal dot full isclose kron linspace logspace outer repeat tile"

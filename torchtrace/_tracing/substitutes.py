@@ -30,7 +30,8 @@ def _results(like: Tensors, *operands: Sequence[Any]) -> tuple[torch.Tensor, ...
 
 
 def _memory_of(tensor: torch.Tensor) -> int:
-    return torch._C._storage_id(tensor)
+    identity: int = torch._C._storage_id(tensor)  # type: ignore[attr-defined]
+    return identity
 
 
 def _run_purely(body: GraphModule, *operands: Any) -> Any:
@@ -96,7 +97,7 @@ def _is_pure(block: Any) -> bool:
     )
 
 
-def _scripted(function: torch.jit.ScriptFunction) -> Callable[..., Any]:
+def _scripted(function: Any) -> Callable[..., Any]:
     def run(*args: Any, **kwargs: Any) -> Any:
         parameters = function.schema.arguments
         if not _is_pure(function.inlined_graph) or any(isinstance(each, (list, dict)) for each in args):

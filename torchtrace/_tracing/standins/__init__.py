@@ -40,7 +40,7 @@ def higher_order(name: str) -> Any:
 
 
 REGION = importlib.import_module("torch._higher_order_ops.invoke_subgraph").invoke_subgraph_placeholder
-TYPED_CONSTRUCTORS = [kind for kind in torch._tensor_classes if kind.layout is torch.strided]  # type: ignore[attr-defined]
+TYPED_CONSTRUCTORS = [kind for kind in torch._tensor_classes if kind.layout is torch.strided]
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _VIEWS = (intrinsics.Keys, intrinsics.Values, intrinsics.Items)
 _ORDERED_VIEWS = (intrinsics.OrderedKeys, intrinsics.OrderedValues, intrinsics.OrderedItems)

@@ -1,4 +1,4 @@
-"""PyTorch's higher-order operators. Their functions become subgraphs, which are given what they close over."""
+"""PyTorch's higher-order operators. Their functions become subgraphs, given what they close over."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
