@@ -191,6 +191,8 @@ class Trace {
   Updates updates;
   Overrides overrides;
   std::map<Value*, Value*> context_values;  // of the context variables that the trace has set
+  std::map<Value*, Value*>
+      outermost_tokens;  // for each, the newest token that leads back to the outside's value
   Preview preview;
   std::set<const Tensor*> buffers_read;  // whose values are guarded
   bool wants_real_examples = false;

@@ -14,26 +14,47 @@ Value* trace_get(const Invocation& call) {
   return found != call.trace.context_values.end() ? found->second : trace_reading(call);
 }
 
-// The token can't be rebuilt. Its arguments are the variable, and what the trace had set it to before.
+// The arguments of a token's recipe. The last is what the trace had set the variable to before, if anything.
+enum TokenPart : std::uint8_t { kVariable, kValue, kIsUsed, kPrevious };
+
+// Only an unused token without a previous value leaves the variable changed. An effect then sets it for good.
+Ref remake_token(Positional parts) {
+  const auto set = [&](PyObject* value) { return steal_or_throw(PyContextVar_Set(parts[kVariable], value)); };
+  const Ref outer = parts.size() > kPrevious ? set(parts[kPrevious]) : Ref();
+  Ref token = set(parts[kValue]);
+  if (parts[kIsUsed] == Py_True) check(PyContextVar_Reset(parts[kVariable], token));
+  if (outer) check(PyContextVar_Reset(parts[kVariable], outer));
+  return token;
+}
+
 Value* trace_set(const Invocation& call) {
+  Trace& trace = call.trace;
   Value* variable = resolve(call[0]);
   variable->identity_matters = true;
-  Value* token = call.trace.make<Object>(&PyContextToken_Type);
-  token->attributes().recipe.args = {{variable, std::exchange(call.trace.context_values[variable], call[1])}};
+  Value* token = trace.make<Object>(&PyContextToken_Type);
+  Recipe& recipe = token->attributes().recipe;
+  recipe = {Ref::create(native_function<remake_token, kPrevious>("remake_token")),
+            {{variable, call[1], trace.known(Py_False)}}};
+  if (Value* previous = std::exchange(trace.context_values[variable], call[1])) {
+    recipe.args.positional.push_back(previous);
+  } else if (Value* earlier = std::exchange(trace.outermost_tokens[variable], token)) {
+    earlier->attributes().recipe.function = Ref();  // remade after this one, it would see the wrong old value
+  }
   return token;
 }
 
 Value* trace_reset(const Invocation& call) {
   Value* token = resolve(call[1]);
   if (token->is_outside() || token->type != &PyContextToken_Type) return nullptr;
-  Values& made_with = token->attributes().recipe.args.positional;
-  if (made_with.empty() || made_with[0] != resolve(call[0])) return nullptr;
-  if (made_with[1] != nullptr) {
-    call.trace.context_values[made_with[0]] = made_with[1];
+  Values& parts = token->attributes().recipe.args.positional;
+  if (parts[kIsUsed]->real.get() == Py_True || parts[kVariable] != resolve(call[0])) return nullptr;
+  if (parts.size() > kPrevious) {
+    call.trace.context_values[parts[kVariable]] = parts[kPrevious];
   } else {
-    call.trace.context_values.erase(made_with[0]);
+    call.trace.context_values.erase(parts[kVariable]);
   }
-  made_with.clear();
+  parts[kValue] = call.trace.none();
+  parts[kIsUsed] = call.trace.known(Py_True);
   return call.trace.none();
 }
 

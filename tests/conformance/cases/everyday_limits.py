@@ -214,6 +214,61 @@ def context_variable_outlives_the_graph(opt):
     return [g(torch.ones(2)) for _ in range(3)], level.get()
 
 
+@case("any")
+def tokens_of_a_context_variable_outlive_the_graph(opt):
+    level = contextvars.ContextVar("level")
+
+    def f(x):
+        early = level.set(0)
+        level.reset(early)
+        outer = level.set(x + 1)
+        used = level.set(2)
+        level.reset(used)
+        inner = level.set(3)
+        return inner, used, outer, early
+
+    def g(x):
+        return f(x)[:3]
+
+    def observe(run):
+        tokens = run(torch.ones(2))
+        seen = [level.get()]
+        for token in tokens:
+            seen += [token.old_value is token.MISSING or token.old_value, used_or_not(token)]
+            seen.append(level.get(None))
+        return seen
+
+    def used_or_not(token):
+        try:
+            level.reset(token)
+        except RuntimeError:
+            return "used"
+        return "unused"
+
+    results = []
+    for run in (opt(f), opt(g)):
+        results += [observe(run), observe(run)]
+        before = level.set("before")
+        results.append(observe(run))
+        level.reset(before)
+    return results
+
+
+@case("whole")
+def writes_and_errors_while_a_context_variable_is_set(opt):
+    level = contextvars.ContextVar("level", default=0)
+
+    def f(x, index):
+        token = level.set(2)
+        try:
+            return x.add_(level.get())[index]
+        finally:
+            level.reset(token)
+
+    g, x = opt(f), torch.ones(2)
+    return [(outcome(g, x, torch.tensor([i])), level.get()) for i in (0, 3, 0)], x
+
+
 @case("whole")
 def attention_kernel_is_put_back_after_an_error(opt):
     def f(q, index):
