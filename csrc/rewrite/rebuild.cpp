@@ -43,17 +43,6 @@ bool is_stand_in(const Value* value) {
          owner_of(decode(PyFunction_GET_CODE(value->real.get()))) == Owner::StandIn;
 }
 
-// A set's order depends on its history, of which adding its items one by one may not be the equal.
-bool keeps_order_when_refilled(PyObject* keys) {
-  const Ref items = steal_or_throw(PySequence_Tuple(keys));
-  const auto is_ordered_by_address = [](PyObject* item) {
-    return item != Py_None && Py_TYPE(item)->tp_hash == PyBaseObject_Type.tp_hash;
-  };
-  if (has_proxy(keys) || std::ranges::any_of(tuple_items(items), is_ordered_by_address)) return true;
-  const Ref again = steal_or_throw(PySequence_Tuple(steal_or_throw(PySet_New(items))));
-  return std::ranges::equal(tuple_items(items), tuple_items(again));
-}
-
 template <typename Id>
 int position_in(std::vector<Id>& ids, std::unordered_map<Id, int>& positions, Id id) {
   const auto [entry, is_new] = positions.try_emplace(id, static_cast<int>(ids.size()));

@@ -5,6 +5,7 @@
 
 #include "trace/handlers.h"
 #include "trace/interpreter.h"
+#include "trace/keys.h"
 #include "trace/rules.h"
 #include "trace/states.h"
 
@@ -39,7 +40,8 @@ bool is_surely_rebuildable(const Value* value, bool is_in_frame) {
     return owner_of(decode(PyFunction_GET_CODE(value->real.get()))) != Owner::StandIn;
   if (value->kind == Kind::Object)
     return value->attributes_or_null && value->attributes_or_null->recipe.function;
-  return value->kind != Kind::Set;
+  if (value->kind != Kind::Set) return true;
+  return value->type == &PySet_Type && keeps_order_when_refilled(static_cast<const Set*>(value)->keys);
 }
 
 // Finds the tensors that the trace has made and that some values lead to.

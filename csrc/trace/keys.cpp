@@ -204,6 +204,16 @@ bool has_proxy(PyObject* key) {
   return std::ranges::any_of(tuple_items(items), has_proxy);
 }
 
+bool keeps_order_when_refilled(PyObject* keys) {
+  const Ref items = steal_or_throw(PySequence_Tuple(keys));
+  const auto is_ordered_by_address = [](PyObject* item) {
+    return item != Py_None && Py_TYPE(item)->tp_hash == PyBaseObject_Type.tp_hash;
+  };
+  if (has_proxy(keys) || std::ranges::any_of(tuple_items(items), is_ordered_by_address)) return true;
+  const Ref again = steal_or_throw(PySequence_Tuple(steal_or_throw(PySet_New(items))));
+  return std::ranges::equal(tuple_items(items), tuple_items(again));
+}
+
 bool has_address(Trace& trace, Value* key) {
   const Tuple* tuple = as<Tuple>(key);
   if (tuple == nullptr || tuple->is_outside()) return is_address(key);

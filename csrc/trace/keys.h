@@ -8,6 +8,8 @@ namespace torchtrace {
 
 // Whether the real key is a proxy, or a tuple or frozenset with one inside.
 bool has_proxy(PyObject* key);
+// A set's order depends on its history, of which adding its items one by one may not be the equal.
+bool keeps_order_when_refilled(PyObject* keys);
 
 // Whether it is, or is a tuple with, the result of id().
 bool has_address(Trace& trace, Value* key);

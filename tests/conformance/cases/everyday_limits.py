@@ -270,6 +270,18 @@ def writes_and_errors_while_a_context_variable_is_set(opt):
 
 
 @case("whole")
+def writes_and_errors_after_a_new_set_is_stored(opt):
+    state = {}
+
+    def f(x, index):
+        state["seen"] = {len(x), 7}
+        return x.add_(1)[index]
+
+    g, x = opt(f), torch.ones(2)
+    return [(outcome(g, x, torch.tensor([i])), list(state.pop("seen"))) for i in (0, 3, 0)], x
+
+
+@case("whole")
 def attention_kernel_is_put_back_after_an_error(opt):
     def f(q, index):
         with sdpa_kernel([SDPBackend.MATH]):
