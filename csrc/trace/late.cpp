@@ -1,6 +1,7 @@
 #include "trace/late.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "infer/size_arithmetic.h"
 #include "python/native_function.h"

@@ -1,5 +1,6 @@
 // What a torch call comes to: an answer, a node of the graph, or a break.
 #include <algorithm>
+#include <ranges>
 
 #include "python/introspection.h"
 #include "python/native_function.h"
@@ -134,6 +135,7 @@ class TorchCall {
     const bool is_answered = is_question_ && !any_part(outcome, is_tensor);
     if (is_answered && !is_listed<"SIZE_QUESTIONS">(operation_.subject(), callee_))
       return answer(trace_, outcome);
+    if (!is_answered && !is_uncertain && is_split_into_nothing()) return answer(trace_, outcome);
     // The answer may depend on more than the metadata that is guarded, as that of x.storage_offset() does.
     if (!is_answered &&
         (any_part(outcome, is_fact) || (!inference_->runs_kernels && !any_part(outcome, is_tensor))))
@@ -151,6 +153,13 @@ class TorchCall {
   bool is_pytorchs_python() const {
     return PyFunction_Check(callee_) && !runs_subgraph(callee_) && !operation_.has_substitute() &&
            owner_of(decode(PyFunction_GET_CODE(callee_))) == Owner::Library;
+  }
+
+  // As by unbind() along an empty dimension, whose size is always a constant.
+  bool is_split_into_nothing() const {
+    PyObject* result = inference_->outcome.object;
+    return result != nullptr && PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 0 &&
+           is_listed<"SIZE_SENSITIVE">(target_.second, callee_);
   }
 
   // There are no symbolic floats, so such a size would otherwise need a graph for each value.

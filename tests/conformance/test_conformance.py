@@ -1,7 +1,7 @@
 """Runs the conformance cases under pytest, each in a forked child, so that a crash fails one test."""
 
 import gc
-import importlib
+import importlib.util
 
 import pytest
 import torch
@@ -23,5 +23,7 @@ def shared_set_up():
 @pytest.mark.parametrize("backend", ["eager", "native"])
 @pytest.mark.parametrize("case", load_cases(["*"]), ids=lambda case: case.name)
 def test_matches_eager(case, backend):
+    if "transformers" in case.body.__code__.co_names and not importlib.util.find_spec("transformers"):
+        pytest.skip("needs the transformers package")
     if message := fault_in_child(case, "torchtrace", backend, verbose=True):
         pytest.fail(message, pytrace=False)

@@ -282,6 +282,12 @@ def writes_and_errors_after_a_new_set_is_stored(opt):
 
 
 @case("whole")
+def empty_dimension_is_unbound(opt):
+    g = opt(lambda x, dim: (x + 1, x.unbind(dim), [*x]))
+    return [g(torch.ones(rows, 2), dim) for rows in (0, 2, 3, 0) for dim in (0, 1)]
+
+
+@case("whole")
 def attention_kernel_is_put_back_after_an_error(opt):
     def f(q, index):
         with sdpa_kernel([SDPBackend.MATH]):
@@ -300,6 +306,7 @@ def profiler_sees_a_range(opt):
 
     g = opt(f)
     g(torch.ones(2))
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # given once in a process
     with torch.profiler.profile() as profile:
         g(torch.ones(2))
     return [event.name for event in profile.events()].count("block")
