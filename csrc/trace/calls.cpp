@@ -257,6 +257,13 @@ Value* assume_constant(Trace& trace, Value* function, const Args& args) {
   return items_of(trace, trace.known(make_tuple({std::move(result)})))[0];
 }
 
+bool lacks_symbols(Trace& trace, const Values& values) {
+  return !values.empty() && std::ranges::all_of(values, [&](Value* value) {
+    return as<Tensor>(value) != nullptr || type_of(value) == &PyLong_Type ||
+           (as<Tuple>(value) != nullptr && lacks_symbols(trace, items_of(trace, value)));
+  });
+}
+
 Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
   PyObject* callable = callee->real;
   switch (const Role role = role_of(trace, callable)) {
@@ -286,6 +293,7 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
     case Role::AssumedConstant: return assume_constant(trace, callee, args);
     case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));
     case Role::Ignored: return trace.none();
+    case Role::SymbolQuestion: return lacks_symbols(trace, args.positional) ? trace.known(Py_False) : nullptr;
     case Role::Break: graph_break(Reason::Requested);
   }
   return nullptr;

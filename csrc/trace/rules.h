@@ -21,6 +21,7 @@ enum class Role : std::uint8_t {
   NumPy,    // see builtins/numpy.h
   NumPyDraw,
   AssumedConstant,
+  SymbolQuestion,  // whether its argument has some kind of symbol, which eager's tensors and ints never do
 };
 
 // For an outside callable.

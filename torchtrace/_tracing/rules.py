@@ -40,6 +40,7 @@ class Role(enum.IntEnum):
     NUMPY = 10
     NUMPY_DRAW = 11
     ASSUMED_CONSTANT = 12
+    SYMBOL_QUESTION = 13
 
 
 def _folder(file: str | None, *parts: str) -> str:
@@ -176,6 +177,8 @@ def _role_of_function(function: types.FunctionType) -> Role:
     # Once torch.compile has run, every Module.__init__ reports to it through this.
     if (module, name) == ("torch._dynamo.mutation_guard", "tag") or _is_hint_on_sizes(function):
         return Role.IGNORED
+    if (module, name) == ("torch.fx.experimental.symbolic_shapes", "has_free_unbacked_symbols"):
+        return Role.SYMBOL_QUESTION
     if module == "torch.cuda" and name in _DEVICE_QUESTIONS:
         return Role.READING
     is_public_operation = (
