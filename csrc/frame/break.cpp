@@ -12,11 +12,10 @@ namespace {
 GraphBreak in_users_terms(GraphBreak cause, const std::vector<Frame*>& frames) {
   const auto last_user = std::ranges::find(frames.rbegin(), frames.rend(), Owner::User, &Frame::owner);
   const auto called = std::ranges::find(last_user.base(), frames.end(), Owner::Library, &Frame::owner);
-  if (called == frames.end() || cause.reason == Reason::Limit || cause.reason == Reason::Requested)
-    return cause;
+  if (called == frames.end() || cause.reason == Reason::Limit) return cause;
   const Ref name = call_python(global<"torchtrace._tracing.rules", "name_of_library_call">(),
                                as_object((*called)->code->object), (*called)->globals);
-  if (cause.reason == Reason::Disabled) cause.reason = Reason::KeptOut;
+  if (cause.reason == Reason::Disabled || cause.reason == Reason::Requested) cause.reason = Reason::KeptOut;
   if (cause.reason == Reason::DataDependentShape) {
     cause.detail = "and " + str_of(name) + " needs to know it";
   } else if (cause.reason == Reason::UnknownCall || cause.reason == Reason::KeptOut) {
