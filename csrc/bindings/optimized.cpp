@@ -106,6 +106,11 @@ PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
       [&] { return call_python(global<"torchtrace._capture.optimize", "reduce_optimized">(), object); });
 }
 
+PyObject* get_function(PyObject* object, void* /*closure*/) {
+  return at_boundary(
+      [&] { return call_python(global<"torchtrace._capture.optimize", "unbound">(), object); });
+}
+
 PyMemberDef members[] = {
     {"_func", T_OBJECT_EX, offsetof(Optimized, func), READONLY, nullptr},
     {"_args", T_OBJECT_EX, offsetof(Optimized, args), READONLY, nullptr},
@@ -118,6 +123,7 @@ PyMemberDef members[] = {
     {},
 };
 PyGetSetDef getsets[] = {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr},
+                         {"__func__", get_function, nullptr, nullptr, nullptr},
                          {}};
 PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
 

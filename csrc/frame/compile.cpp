@@ -178,6 +178,8 @@ class Compilation {
     settings_.reads_data = !site_.reads_no_data && attribute(options_, "reads_data").get() == Py_True;
     settings_.makes_guesses = !site_.has_guessed_wrong;
     settings_.says_where_it_stops = attribute(options_, "says_where_it_stops").get() == Py_True;
+    settings_.captures_steps = attribute(options_, "captures_steps").get() == Py_True;
+    settings_.follows_tallies = settings_.captures_steps;
     settings_.varying = site_.varying;
     settings_.numbers_vary = dynamic.get() == Py_True    ? Variation::Always
                              : dynamic.get() == Py_False ? Variation::Never

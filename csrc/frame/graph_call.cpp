@@ -33,8 +33,11 @@ GraphCall::GraphCall(const Trace& trace)
           [](const Tensor* tensor) { return tensor->is_outside() && !is_plain_tensor(tensor->real); })),
       modes_(trace.guards.modes) {
   const std::vector<SourceId>& inputs = trace.recording.inputs;
-  for (const Value* tensor : trace.recording.written_inputs)
-    written_.push_back(static_cast<int>(std::ranges::find(inputs, tensor->source) - inputs.begin()));
+  const auto position_of = [&](const Value* tensor) {
+    return static_cast<int>(std::ranges::find(inputs, tensor->source) - inputs.begin());
+  };
+  std::ranges::transform(trace.recording.written_inputs, std::back_inserter(written_), position_of);
+  std::ranges::transform(trace.tallies.inputs(), std::back_inserter(tallies_), position_of);
 }
 
 GraphCall::Setting::Setting(const GraphCall& call) {
@@ -48,6 +51,8 @@ Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* c
   if (is_random_) random.emplace();
   const bool says_where_it_stops = written_.empty() || executor_of(compiled) != nullptr;
   const std::vector<Ref> versions = says_where_it_stops ? std::vector<Ref>() : versions_of_written(inputs);
+  std::vector<double> tallies(tallies_.size());
+  for (std::size_t i = 0; i < tallies.size(); ++i) tallies[i] = only_element_of(inputs[tallies_[i]]);
   StoppageListener listener;
   if (Ref outputs = Ref::steal(PyObject_Vectorcall(compiled, inputs.data(), inputs.size(), nullptr))) {
     InterruptHolder::hold_any();
@@ -61,6 +66,7 @@ Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* c
                    .own_traceback = attribute(error.exception(), "__traceback__"),
                    .stoppage = listener.take(),
                    .random = std::move(random)});
+  for (std::size_t i = 0; i < tallies.size(); ++i) failure->tallies[inputs[tallies_[i]]] = tallies[i];
   if (auto in_code = stoppage_in_generated_code(error.exception())) failure->stoppage = std::move(in_code);
   if (failure->stoppage && failure->stoppage->turn < 0) failure->stoppage = nullptr;
   failure->is_reversible =

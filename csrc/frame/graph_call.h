@@ -23,6 +23,7 @@ struct GraphFailure {
   std::unique_ptr<Stoppage> stoppage{};
   bool is_reversible = false;           // all that it has done is to draw random numbers
   std::optional<RandomState> random{};  // as it was before the graph
+  TallyValues tallies{};                // likewise
   int check_step = 0;                   // if it is a check that failed
   bool has_guessed_wrong = false;
 };
@@ -65,6 +66,7 @@ class GraphCall {
 
   std::size_t input_count_;
   std::vector<int> written_;
+  std::vector<int> tallies_;
   std::optional<int> first_committed_;
   bool has_unseen_writes_;
   bool has_other_effects_;

@@ -37,6 +37,7 @@ class SideExit {
         stoppage_(*failure.stoppage),
         options_(Ref::create(options)) {
     settings_.options = options_;
+    settings_.tallies_before = failure.tallies;
   }
 
   // The first way is nearly always open: where it might not be, a trace that may break has done so.

@@ -18,13 +18,6 @@ void copy(Recipe& r) {
   r.give(is_mask ? apply(Op::ToBool, {x}) : r.input(kPosition));
 }
 
-template <typename View>
-View narrowed(View view, std::size_t dim, const Size& start, const Size& length) {
-  view.offset += start * view.strides[dim];
-  view.sizes[dim] = length;
-  return view;
-}
-
 std::size_t dim_at(Recipe& r, int position, const Term& x) {
   r.refuse_unless(!x.sizes.empty());
   return c10::maybe_wrap_dim(r.constant(position).toInt(), std::ssize(x.sizes));

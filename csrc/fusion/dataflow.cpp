@@ -34,7 +34,7 @@ class Flattener {
   Dataflow run(const std::vector<bool>& escapes) {
     plan_real_tensors(escapes);
     for (const ir::Instruction& instruction : stretch_) {
-      if (instruction.kind != Kind::View) add_operation(instruction);
+      if (instruction.kind != Kind::View && instruction.kind != Kind::Record) add_operation(instruction);
     }
     return std::move(flow_);
   }
@@ -89,10 +89,10 @@ class Flattener {
       const bool is_counted = instruction.kind == Kind::Store &&
                               flow_.buffers[window_of(instruction.operands[0]).buffer].is_exported;
       if (is_made || is_counted) on_the_way.insert(instruction.operands[0]);
-      if (is_made) epilogue.views.push_back(&instruction);
+      if (is_made || instruction.kind == Kind::Record) epilogue.calls.push_back(&instruction);
       if (is_made) on_the_way.insert(instruction.results.begin(), instruction.results.end());
     }
-    std::ranges::reverse(epilogue.views);
+    std::ranges::reverse(epilogue.calls);
     std::ranges::copy_if(on_the_way, std::back_inserter(epilogue.dropped),
                          [&](ValueId id) { return !escapes[id]; });
   }
@@ -122,7 +122,8 @@ class Flattener {
     if (instruction.kind == Kind::Store) {
       const Buffer& target = flow_.buffers[call.target()];
       if (target.is_seen_outside())
-        stores.push_back({target.is_exported ? instruction.operands[0] : target.value, !target.is_exported});
+        stores.push_back(
+            {&instruction, target.is_exported ? instruction.operands[0] : target.value, !target.is_exported});
       if (is_copy_onto_itself(call)) return;
       if (keeps_dtype(call)) write_recipe(operation, {call.operands[0]});
       operation.keeps_recipe = true;

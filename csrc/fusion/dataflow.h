@@ -131,8 +131,10 @@ using Task = std::variant<Primitive, LibraryCall>;
 // What is left to do once the buffers are filled, so that the real tensors are as in eager.
 struct Epilogue {
   std::vector<BufferId> exported;
-  std::vector<const ir::Instruction*> views;  // made by their own operators, so that they know their bases
+  // The views that are seen, which their own operators make so that they know their bases, and the Records.
+  std::vector<const ir::Instruction*> calls;
   struct Store {
+    const ir::Instruction* instruction;
     ir::ValueId value;
     bool is_outside;
   };

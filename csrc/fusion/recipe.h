@@ -38,6 +38,13 @@ inline Expr rsqrt(const Expr& x) { return 1.0 / apply(Op::Sqrt, {x}); }
 // Its dimensions of size 1 take the shape's.
 Expr expanded(Expr x, const Dims& shape);
 
+template <typename View>
+View narrowed(View view, std::size_t dim, const Size& start, const Size& length) {
+  view.offset += start * view.strides[dim];
+  view.sizes[dim] = length;
+  return view;
+}
+
 // The value's bytes in that type. Throws as PyTorch does if it doesn't fit.
 std::uint64_t bits_of(const c10::Scalar& value, Type type);
 
@@ -61,6 +68,7 @@ class Recipe {
   Expr indices(int position, const Size& bound);
 
   const Term& result(int position = 0) const { return results_[position]; }
+  int result_count() const { return static_cast<int>(results_.size()); }
   c10::ScalarType dtype() const { return result().dtype; }
 
   // Temporaries are laid out like the first result, or like this.

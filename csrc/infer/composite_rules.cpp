@@ -1,6 +1,7 @@
 #include "infer/composite_rules.h"
 
 #include <ATen/ExpandUtils.h>
+#include <ATen/ops/_unsafe_view.h>
 #include <c10/core/GradMode.h>
 #include <c10/util/strides.h>
 
@@ -11,6 +12,7 @@
 #include "ops/size_rules.h"
 #include "sizes/conditions.h"
 #include "torch/cuda_driver.h"
+#include "torch/symbolic.h"
 
 namespace torchtrace {
 namespace {
@@ -143,6 +145,28 @@ at::SDPBackend attention_backend(const Stack& arguments) {
   const Assumptions ignored;
   const c10::impl::ExcludeDispatchKeyGuard unrecorded(kProbeKeys);
   return static_cast<at::SDPBackend>(call_sibling("aten::_fused_sdp_choice", arguments)[0].toInt());
+}
+
+std::optional<Stack> multiply_in_parts(const OperatorCall& call) {
+  if (call.facts->name != "matmul" || call.args.size() != 2 || !needs_gradient(call)) return std::nullopt;
+  const at::Tensor& left = call.tensor(0);
+  const at::Tensor& right = call.tensor(1);
+  const ResultSizes result = call.facts->sizes(call);
+  if (left.dim() < 2 || right.dim() < 2 || result.empty() || product_of(result[0]) == 0 ||
+      left.sym_numel() == 0)
+    return std::nullopt;
+  if (result[0].size() == 2) return Stack{left.mm(right)};
+  const std::span batch = std::span(result[0]).first(result[0].size() - 2);
+  const auto stacked = [&](const at::Tensor& factor) {
+    Sizes sizes(batch.begin(), batch.end());
+    sizes.insert(sizes.end(), {to_size(factor.sym_size(-2)), to_size(factor.sym_size(-1))});
+    return factor.expand_symint(to_symints(sizes))
+        .reshape_symint({to_symint(product_of(batch)), factor.sym_size(-2), factor.sym_size(-1)});
+  };
+  const c10::SymInt rows = to_symint(product_of(batch)) * left.sym_size(-2);
+  const at::Tensor flat = right.dim() == 2 ? left.reshape_symint({rows, left.sym_size(-1)}).mm(right)
+                                           : stacked(left).bmm(stacked(right));
+  return Stack{at::_unsafe_view_symint(flat, to_symints(result[0]))};
 }
 
 bool has_composite_rule(const OperatorCall& call) {

@@ -13,6 +13,10 @@ bool has_composite_rule(const OperatorCall& call);
 // It must have one, and no symbols.
 Stack apply_composite_rule(const OperatorCall& call);
 
+// matmul can't compute with symbols, and autograd has to see its parts. Nothing for another call, for one
+// that needs no gradient, or for vectors.
+std::optional<Stack> multiply_in_parts(const OperatorCall& call);
+
 // Which kernel scaled_dot_product_attention would choose. The tensors need no data.
 at::SDPBackend attention_backend(const Stack& arguments);
 

@@ -166,10 +166,11 @@ bool Probe::is_available() {
   return registered;
 }
 
-Probe::Probe(std::span<const at::Tensor> operands, bool has_symbols)
+Probe::Probe(std::span<const at::Tensor> operands, bool has_symbols, Subject subject)
     : as_called_(operands, /*is_above_autograd=*/true),
       decomposed_(operands, /*is_above_autograd=*/false),
       has_symbols_(has_symbols),
+      subject_(subject),
       outer_(std::exchange(active_probe, this)),
       outer_modes_(current_modes()),
       // Activation checkpointing, for one, would count the tensors that the probe saves for backward.
@@ -185,12 +186,10 @@ Probe::Probe(std::span<const at::Tensor> operands, bool has_symbols)
   modes_ = current_modes();
   excluded_keys_ = c10::impl::tls_local_dispatch_key_set().excluded_;
 
-  // Autograd and lazy conjugation call kernels of their own, which would then run twice.
+  if (subject == Subject::Derivative) decomposed_.accept_aliases_of(operands);
+  // Lazy conjugation calls kernels of its own, which would then run twice.
   for (const at::Tensor& operand : operands) {
-    if (!operand.defined()) continue;
-    if ((modes_.grad_enabled && operand.requires_grad()) || operand.is_conj() || operand.is_neg()) {
-      decomposed_.give_up();
-    }
+    if (operand.defined() && (operand.is_conj() || operand.is_neg())) decomposed_.give_up();
   }
 }
 
@@ -273,6 +272,8 @@ Stack Probe::carry_out(const OperatorCall& call, c10::DispatchKeySet keys) {
   // It comes by again once its operands are cast.
   if (is_cast_by_autocast(call)) return redispatch(call);
   const bool is_symbolic = has_symbols_ && has_symbols(call);
+  if (std::optional<Stack> product = is_symbolic ? multiply_in_parts(call) : std::nullopt)
+    return *std::move(product);
   if (!(is_symbolic && call.facts->has(OperatorFacts::kKeptWhole)) && !has_composite_rule(call))
     return redispatch(call);
   if (autocast_key_if_on(call)) decomposed_.give_up();  // its parts are cast, unseen
@@ -297,7 +298,8 @@ Stack Probe::record_kernel(const OperatorCall& call, c10::function_ref<Stack()> 
   // And a kernel that we know little of may call operators that autocast changes, as bilinear's does.
   const bool may_cast_within = autocast_key_if_on(call) && call.facts->sizes == nullptr &&
                                call.facts->form != OperatorFacts::Form::View;
-  if (may_cast_within || findings().has_estimates || c10::GradMode::is_enabled() != modes_.grad_enabled ||
+  if (may_cast_within || (findings().has_estimates && subject_ == Subject::Call) ||
+      c10::GradMode::is_enabled() != modes_.grad_enabled ||
       (is_autocasting(modes_) && caches_casts_ && may_be_cached_cast(call))) {
     decomposed_.give_up();
   }

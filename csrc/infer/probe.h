@@ -37,7 +37,10 @@ class KernelHandler {
 
 class Probe {
  public:
-  Probe(std::span<const at::Tensor> operands, bool has_symbols);
+  // In a derivative, nobody sees the layouts on the way, and autograd hands the operands out anew.
+  enum class Subject : std::uint8_t { Call, Derivative };
+
+  Probe(std::span<const at::Tensor> operands, bool has_symbols, Subject subject = Subject::Call);
   ~Probe();
   Probe(const Probe&) = delete;
   Probe& operator=(const Probe&) = delete;
@@ -57,6 +60,10 @@ class Probe {
   bool changed_modes() const { return current_modes() != modes_; }
 
   std::optional<Lowering> lower(std::span<const at::Tensor> operands, std::span<const at::Tensor> results);
+  std::optional<ir::Function> kernels(std::span<const at::Tensor> operands,
+                                      std::span<const at::Tensor> results) {
+    return decomposed_.finish(operands, results);
+  }
 
  private:
   static void on_call(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack);
@@ -73,6 +80,7 @@ class Probe {
   Recorder decomposed_;
   std::optional<Refusal> refusal_;
   bool has_symbols_;
+  Subject subject_;
   bool is_within_call_ = false;
   bool is_within_kernel_ = false;
   bool is_within_whole_ = false;  // an operator that is recorded as if it were a kernel

@@ -37,10 +37,11 @@ bool same_parameter(const Parameter& left, const Parameter& right) {
   return left.constant.isTensor() ? right.constant.isTensor() : left.constant == right.constant;
 }
 
-bool takes_scalar(const c10::Argument& argument) {
+bool takes_number(const OperatorFacts& facts, const c10::Argument& argument) {
   c10::TypePtr type = argument.type();
   if (const auto optional = type->cast<c10::OptionalType>()) type = optional->getElementType();
-  return type->kind() == c10::TypeKind::NumberType;
+  return type->kind() == c10::TypeKind::NumberType ||
+         (type->kind() == c10::TypeKind::FloatType && facts.has(OperatorFacts::kTakesAnyNumber));
 }
 
 ir::Instruction::Kind kind_of(const OperatorFacts& facts, bool is_above_autograd) {
@@ -56,7 +57,8 @@ Recorder::Recorder(std::span<const at::Tensor> operands, bool is_above_autograd)
     : is_above_autograd_(is_above_autograd) {
   for (const at::Tensor& operand : operands) {
     const TensorMeta meta = operand.defined() ? describe(operand).value_or(TensorMeta()) : TensorMeta();
-    const ValueId id = function_.add({std::make_shared<TensorMeta>(meta), !operand.defined()});
+    const ValueId id =
+        function_.add({std::make_shared<TensorMeta>(meta), !operand.defined() || is_wrapped_number(operand)});
     function_.inputs.push_back(id);
     if (operand.defined() && !known_.contains(operand.unsafeGetTensorImpl())) remember(operand, id);
   }
@@ -70,7 +72,19 @@ void Recorder::remember(const at::Tensor& tensor, ValueId id) {
       Known{decltype(Known::tensor)(tensor.getIntrusivePtr()), id, *std::move(meta), offset_of(tensor)});
 }
 
+void Recorder::recognise_alias(const at::Tensor& tensor) {
+  if (aliased_.empty() || known_.contains(tensor.unsafeGetTensorImpl()) || !tensor.has_storage()) return;
+  for (std::size_t i = 0; i < aliased_.size(); ++i) {
+    const at::Tensor& operand = aliased_[i];
+    if (uses_storage(operand, tensor.storage()) && plain_meta(operand) == plain_meta(tensor) &&
+        offset_of(operand) == offset_of(tensor)) {
+      return remember(tensor, function_.inputs[i]);
+    }
+  }
+}
+
 std::optional<ValueId> Recorder::value_of(const at::Tensor& tensor) {
+  recognise_alias(tensor);
   const auto found = known_.find(tensor.unsafeGetTensorImpl());
   if (found == known_.end()) return std::nullopt;
   Known& known = found->second;
@@ -109,6 +123,12 @@ Parameter Recorder::parameter_for(const c10::IValue& value, const OperatorCall& 
   if (const std::optional<ValueId> id = value_of(tensor)) {
     operands.push_back(*id);
     return {.kind = Kind::Operand};
+  }
+  if (const auto number = known_.find(tensor.unsafeGetTensorImpl());
+      number != known_.end() && function_.values[number->second.id].is_number) {
+    if (!call.facts->has(OperatorFacts::kElementwise) || !is_wrapped_number(tensor)) give_up();
+    operands.push_back(number->second.id);
+    return {.kind = Kind::WrappedNumber};
   }
   if (!is_dataless(tensor) && is_wrapped_number(tensor)) return {.constant = value};
   const bool is_literal = !is_dataless(tensor) && (call.facts->name == "lift_fresh" || tensor.dim() == 0);
@@ -168,7 +188,7 @@ std::optional<ir::Function> Recorder::finish(std::span<const at::Tensor> operand
                                              std::span<const at::Tensor> results) {
   if (!is_faithful_) return std::nullopt;
   for (const at::Tensor& operand : operands) {
-    if (operand.defined() && !value_of(operand)) return std::nullopt;
+    if (operand.defined() && !is_wrapped_number(operand) && !value_of(operand)) return std::nullopt;
   }
   for (const at::Tensor& result : results) {
     const std::optional<ValueId> id = value_of(result);
@@ -201,7 +221,7 @@ bool generalize(ir::Function& function, const ir::Function& other, ValueId input
       const bool is_wrapped = parameter.constant.isTensor();
       if (!number || !other_number || !same_number(*number, value) ||
           !same_number(*other_number, other_value) || !call.facts->takes_any_number() ||
-          !(is_wrapped || takes_scalar(call.op.schema().arguments()[i]))) {
+          !(is_wrapped || takes_number(*call.facts, call.op.schema().arguments()[i]))) {
         return false;
       }
       parameter = {.kind = is_wrapped ? Kind::WrappedNumber : Kind::Operand};

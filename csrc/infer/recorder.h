@@ -15,6 +15,9 @@ class Recorder {
   // An operand that is a number is an undefined tensor here.
   Recorder(std::span<const at::Tensor> operands, bool is_above_autograd);
 
+  // Another tensor with the memory and layout of one of these then counts as that one. They must outlive it.
+  void accept_aliases_of(std::span<const at::Tensor> operands) { aliased_ = operands; }
+
   void begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys = {});
   void end(const OperatorCall& call, const Stack& results, bool has_effect = false);
   // Something happened that replaying the operators would not do.
@@ -36,10 +39,12 @@ class Recorder {
 
   ir::Parameter parameter_for(const c10::IValue& value, const OperatorCall& call, ir::ValueIds& operands);
   std::optional<ir::ValueId> value_of(const at::Tensor& tensor);
+  void recognise_alias(const at::Tensor& tensor);
   ir::ValueId define(const at::Tensor& tensor, const OperatorCall& call);
   void remember(const at::Tensor& tensor, ir::ValueId id);
 
   std::unordered_map<const c10::TensorImpl*, Known> known_;
+  std::span<const at::Tensor> aliased_;
   ir::Function function_;
   bool is_above_autograd_;
   bool is_faithful_ = true;

@@ -70,9 +70,34 @@ Results repeat_interleave(const OperatorCall& call, const Shapes& shapes) {
       make_dataless(shapes[0], repeats.scalar_type(), repeats.device(), c10::MemoryFormat::Contiguous)};
 }
 
-// For an operator whose second argument is a list of sizes.
+// For an operator that has a list of sizes at that position.
+template <int kPosition = 1>
 Results with_sizes_shrunk(const OperatorCall& call, const Shapes& shapes) {
-  return run_on_miniatures(with_argument(call, 1, shrunk(call.args[1].toIntVector())), shapes);
+  return run_on_miniatures(with_argument(call, kPosition, shrunk(call.args[kPosition].toIntVector())),
+                           shapes);
+}
+
+Results table_gradient(const OperatorCall& call, const Shapes& shapes) {
+  const at::Tensor& gradient = call.tensor(0);
+  return Stack{
+      make_dataless(shapes[0], gradient.scalar_type(), gradient.device(), c10::MemoryFormat::Contiguous)};
+}
+
+// (gradient, input, weight, ...). With channels last the layouts depend on the back end, which a trial shows.
+Results convolution_gradients(const OperatorCall& call, const Shapes& shapes) {
+  const at::Tensor& input = call.tensor(1);
+  const auto is_planar = [](const at::Tensor& tensor) {
+    return tensor.is_contiguous() && tensor.suggest_memory_format() == c10::MemoryFormat::Contiguous;
+  };
+  if (!is_planar(input) || !is_planar(call.tensor(2)) || input.numel() == 0) return std::nullopt;
+  Stack results;
+  auto shape = shapes.begin();
+  for (const bool is_wanted : call.named("output_mask")->toBoolList()) {
+    results.emplace_back(is_wanted ? make_dataless(*shape++, input.scalar_type(), input.device(),
+                                                   c10::MemoryFormat::Contiguous)
+                                   : at::Tensor());
+  }
+  return results;
 }
 
 // (input, weight, bias, batch, channels, area, groups, eps)
@@ -177,10 +202,13 @@ constexpr ShapeRule kShapeRules[] = {
     {"_grouped_mm", grouped_mm},
     {"arange", arange, Form::Out},
     {"convolution", convolution},
+    {"convolution_backward", convolution_gradients},
     {"copy", copy, Form::InPlace},
+    {"embedding_dense_backward", table_gradient},
     {"eye", eye, Form::Out},
     {"native_group_norm", group_norm},
     {"native_layer_norm", with_sizes_shrunk},
+    {"native_layer_norm_backward", with_sizes_shrunk<2>},
     {"pixel_shuffle", pixel_shuffle},
     {"pixel_unshuffle", pixel_shuffle},
     {"reflection_pad1d", pad},

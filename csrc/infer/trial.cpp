@@ -211,11 +211,12 @@ std::optional<Stack> run_on_miniatures(const OperatorCall& call, const std::vect
     return std::nullopt;
   }
   Stack results = trial->results();
+  std::size_t count = 0;
   for (std::size_t i = 0; i < results.size(); ++i) {
     if (!results[i].isTensor()) return std::nullopt;
     const at::Tensor sample = results[i].toTensor();
     if (!sample.defined()) continue;
-    const Shape& shape = shapes[std::min(i, shapes.size() - 1)];
+    const Shape& shape = shapes[std::min(count++, shapes.size() - 1)];
     const at::Tensor* original = trial->original_of(sample);
     const bool is_right_already = original != nullptr && original->sizes() == c10::IntArrayRef(shape);
     std::optional<at::Tensor> result = is_right_already ? *original : enlarge(sample, shape, inherited);

@@ -8,6 +8,12 @@ Value Value::number(c10::ScalarType dtype, std::optional<Size> size) {
   return {std::make_shared<TensorMeta>(TensorMeta{.dtype = static_cast<std::int8_t>(dtype)}), true, size};
 }
 
+c10::IValue example_number(const Value& number) {
+  const c10::ScalarType dtype = dtype_of(*number.meta);
+  if (dtype == c10::kBool) return true;
+  return dtype == c10::kLong ? c10::IValue(1) : c10::IValue(1.0);
+}
+
 Position position_of(const Function& function, ValueId id, ValueId first) {
   Position position{id, 0};
   while (position.root >= first && function.values[position.root].base >= 0) {
@@ -51,7 +57,7 @@ std::vector<bool> find_escaping(const Function& function) {
   for (const Instruction& instruction : function.instructions) {
     if (!instruction.is_in_stretch()) ++stretch;
     for_each_need(instruction, [&](ValueId id) {
-      if (home[id] != stretch) escapes[id] = true;
+      if (home[id] != stretch || instruction.kind == Instruction::Kind::Record) escapes[id] = true;
     });
     for (const ValueId id : instruction.results) {
       if (id >= 0 && instruction.is_in_stretch()) home[id] = stretch;

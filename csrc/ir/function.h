@@ -1,7 +1,7 @@
 // The ATen IR: operators on values that are each defined once, with sizes that may have symbols.
 //
-// A stretch is a run of Compute, View and Store instructions. Nobody can see its tensors while it runs, so it
-// may be fused and reordered. Everything else acts on real tensors, as eager does.
+// A stretch is a run of Compute, View, Store and Record instructions. Nobody can see its tensors while it
+// runs, so it may be fused and reordered. Everything else acts on real tensors, as eager does.
 #pragma once
 
 #include <c10/util/SmallVector.h>
@@ -29,11 +29,17 @@ struct Value {
   static Value number(c10::ScalarType dtype, std::optional<Size> size = {});
 };
 
+struct Segment;
+
+// Of a number: any one of its dtype.
+c10::IValue example_number(const Value& number);
+
 struct Instruction {
   enum class Kind : std::uint8_t {
     Compute,  // new tensors, below autograd and autocast
     View,     // other views of its first operand
     Store,    // an in-place operator: the only way in which a stretch changes memory
+    Record,   // when the stretch ends, autograd gets the `segment`, with these operands as real tensors
     Size,     // the int that its result is known to be
     Eager,    // an operator as the program called it, through the whole dispatcher
     Python,   // the graph's `node`, through Python
@@ -48,9 +54,12 @@ struct Instruction {
   // It may raise, warn or draw random numbers, so it runs even if unused, and keeps its place among such
   // instructions and the stores that others can see.
   bool has_effect = false;
+  bool has_grad_mode = false;  // in a stretch: autograd would have seen it
   ValueIds checked{};
+  std::shared_ptr<const Segment> segment{};
 
-  bool is_in_stretch() const { return kind <= Kind::Store; }
+  bool calls_operator() const { return kind <= Kind::Store || kind == Kind::Eager; }
+  bool is_in_stretch() const { return kind <= Kind::Record; }
 };
 
 // Values are numbered in the order of their definitions, but for those of Size instructions.
@@ -92,7 +101,8 @@ std::vector<std::span<const Instruction>> split_into_steps(const Function& funct
 // Whether it has an effect, or takes a number as a Scalar, which may not fit its dtype.
 bool must_run(const Function& function, const Instruction& instruction);
 
-// For each value, whether it has to be a real tensor: it is an output, or is needed outside its own stretch.
+// For each value, whether it has to be a real tensor: it is an output, autograd gets it, or it is needed
+// outside its own stretch.
 std::vector<bool> find_escaping(const Function& function);
 
 }  // namespace torchtrace::ir

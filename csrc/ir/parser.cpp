@@ -269,7 +269,7 @@ class Parser {
       if (in_.accept(kKeywords[kind])) instruction.kind = static_cast<Kind>(kind);
     }
     if (instruction.kind == Kind::Python || instruction.kind == Kind::Exit) instruction.node = in_.index();
-    if (instruction.is_in_stretch() || instruction.kind == Kind::Eager) {
+    if (instruction.calls_operator()) {
       instruction.call = call(instruction.operands);
     } else {
       instruction.operands = uses();

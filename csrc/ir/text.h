@@ -33,7 +33,7 @@ struct SyntaxError : std::runtime_error {
 Function parse(std::string_view text);
 
 // What each kind of instruction starts with.
-inline constexpr std::string_view kKeywords[] = {"",      "view",   "store",  "size",
+inline constexpr std::string_view kKeywords[] = {"",      "view",   "store",  "record", "size",
                                                  "eager", "python", "retype", "exit"};
 
 // The flags of a tensor, each with the value for which it is written.

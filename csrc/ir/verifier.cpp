@@ -44,9 +44,11 @@ class Verifier {
   }
 
   void check_kind(const Instruction& instruction) {
-    const bool takes_call = instruction.is_in_stretch() || instruction.kind == Kind::Eager;
+    const bool takes_call = instruction.calls_operator();
     require(takes_call == (instruction.call != nullptr), "it has a call only if it calls an operator");
     if (takes_call) check_call(instruction);
+    require((instruction.kind == Kind::Record) == (instruction.segment != nullptr),
+            "only a record has a segment");
     if (instruction.kind == Kind::Size || instruction.kind == Kind::Retype)
       require(instruction.results.size() == 1 && instruction.results[0] >= 0, "it has one result");
     if (instruction.kind == Kind::Size)

@@ -69,12 +69,20 @@ ir::ValueIds inline_call(ir::Function& function, const ir::Function& recording,
   for (const Instruction& recorded : recording.instructions) {
     Instruction& instruction = function.instructions.emplace_back(recorded);
     instruction.node = node;
+    instruction.has_grad_mode = c10::GradMode::is_enabled();
     std::ranges::for_each(instruction.operands, renumber);
     std::ranges::for_each(instruction.results, renumber);
   }
   ir::ValueIds outputs(recording.outputs);
   std::ranges::for_each(outputs, renumber);
   return outputs;
+}
+
+bool can_stand_alone(const ir::Function& recording) {
+  return device_for_stretch(recording) &&
+         std::ranges::all_of(recording.instructions, [&](const Instruction& each) {
+           return suits_stretch(recording, each, std::ssize(recording.inputs), Stores::OnlyToOwn);
+         });
 }
 
 std::optional<ir::ValueIds> inline_into_stretch(ir::Function& function, const ir::Function& recording,

@@ -15,6 +15,9 @@ ir::ValueIds inline_call(ir::Function& function, const ir::Function& recording,
 // The one device of all its tensors, if a stretch can run there.
 std::optional<c10::Device> device_for_stretch(const ir::Function& recording);
 
+// Whether a recording of kernels would suit any stretch, and writes to none of its inputs.
+bool can_stand_alone(const ir::Function& recording);
+
 // As inline_call, for a recording of kernels which continues the stretch whose values start at `first`.
 // Nothing, with the function unchanged, if the call needs real tensors.
 std::optional<ir::ValueIds> inline_into_stretch(ir::Function& function, const ir::Function& recording,

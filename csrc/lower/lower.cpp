@@ -7,9 +7,12 @@
 #include "infer/inference.h"
 #include "infer/lowering.h"
 #include "infer/size_arithmetic.h"
+#include "lower/backward.h"
 #include "lower/inlining.h"
+#include "lower/segments.h"
 #include "python/native_function.h"
 #include "python/objects.h"
+#include "torch/leaves.h"
 
 namespace torchtrace {
 namespace {
@@ -37,8 +40,13 @@ struct ResolvedCall {
 
 class Lowerer {
  public:
-  Lowerer(const Script& script, const Signature& signature, Stores stores, Symbols& symbols)
-      : script_(script), graph_(script.graph), signature_(signature), stores_(stores), symbols_(symbols) {
+  Lowerer(const Script& script, const Signature& signature, LoweringOptions options, Symbols& symbols)
+      : script_(script),
+        graph_(script.graph),
+        signature_(signature),
+        stores_(options.stores),
+        symbols_(symbols),
+        tape_(function_, symbols, options.differentiates) {
     lowered_.places.resize(graph_.size());
   }
 
@@ -48,7 +56,7 @@ class Lowerer {
       if (place.value >= 0) function_.inputs.push_back(place.value);
       settle(script_.inputs[i], std::move(place));
     }
-    first_of_stretch_ = std::ssize(function_.values);
+    tape_.restart(std::ssize(function_.values));
     for (node_ = 0; node_ < script_.output; ++node_) {
       const Node& node = graph_[node_];
       if (node.kind == Node::Kind::Input) continue;
@@ -60,6 +68,7 @@ class Lowerer {
         lowered_.signals_after.insert(node_);
       }
     }
+    leave_stretch();
     std::ranges::copy(values_used_by(graph_[script_.output]), std::back_inserter(function_.outputs));
     keep_values_for_exits();
     function_.instructions.insert(function_.instructions.begin(), sizes_.begin(), sizes_.end());
@@ -196,6 +205,11 @@ class Lowerer {
     const ResolvedCall call = resolve(node);
     if (node.kind == Node::Kind::CallModule || !call.is_known) return lower_opaque(call);
     if (is_mode_setter(node.target) && call.operands.empty()) return lower_mode_change(call);
+    if (node.target.get() == global<"torchtrace._fx.gradients", "drop">() && call.values.size() == 1)
+      return lower_drop(call.values[0]);
+    if (node.target.get() == global<"torchtrace._fx.gradients", "backward">())
+      return lower_backward(call, true);
+    if (node.target.get() == global<"torchtrace._fx.gradients", "grad">()) return lower_backward(call, false);
     if (const std::optional<Size> size = computed_size(call)) return place_of(*size);
 
     const std::shared_ptr<const Inference> inference =
@@ -284,17 +298,26 @@ class Lowerer {
     if (is_in_stretch() && device_of(function_, function_.instructions.back()) != device) add_exit(node_ - 1);
   }
 
+  // Before anything that sees real tensors, and so their histories and the real grad mode.
+  void leave_stretch() {
+    if (!tape_.entries().empty() || c10::GradMode::is_enabled() != real_grad_mode_) add_exit(node_ - 1);
+  }
+
   void add_exit() { add_exit(node_); }
   void add_exit(NodeId after) {
+    record_segments(tape_, [&](ValueId id) { return tracked(id).last_use > after; });
+    if (std::exchange(real_grad_mode_, c10::GradMode::is_enabled()) != real_grad_mode_)
+      lowered_.grad_mode_after[after] = real_grad_mode_;
     exits_.push_back(function_.instructions.size());
     function_.instructions.push_back(
         {.kind = ir::Instruction::Kind::Exit, .node = after, .checked = std::exchange(checked_, {})});
-    first_of_stretch_ = std::ssize(function_.values);
+    tape_.restart(std::ssize(function_.values));
     for (; last_real_node_ < after; ++last_real_node_)
       last_real_turn_ = std::max(last_real_turn_, graph_[last_real_node_ + 1].exit.turn);
   }
 
   Place lower_attribute(PyObject* example) {
+    leave_stretch();
     const ValueId first_new = std::ssize(function_.values);
     std::optional<TensorMeta> meta = is_plain_tensor(example) ? describe(example) : std::nullopt;
     Place result = call_python(meta                 ? new_outside_tensor(*std::move(meta))
@@ -305,7 +328,10 @@ class Lowerer {
     return result;
   }
 
+  // A stretch runs below autograd, so the real grad mode only has to follow where it ends.
   Place lower_mode_change(const ResolvedCall& call) {
+    const bool is_put_off = call.node.target.get() == global<"torch._C", "_set_grad_enabled">();
+    if (!is_put_off) leave_stretch();
     try {
       if (call.node.target.get() != global<"torch._C", "clear_autocast_cache">())
         call_with_arguments(call.node.target, call.node, nullptr);
@@ -313,6 +339,8 @@ class Lowerer {
       if (!error.matches(PyExc_Exception)) throw;
       return lower_opaque(call);
     }
+    if (is_put_off) return {.object = none()};
+    real_grad_mode_ = c10::GradMode::is_enabled();
     Place result = call_python(new_object(), std::ssize(function_.values));
     add_exit();
     return result;
@@ -343,7 +371,14 @@ class Lowerer {
 
   // It may do anything, so check what it could reach.
   Place lower_opaque(const ResolvedCall& call) {
+    const std::optional<TensorMeta>& hint = graph_[node_].meta;
+    return lower_opaque(
+        call, [&] { return is_usable(hint) ? new_outside_tensor(at_own_hints(*hint)) : new_object(); });
+  }
+
+  Place lower_opaque(const ResolvedCall& call, c10::function_ref<Place()> place_result) {
     const Node& node = graph_[node_];
+    leave_stretch();
     ++lowered_.python_operations;
     lowered_.modes_after[node_] = current_modes();
     for (const ValueId id : call.values) {
@@ -356,10 +391,57 @@ class Lowerer {
       if (is_list(lowered_.places[used])) exposed_lists_.insert(lowered_.places[used].cell);
     });
     const ValueId first_new = std::ssize(function_.values);
-    Place result = call_python(
-        is_usable(node.meta) ? new_outside_tensor(at_own_hints(*node.meta)) : new_object(), first_new);
+    Place result = call_python(place_result(), first_new);
     add_exit();
     return result;
+  }
+
+  Place lower_drop(ValueId leaf) {
+    move_to(device_of(function_.meta(leaf)));
+    function_.instructions.push_back(dropping_gradient_of(leaf, node_));
+    return {.object = none()};
+  }
+
+  // The arguments are those of torchtrace._fx.gradients' `backward` or `grad`.
+  Place lower_backward(const ResolvedCall& call, bool accumulates) {
+    const std::vector<Argument>& args = call.node.args;
+    const auto values_in = [](const Argument& tuple) {
+      ir::ValueIds values;
+      for (const Argument& item : tuple.items) values.push_back(item.node);
+      return values;
+    };
+    BackwardCall pass = {values_in(args.at(0)), values_in(args.at(1)), values_in(args.at(2))};
+    pass.retains = args.at(accumulates ? 4 : 3).constant.get() == Py_True;
+    pass.creates_graph = !accumulates && args.at(4).constant.get() == Py_True;
+    if (accumulates) pass.sums = values_in(args[3]);
+
+    const auto tuple_of = [&](c10::function_ref<Place(std::size_t)> place_of_gradient) {
+      Place tuple{.kind = Kind::Sequence, .cell = new_cell(), .object = Ref::create(&PyTuple_Type)};
+      for (std::size_t i = 0; i < pass.inputs.size(); ++i)
+        tuple.items.push_back(accumulates && (*pass.sums)[i] >= 0 ? Place{.object = none()}
+                                                                  : place_of_gradient(i));
+      return tuple;
+    };
+    // Autocast would cast the derivatives' own operands.
+    const bool may_join = !tape_.entries().empty() && !is_autocasting(current_modes());
+    if (const auto gradients = may_join ? append_backward(tape_, pass, node_, stores_) : std::nullopt)
+      return tuple_of([&](std::size_t i) { return place_of_gradient((*gradients)[i]); });
+    if (!accumulates) return lower_opaque(call);
+    return lower_opaque(call, [&] {
+      return tuple_of([&](std::size_t i) {
+        return new_outside_tensor(meta_of_gradient(function_.meta(pass.inputs[i])));
+      });
+    });
+  }
+
+  Place place_of_gradient(ValueId id) {
+    if (id >= tape_.first() && tape_.source_of(id)) {
+      TensorMeta meta = function_.meta(id);
+      meta.requires_grad = true;
+      meta.is_leaf = false;
+      function_.values[id].meta = std::make_shared<TensorMeta>(std::move(meta));
+    }
+    return {.kind = Kind::Tensor, .value = original(id)};
   }
 
   // Two of these may be one tensor, unknown to us, so a change to one can show in another.
@@ -407,28 +489,55 @@ class Lowerer {
            });
   }
 
+  // Whether the tape has given a history to just those of the call's results that autograd would.
+  bool agrees_with_tape(const Outcome& outcome, const ValueId*& outputs) const {
+    if (outcome.kind == Outcome::Kind::Tensor)
+      return tape_.source_of(*outputs++).has_value() == outcome.meta.requires_grad;
+    return std::ranges::all_of(outcome.items,
+                               [&](const Outcome& item) { return agrees_with_tape(item, outputs); });
+  }
+
+  std::optional<ir::ValueIds> join_stretch(const ResolvedCall& call, const Inference& inference) {
+    const std::size_t value_count = function_.values.size();
+    const std::size_t position = function_.instructions.size();
+    const std::size_t entry_count = tape_.entries().size();
+    std::optional<ir::ValueIds> outputs = inline_into_stretch(function_, *inference.lowering->decomposed,
+                                                              call.values, node_, tape_.first(), stores_);
+    if (!outputs) return std::nullopt;
+    const ValueId* next = outputs->data();
+    if (tape_.follow(position) && (!c10::GradMode::is_enabled() || agrees_with_tape(inference.outcome, next)))
+      return outputs;
+    tape_.truncate(entry_count);
+    function_.values.resize(value_count);
+    function_.instructions.resize(position);
+    return std::nullopt;
+  }
+
+  // Nothing if the call needs real tensors.
+  std::optional<ir::ValueIds> lower_to_kernels(const ResolvedCall& call, const Inference& inference) {
+    const Lowering* lowering = inference.lowering.get();
+    if (lowering == nullptr || !inference.changed.empty()) return std::nullopt;
+    if (lowering->as_called.instructions.empty())
+      return inline_call(function_, lowering->as_called, call.values, node_);
+    if (!lowering->decomposed || writes_unseen(inference, *lowering->decomposed)) return std::nullopt;
+    const std::optional<c10::Device> device = device_for_stretch(*lowering->decomposed);
+    if (!device) return std::nullopt;
+    move_to(*device);
+    std::optional<ir::ValueIds> outputs = join_stretch(call, inference);
+    if (outputs || tape_.entries().empty()) return outputs;
+    leave_stretch();  // it may write to what the tape has saved
+    return join_stretch(call, inference);
+  }
+
   Place lower_inferred(const ResolvedCall& call, const Inference& inference) {
     const Lowering* lowering = inference.lowering.get();
     const ValueId first_new = std::ssize(function_.values);
-    if (lowering != nullptr && inference.changed.empty()) {
-      const std::optional<c10::Device> device =
-          lowering->decomposed && !writes_unseen(inference, *lowering->decomposed)
-              ? device_for_stretch(*lowering->decomposed)
-              : std::nullopt;
-      const bool has_kernels = device && !lowering->as_called.instructions.empty();
-      if (has_kernels) move_to(*device);
-      const std::optional<ir::ValueIds> outputs =
-          lowering->as_called.instructions.empty()
-              ? inline_call(function_, lowering->as_called, call.values, node_)
-          : has_kernels ? inline_into_stretch(function_, *lowering->decomposed, call.values, node_,
-                                              first_of_stretch_, stores_)
-                        : std::nullopt;
-      if (outputs) {
-        const ValueId* next = outputs->data();
-        return place_outcome(inference.outcome, call, first_new, &next);
-      }
+    if (const std::optional<ir::ValueIds> outputs = lower_to_kernels(call, inference)) {
+      const ValueId* next = outputs->data();
+      return place_outcome(inference.outcome, call, first_new, &next);
     }
 
+    leave_stretch();
     Place result;
     if (lowering != nullptr) {
       const ir::ValueIds outputs = inline_call(function_, lowering->as_called, call.values, node_);
@@ -508,8 +617,9 @@ class Lowerer {
 
   Lowered lowered_;
   ir::Function& function_ = lowered_.function;
+  Tape tape_;
   NodeId node_ = -1;
-  ValueId first_of_stretch_ = 0;
+  bool real_grad_mode_ = c10::GradMode::is_enabled();
   NodeId last_real_node_ = -1;  // the last before the newest exit
   int last_real_turn_ = -1;
   std::vector<Tracked> tracked_;
@@ -523,12 +633,12 @@ class Lowerer {
 
 }  // namespace
 
-Lowered lower(const Script& script, const Signature& signature, Stores stores) {
+Lowered lower(const Script& script, const Signature& signature, LoweringOptions options) {
   Symbols symbols = signature.symbols();
   for (;;) {
     const int replacement_count = symbols.replacement_count();
     Assumptions assumed;
-    Lowered lowered = Lowerer(script, signature, stores, symbols).run();
+    Lowered lowered = Lowerer(script, signature, options, symbols).run();
     symbols.assume(assumed.conditions);
     // Sizes that turned out to be equal must be spelled alike from the start, or they wouldn't fuse.
     if (symbols.replacement_count() > replacement_count) continue;

@@ -34,16 +34,22 @@ struct Lowered {
   ir::Function function;
   std::vector<Place> places;  // one for each node
   std::vector<NodeId> last_use_of_cell;
-  std::unordered_map<NodeId, Modes> modes_after;  // the nodes whose code could change them
-  std::unordered_set<NodeId> signals_after;       // the nodes at whose exits signals are handled
-  std::vector<Condition> conditions;              // on the signature's symbols
+  std::unordered_map<NodeId, Modes> modes_after;     // the nodes whose code could change them
+  std::unordered_set<NodeId> signals_after;          // the nodes at whose exits signals are handled
+  std::unordered_map<NodeId, bool> grad_mode_after;  // those whose exits catch up with changes of it
+  std::vector<Condition> conditions;                 // on the signature's symbols
   int python_operations = 0;
 };
 
 // Whether a stretch may write to a tensor from before it. It then needs that tensor to overlap no other.
 enum class Stores : std::uint8_t { Anywhere, OnlyToOwn };
 
+struct LoweringOptions {
+  Stores stores = Stores::Anywhere;
+  bool differentiates = true;  // otherwise autograd itself sees each operation that needs a gradient
+};
+
 // Under the current modes, which must not be intercepted.
-Lowered lower(const Script& script, const Signature& signature, Stores stores);
+Lowered lower(const Script& script, const Signature& signature, LoweringOptions options);
 
 }  // namespace torchtrace

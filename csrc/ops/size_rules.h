@@ -64,5 +64,11 @@ ResultSizes pool(const OperatorCall& call);
 ResultSizes resample(const OperatorCall& call);  // to `output_size`, or by `scale_factors`
 ResultSizes grid_sample(const OperatorCall& call);
 
+// Gradients. Autograd has paired these calls with valid ones, so they compare nothing.
+ResultSizes layer_gradients(const OperatorCall& call);  // those that `output_mask` asks for
+ResultSizes attention_gradients(const OperatorCall& call);
+ResultSizes table_gradient(const OperatorCall& call);
+ResultSizes like_input_sizes(const OperatorCall& call);
+
 }  // namespace size_rules
 }  // namespace torchtrace

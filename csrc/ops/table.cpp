@@ -108,6 +108,21 @@ constexpr OperatorRow kRows[] = {
      "_upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d", resample, kKeptWhole},
     {"grid_sampler_2d", grid_sample, kOnMiniatures},
 
+    // What derivatives and optimizers call.
+    {"_prelu_kernel_backward elu_backward hardsigmoid_backward hardswish_backward hardtanh_backward "
+     "leaky_relu_backward mish_backward softplus_backward", elementwise, kElementwise},
+    {"_log_softmax_backward_data _softmax_backward_data", like_first},
+    {"adaptive_max_pool2d_backward avg_pool2d_backward avg_pool3d_backward glu_backward "
+     "max_pool2d_with_indices_backward max_pool3d_with_indices_backward nll_loss_backward", like_second},
+    {"_adaptive_avg_pool2d_backward binary_cross_entropy_backward huber_loss_backward log_sigmoid_backward "
+     "mse_loss_backward nll_loss2d_backward smooth_l1_loss_backward", like_second, kOnMiniatures},
+    {"convolution_backward native_group_norm_backward native_layer_norm_backward", layer_gradients},
+    {"native_batch_norm_backward", layer_gradients, kOnMiniatures},
+    {"_scaled_dot_product_flash_attention_for_cpu_backward", attention_gradients, kOnMiniatures},
+    {"embedding_dense_backward", table_gradient},
+    {"select_backward slice_backward", like_input_sizes, kDelegates},
+    {"_fused_adagrad _fused_adam _fused_adamw _fused_sgd", nullptr, kTakesAnyNumber},
+
     // Views.
     view("alias detach", view_rules::alias),
     view("view _unsafe_view", view_rules::reshape),

@@ -41,7 +41,7 @@ class Sharer {
       }
       const bool is_pure =
           instruction.kind == Instruction::Kind::Compute || instruction.kind == Instruction::Kind::View;
-      if (!is_pure) earlier_.clear();
+      if (!is_pure && instruction.kind != Instruction::Kind::Record) earlier_.clear();
       if (!is_pure || !share(instruction)) function_.instructions.push_back(std::move(instruction));
     }
   }

@@ -1,5 +1,8 @@
 #include "runtime/executor.h"
 
+#include <ATen/SavedTensorHooks.h>
+#include <torch/csrc/autograd/anomaly_mode.h>
+
 #include <algorithm>
 #include <cfenv>
 
@@ -52,7 +55,8 @@ Executor::Executor(Script script, std::span<PyObject* const> examples, std::stri
       name_(std::move(name)),
       uses_cuda_graphs_(options.uses_cuda_graphs),
       frozen_(options.freezes_weights ? FrozenWeights::share() : nullptr),
-      stages_(Stages::of(script_, name_, options)) {
+      stages_(Stages::of(script_, name_, options)),
+      backward_(std::make_shared<BackwardAccount>()) {
   check_count(examples.size());
   if (stages_) return;
   account_.python_operations = script_.graph.operation_count();
@@ -68,8 +72,10 @@ Ref Executor::run(std::span<PyObject* const> arguments) {
   if (stages_) return stages_->run(script_, arguments);
   const Modes modes = current_modes();
   SymbolArray symbols;
-  const auto found = std::ranges::find_if(
-      plans_, [&](const auto& plan) { return admits(*plan, modes, arguments, symbols); });
+  if (backward_->fallback != nullptr) note({Fallback::Cause::Program, backward_->fallback.exchange(nullptr)});
+  const auto found = std::ranges::find_if(plans_, [&, wanted = differentiates()](const auto& plan) {
+    return plan->differentiates == wanted && admits(*plan, modes, arguments, symbols);
+  });
   // Our own reference, since another thread may drop the plan while this one runs it.
   std::shared_ptr<const Plan> plan = found != plans_.end() ? *found : nullptr;
   if (plan) {
@@ -94,7 +100,17 @@ Ref Executor::run_in_python(std::span<PyObject* const> arguments, const std::str
   return script_.interpret(arguments);
 }
 
-Executor::Account Executor::account() const { return stages_ ? stages_->account() : account_; }
+Executor::Account Executor::account() const {
+  Account account = stages_ ? stages_->account() : account_;
+  account.kernels_run += backward_->kernels_run;
+  return account;
+}
+
+// Hooks on saved tensors, and the search for anomalies, are to see each of eager's own nodes.
+bool Executor::differentiates() const {
+  return !backward_->is_mostly_redone() && !at::SavedTensorDefaultHooks::get_hooks() &&
+         !torch::autograd::AnomalyMode::is_enabled();
+}
 
 int Executor::traverse(visitproc visit, void* arg) const {
   Py_VISIT(script_.owner.get());
@@ -106,7 +122,14 @@ int Executor::traverse(visitproc visit, void* arg) const {
 
 std::string Executor::text() const {
   if (stages_) return stages_->text();
-  return plans_.empty() ? "" : to_string(plans_[0]->lowered.function);
+  if (plans_.empty()) return "";
+  const ir::Function& function = plans_[0]->lowered.function;
+  std::string text = to_string(function);
+  for (const ir::Instruction& instruction : function.instructions) {
+    if (instruction.segment && !instruction.segment->is_spent)
+      text += "\n" + instruction.segment->name + ":\n" + to_string(instruction.segment->backward);
+  }
+  return text;
 }
 
 void Executor::check_count(std::size_t given) const {
@@ -120,9 +143,10 @@ std::shared_ptr<const Plan> Executor::add_plan(std::span<PyObject* const> argume
   try {
     const DefaultArithmetic exact;
     Signature signature(script_, arguments, plans_.empty() ? nullptr : &plans_[0]->signature);
-    plan = std::make_shared<const Plan>(script_, std::move(signature),
-                                        has_met_overlap_ ? Stores::OnlyToOwn : Stores::Anywhere,
-                                        uses_cuda_graphs_);
+    const LoweringOptions options = {has_met_overlap_ ? Stores::OnlyToOwn : Stores::Anywhere,
+                                     differentiates()};
+    plan = std::make_shared<const Plan>(script_, std::move(signature), options,
+                                        StretchOptions{uses_cuda_graphs_, backward_});
     if (SymbolArray symbols; !admits(*plan, plan->modes, arguments, symbols))
       throw std::logic_error("a plan doesn't admit the inputs that it was made for");
   } catch (const PythonError&) {

@@ -12,6 +12,7 @@
 
 namespace torchtrace {
 
+struct BackwardAccount;
 struct Plan;
 struct Fallback;
 class FrozenWeights;
@@ -58,6 +59,7 @@ class Executor {
  private:
   void check_count(std::size_t given) const;
   std::shared_ptr<const Plan> add_plan(std::span<PyObject* const> arguments);
+  bool differentiates() const;
   void note(const Fallback& fallback);
 
   Script script_;
@@ -66,6 +68,7 @@ class Executor {
   std::shared_ptr<FrozenWeights> frozen_;
   std::shared_ptr<Stages> stages_;                  // if there are any, they have the plans
   std::vector<std::shared_ptr<const Plan>> plans_;  // the most recently used first
+  std::shared_ptr<BackwardAccount> backward_;
   bool has_met_overlap_ = false;
   std::string fault_;  // once there has been one, no plan is trusted
   Account account_;

@@ -40,6 +40,16 @@ void list_dying_cells(const Lowered& lowered, NodeId output, std::vector<Step>& 
   }
 }
 
+void watch_kernels(const ir::Function& function, KernelWatch& watch) {
+  for (const ir::Instruction& instruction : function.instructions) {
+    if (instruction.segment) {
+      watch_kernels(instruction.segment->backward, watch);
+    } else if (instruction.is_in_stretch() && instruction.call->facts->is_aten) {
+      watch.add(instruction.call->op, device_of(function, instruction).type());
+    }
+  }
+}
+
 bool is_brief(const Schedule& stretch) {
   constexpr std::int64_t kFewElements = 4096;
   const auto is_few = [](const Size& count) { return count.is_constant() && count.hint() <= kFewElements; };
@@ -52,13 +62,14 @@ bool is_brief(const Schedule& stretch) {
 
 }  // namespace
 
-Plan::Plan(const Script& script, Signature inputs, Stores stores, bool uses_cuda_graphs)
-    : signature(std::move(inputs)), modes(current_modes()), lowered(lower(script, signature, stores)) {
+Plan::Plan(const Script& script, Signature inputs, LoweringOptions options,
+           const StretchOptions& for_stretches)
+    : signature(std::move(inputs)),
+      modes(current_modes()),
+      differentiates(options.differentiates),
+      lowered(lower(script, signature, options)) {
   ir::Function& function = lowered.function;
-  for (const ir::Instruction& instruction : function.instructions) {
-    if (instruction.is_in_stretch() && instruction.call->facts->is_aten)
-      assumed_kernels.add(instruction.call->op, device_of(function, instruction).type());
-  }
+  watch_kernels(function, assumed_kernels);
   optimize(function);
 
   const std::vector<std::span<const ir::Instruction>> runs = split_into_steps(function);
@@ -73,11 +84,14 @@ Plan::Plan(const Script& script, Signature inputs, Stores stores, bool uses_cuda
     if (const auto found = lowered.modes_after.find(step.instruction->node);
         found != lowered.modes_after.end())
       step.modes = &found->second;
+    if (const auto found = lowered.grad_mode_after.find(step.instruction->node);
+        found != lowered.grad_mode_after.end())
+      step.grad_mode = found->second;
     step.takes_signals = step.instruction->kind == ir::Instruction::Kind::Exit &&
                          lowered.signals_after.contains(step.instruction->node);
     step.is_brief = step.instruction->kind != ir::Instruction::Kind::Eager;
     if (!step.instruction->is_in_stretch()) continue;
-    step.stretch = std::make_unique<Stretch>(function, runs[i], escapes, step.released, uses_cuda_graphs);
+    step.stretch = std::make_unique<Stretch>(function, runs[i], escapes, step.released, for_stretches);
     const Schedule& schedule = step.stretch->schedule();
     step.is_brief = is_brief(schedule);
     fused_operations += schedule.fused_calls;

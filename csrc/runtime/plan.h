@@ -16,9 +16,10 @@ namespace torchtrace {
 struct Step {
   const ir::Instruction* instruction = nullptr;  // the first, if it is a stretch
   std::unique_ptr<const Stretch> stretch{};
-  const Modes* modes = nullptr;  // that an exit expects, after code that could change them
-  bool takes_signals = false;    // of an exit
-  bool is_brief = false;         // giving up the GIL would cost about as much as running it
+  const Modes* modes = nullptr;     // that an exit expects, after code that could change them
+  std::optional<bool> grad_mode{};  // that an exit sets
+  bool takes_signals = false;       // of an exit
+  bool is_brief = false;            // giving up the GIL would cost about as much as running it
   // What only the exit before a stretch needs. That exit is also the way out if the stretch can't start.
   std::vector<ir::ValueId> released_at_start{};
   std::vector<ir::ValueId> released{};
@@ -27,7 +28,8 @@ struct Step {
 
 struct Plan {
   // Under the current modes, which must not be intercepted.
-  Plan(const Script& script, Signature signature, Stores stores, bool uses_cuda_graphs);
+  Plan(const Script& script, Signature signature, LoweringOptions options,
+       const StretchOptions& for_stretches);
   Plan(const Plan&) = delete;  // the steps point into it
   Plan& operator=(const Plan&) = delete;
 
@@ -36,6 +38,7 @@ struct Plan {
 
   Signature signature;
   Modes modes;
+  bool differentiates;
   Lowered lowered;
   std::vector<Step> steps;
   KernelWatch assumed_kernels;  // of the operators that it may fuse, drop or call in another form

@@ -7,21 +7,11 @@
 #include "graph/evaluation.h"
 #include "graph/stoppage.h"
 #include "python/objects.h"
+#include "python/without_gil.h"
 #include "runtime/stretch.h"
 
 namespace torchtrace {
 namespace {
-
-class WithoutGil {
- public:
-  WithoutGil() : thread_(PyEval_SaveThread()) {}
-  ~WithoutGil() { PyEval_RestoreThread(thread_); }
-  WithoutGil(const WithoutGil&) = delete;
-  WithoutGil& operator=(const WithoutGil&) = delete;
-
- private:
-  PyThreadState* thread_;
-};
 
 bool is_number_like(PyObject* object, const Place& place) {
   return Py_TYPE(object) == Py_TYPE(place.object.get()) && to_scalar(object).has_value();
@@ -201,6 +191,10 @@ class Run {
         break;
       case ir::Instruction::Kind::Exit:
         last_node_ = instruction.node;
+        if (step.grad_mode) {
+          c10::GradMode::set_enabled(*step.grad_mode);
+          has_had_effect_ = true;
+        }
         for (const ir::ValueId id : instruction.checked) {
           if (!matches(values_[id].toTensor(), function.meta(id), symbols_)) return false;
         }

@@ -63,7 +63,9 @@ class Scheduler {
  private:
   void list_inputs(std::vector<ir::ValueId>& dying) {
     std::unordered_set<ir::ValueId> unneeded(dying.begin(), dying.end());
-    for (const ir::Instruction* view : schedule_.epilogue.views) unneeded.erase(view->operands[0]);
+    for (const ir::Instruction* call : schedule_.epilogue.calls) {
+      for (const ir::ValueId id : call->operands) unneeded.erase(id);
+    }
     std::unordered_set<ir::ValueId> released;
     for (BufferId id = 0; id < std::ssize(buffers_); ++id) {
       const Buffer& buffer = buffers_[id];

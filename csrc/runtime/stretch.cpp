@@ -13,8 +13,9 @@ class StretchRun {
 
  public:
   StretchRun(const Schedule& schedule, GpuSchedule* on_gpu, Registers registers, StretchHooks hooks,
-             Workspace& workspace)
+             Workspace& workspace, History& history)
       : schedule_(schedule),
+        history_(history),
         on_gpu_(on_gpu),
         registers_(registers),
         symbols_(registers.symbols),
@@ -90,12 +91,19 @@ class StretchRun {
     const fusion::Epilogue& epilogue = schedule_.epilogue;
     for (const BufferId id : epilogue.exported)
       registers_.values[schedule_.buffers[id].value] = runner_.take_exported(id);
-    for (const ir::Instruction* view : epilogue.views) call_operator(*view, registers_, workspace_.stack);
-    for (const auto& store : epilogue.stores) count_write(store.value);
+    // In the program's order, since views and saved tensors note the versions that they find.
+    auto store = epilogue.stores.begin();
+    for (const ir::Instruction* call : epilogue.calls) {
+      for (; store != epilogue.stores.end() && store->instruction < call; ++store) count_write(store->value);
+      const c10::AutoGradMode mode(call->has_grad_mode);
+      call->segment ? history_.record(*call) : call_operator(*call, registers_, workspace_.stack);
+    }
+    for (; store != epilogue.stores.end(); ++store) count_write(store->value);
     for (const ir::ValueId value : epilogue.dropped) registers_.values[value] = {};
   }
 
   const Schedule& schedule_;
+  History& history_;
   GpuSchedule* on_gpu_;
   Registers registers_;
   SymbolValues symbols_;
@@ -126,7 +134,12 @@ void call_operator(const ir::Instruction& instruction, Registers registers, Stac
 }
 
 Stretch::Stretch(const ir::Function& function, std::span<const ir::Instruction> instructions,
-                 const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying, bool uses_cuda_graphs) {
+                 const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying,
+                 const StretchOptions& options) {
+  for (const ir::Instruction& instruction : instructions) {
+    if (instruction.segment)
+      segments_.push_back(std::make_shared<CompiledSegment>(instruction.segment, options.account));
+  }
   fusion::Dataflow flow = make_dataflow(function, instructions, escapes, fusion::Recipes::Written);
   if (flow.device.is_cpu()) {
     on_cpu_ = make_schedule(std::move(flow), dying);
@@ -136,7 +149,7 @@ Stretch::Stretch(const ir::Function& function, std::span<const ir::Instruction> 
   const auto for_gpu = [&](fusion::Dataflow work, bool uses_own_layers) {
     std::vector<ir::ValueId> unneeded = dying;
     return std::make_unique<GpuSchedule>(make_schedule(std::move(work), unneeded), uses_own_layers,
-                                         uses_cuda_graphs);
+                                         options.uses_cuda_graphs);
   };
   on_gpu_ = for_gpu(std::move(flow), true);
   until_compiled_ = for_gpu(make_dataflow(function, instructions, escapes, fusion::Recipes::None), false);
@@ -145,11 +158,12 @@ Stretch::Stretch(const ir::Function& function, std::span<const ir::Instruction> 
 StretchResult Stretch::run(Registers registers, StretchHooks hooks) const {
   GpuSchedule* const on_gpu = !on_gpu_ ? nullptr : on_gpu_->load() ? on_gpu_.get() : until_compiled_.get();
   const Schedule& chosen = on_gpu != nullptr ? on_gpu->schedule() : *on_cpu_;
+  History history(segments_, registers);
   thread_local Workspace kept;
-  if (!kept.is_in_use) return StretchRun(chosen, on_gpu, registers, hooks, kept).run();
+  if (!kept.is_in_use) return StretchRun(chosen, on_gpu, registers, hooks, kept, history).run();
   // A kernel that is written in Python has called another graph.
   Workspace own;
-  return StretchRun(chosen, on_gpu, registers, hooks, own).run();
+  return StretchRun(chosen, on_gpu, registers, hooks, own, history).run();
 }
 
 }  // namespace torchtrace

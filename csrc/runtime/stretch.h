@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "runtime/gpu_schedule.h"
+#include "runtime/segment_node.h"
 
 namespace torchtrace {
 
@@ -26,17 +27,23 @@ struct StretchResult {
   int replays = 0;  // of CUDA graphs
 };
 
+struct StretchOptions {
+  bool uses_cuda_graphs = false;
+  std::shared_ptr<BackwardAccount> account{};  // for its segments
+};
+
 class Stretch {
  public:
   // `escapes` and `dying` are as for make_dataflow and make_schedule. It may assume conditions, and points
   // into the function.
   Stretch(const ir::Function& function, std::span<const ir::Instruction> instructions,
-          const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying, bool uses_cuda_graphs);
+          const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying, const StretchOptions& options);
 
   const Schedule& schedule() const { return on_cpu_ ? *on_cpu_ : on_gpu_->schedule(); }
   StretchResult run(Registers registers, StretchHooks hooks) const;
 
  private:
+  std::vector<std::shared_ptr<const CompiledSegment>> segments_;
   std::optional<Schedule> on_cpu_;
   std::unique_ptr<GpuSchedule> on_gpu_;
   std::unique_ptr<GpuSchedule> until_compiled_;  // of library calls alone

@@ -45,6 +45,11 @@ bool has_distinct_elements(const TensorMeta& meta) {
   return true;
 }
 
+bool is_dense(const TensorMeta& meta) {
+  const Sizes sizes = meta.all_sizes();
+  return has_distinct_elements(meta) && is_equal(extent_of(sizes, meta.all_strides()), product_of(sizes));
+}
+
 Sizes strides_like(const TensorMeta& example, const Sizes& sizes, const std::function<Size(int dim)>& loose) {
   Sizes strides(sizes.size());
   std::map<std::int64_t, Size> ends = {{0, 0}, {1, 1}};

@@ -18,6 +18,9 @@ Sizes contiguous_strides(const Sizes& sizes);
 // Whether no two of its elements share memory. It may assume conditions.
 bool has_distinct_elements(const TensorMeta& meta);
 
+// Whether its elements fill their memory, in some order of the dimensions. It may assume conditions.
+bool is_dense(const TensorMeta& meta);
+
 // Strides for `sizes` in the order of the example's, which has their hints. Where a dimension doesn't start
 // at the end of another, `loose(dim)` gives its stride.
 Sizes strides_like(const TensorMeta& example, const Sizes& sizes, const std::function<Size(int dim)>& loose);

@@ -239,6 +239,15 @@ at::Tensor make_tensor(const TensorMeta& meta, c10::Storage storage, const Size&
   return tensor;
 }
 
+double only_element_of(PyObject* tensor) {
+  const at::Tensor& real = unwrap(tensor);
+  if (real.storage().nbytes() < (real.storage_offset() + 1) * real.itemsize())
+    throw_python(PyExc_RuntimeError, "the tensor has no memory");
+  const void* data = real.const_data_ptr();
+  return real.scalar_type() == c10::kFloat ? *static_cast<const float*>(data)
+                                           : *static_cast<const double*>(data);
+}
+
 Ref copy_of(PyObject* tensor) {
   if (!is_tensor_type(Py_TYPE(tensor))) return call_python(attribute(tensor, "clone_state"));
   const std::optional<TensorMeta> meta = describe(tensor);

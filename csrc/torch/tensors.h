@@ -24,6 +24,8 @@ bool matches(PyObject* tensor, const TensorPattern& pattern);
 // Of a tensor that is known to have that dimension.
 std::int64_t size_of(PyObject* tensor, int dim);
 std::int64_t stride_of(PyObject* tensor, int dim);
+// Of a tensor of float32 or float64 on the CPU that has no dimensions. No mode or subclass sees the read.
+double only_element_of(PyObject* tensor);
 
 // Everything besides the arguments that decides what a torch call returns or which kernels it runs.
 struct Modes {

@@ -18,6 +18,8 @@ constexpr Wording kWordings[] = {
     {Reason::KeptOut, "PyTorch keeps this call out of graphs", "Move it out of the optimized code."},
     {Reason::OwnOptions, "call to a function that is optimized with options of its own",
      "Give the caller the same backend, passes, nopython and verify, or optimize only one of the two."},
+    {Reason::Backward, "a backward pass that a graph can't hold",
+     "Compute the loss from leaves without hooks, in the same graph, or leave the pass to autograd."},
     {Reason::BranchOnTensor, "branch on a tensor",
      "Choose with torch.where or torch.cond, or branch on a Python value."},
     {Reason::TensorData, "Python reads a tensor's data",

@@ -14,6 +14,7 @@ enum class Reason : std::uint8_t {
   Disabled,
   KeptOut,
   OwnOptions,
+  Backward,
   BranchOnTensor,
   TensorData,
   RandomNumber,

@@ -10,6 +10,7 @@
 #include "trace/builtins/numpy.h"
 #include "trace/builtins/random.h"
 #include "trace/deferred.h"
+#include "trace/gradients.h"
 #include "trace/interpreter.h"
 #include "trace/late.h"
 #include "trace/names.h"
@@ -294,7 +295,9 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
     case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));
     case Role::Ignored: return trace.none();
     case Role::SymbolQuestion: return lacks_symbols(trace, args.positional) ? trace.known(Py_False) : nullptr;
-    case Role::Break: graph_break(Reason::Requested);
+    case Role::Break:
+      if (passes_break_of_optimizer(trace)) return trace.none();
+      graph_break(Reason::Requested);
   }
   return nullptr;
 }

@@ -263,6 +263,10 @@ Value* read_data(Trace& trace, PyObject* method, const Args& args) {
     return nullptr;
   }
   if (Value* constant = read_literal(trace, method, args)) return constant;
+  const bool reads_float = method == "item"_py || method == "__float__"_py;
+  if (reads_float && args.positional.size() == 1 && args.keywords.empty()) {
+    if (Value* number = trace.tallies.read(tensor)) return number;
+  }
   const bool is_list = method == "tolist"_py;
   const bool compares = method == "equal"_py || method == "allclose"_py;
   const std::int64_t count = product_of(tensor->meta->all_sizes()).hint();

@@ -270,6 +270,7 @@ void Operation::prepare_for_effects(const Inference& inference) {
   if (inference.warns || is_foreign || generator_ != nullptr) commit_other_effect();
   if (is_foreign && (!trace_.drawn.empty() || !trace_.context_values.empty()))
     graph_break(Reason::UnknownCall, "a custom operator that could see a random draw or a context variable");
+  trace_.recording.calls_foreign_code |= is_foreign;
   trace_.recording.runs_foreign_code |= is_foreign || generator_ != nullptr;
   if (inference.runs_foreign_code && trace_.settings.may_break)
     share_with_listeners(

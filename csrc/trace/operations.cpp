@@ -144,6 +144,7 @@ class TorchCall {
     assume(trace_, inference_->conditions);
     if (operation_.has_fixed_int()) return again();
     trace_.recording.sizes.are_in_use |= operation_.has_symbolic_ints() && !inference_->is_arithmetic;
+    if (inference_->written.size() == 1) trace_.tallies.note_write(name_of(callee_), args_);
     return is_answered ? answer(trace_, outcome) : operation_.record(*inference_);
   }
 

@@ -8,6 +8,7 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
+#include "trace/gradients.h"
 #include "trace/late.h"
 #include "trace/names.h"
 #include "trace/recording.h"
@@ -25,13 +26,6 @@ void require_no_handler(Trace& trace, Tensor* tensor, PyObject* name) {
     graph_break(Reason::TensorOperation, "." + str_of(name) + " under __torch_function__");
 }
 
-// A graph never runs a backward pass, so a gradient is just a field of the tensor that has it.
-Value* gradient(Trace& trace, Tensor* tensor) {
-  if (!meta_of(trace, tensor).is_leaf)
-    graph_break(Reason::TensorOperation, "the grad of a tensor that is not a leaf");
-  return tensor->is_outside() ? get_field(trace, tensor, "grad"_py) : trace.none();
-}
-
 bool has_same_elements(Trace& trace, Tensor* tensor, Value* value) {
   Tensor* other = as<Tensor>(value);
   if (other == nullptr || other == tensor || may_be_handled(trace, other) || tensor->has_unknown_sizes ||
@@ -47,7 +41,7 @@ bool has_same_elements(Trace& trace, Tensor* tensor, Value* value) {
 bool suits_as_gradient(Trace& trace, Tensor* tensor, Value* value) {
   if (!has_same_elements(trace, tensor, value) || !tensor->meta->is_leaf) return false;
   if (as<Tensor>(value)->is_outside() && is_same(trace, tensor, value)) return false;
-  return find_in_mro(tensor->type, "grad_dtype"_py) == nullptr ||
+  return !tensor->is_outside() || find_in_mro(tensor->type, "grad_dtype"_py) == nullptr ||
          is_same(trace, get_field(trace, tensor, "grad_dtype"_py),
                  tensor_attribute(trace, tensor, "dtype"_py));
 }
@@ -184,7 +178,7 @@ Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
     graph_break(Reason::TensorOperation,
                 "reading ." + str_of(name) + " after it changed for memory that has views");
   if (name == "grad"_py || name == "grad_fn"_py) require_no_handler(trace, tensor, name);
-  if (name == "grad"_py) return gradient(trace, tensor);
+  if (name == "grad"_py) return gradient_of(trace, tensor);
   if (name == "grad_fn"_py && meta_of(trace, tensor).is_leaf) return trace.none();
   if (!is_in(global<"torchtrace._tracing.rules", "TENSOR_ATTRIBUTES">(), name))
     graph_break(Reason::TensorOperation, "reading ." + str_of(name));
@@ -194,9 +188,9 @@ Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
 
 void set_tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name, Value* value) {
   require_no_handler(trace, tensor, name);
-  if (name == "grad"_py && tensor->is_outside() &&
+  if (name == "grad"_py && (tensor->is_outside() || (trace.subgraph == nullptr && tensor->meta->is_leaf)) &&
       (is_none(value) || suits_as_gradient(trace, tensor, value))) {
-    set_field(trace, tensor, name, value);
+    set_gradient(trace, tensor, value);
   } else if (name == "data"_py && (resolve(value) == tensor || has_same_layout(trace, tensor, value))) {
     replace_data(trace, tensor, as<Tensor>(value));
   } else if (name == "requires_grad"_py && !tensor->is_outside() && meta_of(trace, tensor).is_leaf) {

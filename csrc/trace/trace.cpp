@@ -6,6 +6,7 @@
 #include "guards/explain.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "torch/leaves.h"
 #include "trace/sizes.h"
 
 namespace torchtrace {
@@ -134,6 +135,10 @@ SourceId Trace::add_source(Source source, Ref example) {
   const auto is_drawn = [&](SourceId operand) { return drawn.contains(operand); };
   if (source.kind == Source::Kind::Call && std::ranges::any_of(source.operands, is_drawn))
     drawn.insert(guards.size());
+  const auto is_tallied = [&](SourceId operand) { return tallies.sources.contains(operand); };
+  if (source.kind == Source::Kind::Call && example && !PyBool_Check(example.get()) &&
+      std::ranges::any_of(source.operands, is_tallied))
+    tallies.sources.insert(guards.size());
   examples.push_back(std::move(example));
   return guards.add(std::move(source));
 }
@@ -258,7 +263,11 @@ Value* Trace::classify(PyObject* object, SourceId source) {
   if (PyMethod_Check(object) || descriptor_of_bound_builtin(object) != nullptr)
     return bound_method(object, source);
   ++value_counts_[object];
-  if (is_tensor_type(Py_TYPE(object))) return make_outside<Tensor>(object, source);
+  if (is_tensor_type(Py_TYPE(object))) {
+    // A model and its optimizer reach a parameter by two paths, and its `.grad` must be one.
+    auto* tensor = make_outside<Tensor>(object, source);
+    return settings.captures_steps && is_trainable(object) ? by_identity_[object] = tensor : tensor;
+  }
   if (const Source& path = guards[source].source;
       path.kind == Source::Kind::InstanceDict && is_tensor_type(Py_TYPE(examples[path.base].get()))) {
     return unloaded(make_outside<Dict>(object, source));
@@ -286,6 +295,7 @@ PyObject* Trace::pin(Value* value) {
   if (value->is_pinned) return value->real;
   if (!value->is_outside()) return nullptr;
   if (drawn.contains(value->source)) graph_break(Reason::RandomNumber);
+  tallies.has_failed |= tallies.sources.contains(value->source);
   value->is_pinned = true;
   if (value->kind == Value::Kind::Constant) {
     note_cause(*this, value->source);

@@ -12,11 +12,13 @@
 #include <vector>
 
 #include "guards/guard_set.h"
+#include "infer/dataless_run.h"
 #include "trace/breaks.h"
 #include "trace/budget.h"
 #include "trace/examples.h"
 #include "trace/exits.h"
 #include "trace/frame.h"
+#include "trace/tallies.h"
 #include "trace/updates.h"
 #include "trace/values.h"
 
@@ -38,6 +40,9 @@ struct TraceSettings {
   bool makes_guesses = true;
   bool says_where_it_stops = true;  // the backend does, for certain
 
+  bool captures_steps = false;  // the graph may have backward passes; see gradients.h
+  bool follows_tallies = false;
+  TallyValues tallies_before;
   // What earlier traces of the same frames have found out.
   std::shared_ptr<RealExamples> real_examples;  // null while made-up ones will do
   std::set<Step> check_steps;                   // those that a side exit goes back to
@@ -91,10 +96,11 @@ struct Recording {
   Values written_inputs;         // tensors, and generators of random numbers
   int writes_to_inputs = 0;
   int random_operations = 0;
-  bool has_unseen_writes = false;  // to inputs, which leave their versions as they were
-  bool has_other_effects = false;  // than writes and random draws, such as a warning or a custom operator
-  bool runs_foreign_code = false;
-  bool reads_data = false;  // it has something that TraceSettings::reads_data allows
+  bool has_unseen_writes = false;   // to inputs, which leave their versions as they were
+  bool has_other_effects = false;   // than writes and random draws, such as a warning or a custom operator
+  bool runs_foreign_code = false;   // which may include a generator of random numbers
+  bool calls_foreign_code = false;  // a custom operator, or a function that is allowed in graphs
+  bool reads_data = false;          // it has something that TraceSettings::reads_data allows
   bool has_checks = false;
   bool replaces_data = false;        // by assigning to `.data`
   std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
@@ -194,6 +200,8 @@ class Trace {
   std::map<Value*, Value*>
       outermost_tokens;  // for each, the newest token that leads back to the outside's value
   Preview preview;
+  DatalessRun dataless_run;
+  Tallies tallies{*this};
   std::set<const Tensor*> buffers_read;  // whose values are guarded
   bool wants_real_examples = false;
   Subgraph* subgraph = nullptr;  // the innermost that is being traced

@@ -149,6 +149,7 @@ Traced trace_once(const Start& start, std::span<PyObject* const> arguments, cons
   }
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
   trace.budget.lift();
+  trace.tallies.finish();
   write_function_modes(trace);
   write_context_variables(trace);
   return traced;
@@ -167,6 +168,7 @@ bool learn_from(const Traced& traced, TraceSettings& settings) {
         settings.assumed_constant.insert(frame->code).second)
       return true;
   }
+  if (trace.tallies.has_failed) return std::exchange(settings.follows_tallies, false);
   // The trace of a side exit would find another value there.
   if (std::ranges::any_of(trace.buffers_read, [](const Tensor* buffer) { return buffer->writes > 0; }))
     return std::exchange(settings.reads_buffers, false);

@@ -90,6 +90,14 @@ def unwrap(fn: Callable[..., Any]) -> tuple[Callable[..., Any], _C.Optimized | N
     return fn, None
 
 
+def unbound(optimized: _C.Optimized) -> _C.Optimized:
+    """Its `__func__`, if it was made from a bound method. A scheduler binds that of `step` anew."""
+    method = vars(optimized).get("__wrapped__")
+    if not isinstance(method, types.MethodType):
+        raise AttributeError("only an optimized method has a __func__")
+    return _optimize_callable(method.__func__, optimized._options)
+
+
 def reduce_optimized(optimized: _C.Optimized) -> object:
     """Its `__reduce__`. A decorated function goes by name, as any function does."""
     own = vars(optimized)

@@ -68,6 +68,11 @@ class Options:
         return self.backend in (registry.eager, registry.native)
 
     @property
+    def captures_steps(self) -> bool:
+        """Whether a graph may hold a backward pass, whose operands are more than its node shows."""
+        return self.says_where_it_stops and not (self.passes or self.verify)
+
+    @property
     def reads_data(self) -> bool:
         """Whether a graph may read numbers from tensors, and check them. AOTAutograd seldom takes that."""
         if self.says_where_it_stops:

@@ -150,6 +150,13 @@ def is_dynamo_wrapper(code: types.CodeType) -> bool:
     )
 
 
+def is_around_step(code: types.CodeType) -> bool:
+    """Whether it is the wrapper in which torch.optim asks for breaks that only Dynamo needs."""
+    return code.co_name == "_use_grad" and code.co_filename == _folder(
+        torch.__file__, "optim", "optimizer.py"
+    )
+
+
 def _role_of_operation(name: str) -> Role:
     if name in _QUESTIONS:
         return Role.QUESTION

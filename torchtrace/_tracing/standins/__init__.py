@@ -41,6 +41,15 @@ def higher_order(name: str) -> Any:
 
 REGION = importlib.import_module("torch._higher_order_ops.invoke_subgraph").invoke_subgraph_placeholder
 TYPED_CONSTRUCTORS = [kind for kind in torch._tensor_classes if kind.layout is torch.strided]
+CAPTURE_CHECKS = _members(
+    torch.optim.Optimizer, named="_accelerator_graph_capture_health_check _cuda_graph_capture_health_check"
+)
+_ELEMENTWISE = """abs add addcdiv addcmul clamp_max clamp_min div exp lerp log maximum minimum mul neg pow
+    reciprocal rsqrt sign sqrt sub""".split()
+FOREACH = {
+    name: getattr(torch, f"_foreach_{name}")
+    for name in (*_ELEMENTWISE, *(f"{each}_" for each in _ELEMENTWISE), "copy_", "norm", "zero_")
+}
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _VIEWS = (intrinsics.Keys, intrinsics.Values, intrinsics.Items)
 _ORDERED_VIEWS = (intrinsics.OrderedKeys, intrinsics.OrderedValues, intrinsics.OrderedItems)
@@ -78,6 +87,12 @@ _LISTED: dict[str, list[object]] = {
     ],
     "control_flow": [REGION, *map(higher_order, ["cond", "while_loop", "scan", "flex_attention"])],
     "derivatives": [eager_transforms._vjp_with_argnums, eager_transforms._jvp_with_argnums],
+    "foreach": [*FOREACH.values()],
+    "optimizers": [
+        *CAPTURE_CHECKS,
+        *_members(torch.optim.Optimizer, torch.nn.Module, named="zero_grad"),
+        torch._C._group_tensors_by_device_and_dtype,
+    ],
     "autograd": _members(torch.autograd.Function, named="apply"),
     "transforms": [torch.utils.checkpoint.checkpoint, vmap.vmap_impl, eager_transforms.grad_and_value_impl],
 }

@@ -57,7 +57,8 @@ def _profiler_range() -> Iterator[None]:
 
 @stands_in_for(torch.profiler.record_function.__enter__)
 def enter_range(self: Any, /) -> Any:
-    if may_break() and is_profiling():
+    # A profile should show the step as it runs otherwise, so torch.optim's own marks give way.
+    if may_break() and not self.name.startswith("Optimizer.") and is_profiling():
         unsupported("record_function() while a profiler is on")
     self.record = _profiler_range()
     next(self.record)

@@ -69,6 +69,26 @@ def is_profiling() -> bool:
     raise NotImplementedError
 
 
+def captures_steps(*tensors: torch.Tensor) -> bool:
+    """Whether a graph may hold backward passes and optimizers, on the devices of these tensors."""
+    raise NotImplementedError
+
+
+def keep_out() -> NoReturn:
+    """Break the graph, as PyTorch has asked."""
+    raise NotImplementedError
+
+
+def vary(value: Any, /) -> None:
+    """Takes an outside float for one that changes from call to call, before it is seen to."""
+    raise NotImplementedError
+
+
+def as_one_node(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Calls one of PyTorch's operations as if it had no stand-in."""
+    raise NotImplementedError
+
+
 def order(ranks: list[Any], /) -> list[int]:
     """The positions of the ranks, as the real sort arranges them."""
     raise NotImplementedError
