@@ -22,7 +22,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64" AND EXISTS "${torch_include}/sl
   add_loops(avx2 AVX2 -mavx2 -mfma -mf16c)
   add_loops(avx512 AVX512 -mavx512f -mavx512bw -mavx512vl -mavx512dq -mfma -mf16c -mprefer-vector-width=512)
   foreach(set avx2 avx512)
-    foreach(layer attention convolution depthwise packed panel pooling product)
+    foreach(layer attention attention_gradients blocks convolution depthwise packed panel pooling product)
       target_sources(${set}_loops PRIVATE csrc/targets/cpu/vector/${layer}.cpp)
     endforeach()
   endforeach()

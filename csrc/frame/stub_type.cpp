@@ -107,6 +107,8 @@ PyGetSetDef fields[] = {
     field<[](Stub& stub) { return make_int(stub.calls); }>("calls", "How many times it has run."),
     field<[](Stub& stub) { return account_of(stub, "kernels_run"); }>(
         "kernels_run", "How many fused kernels its calls have run; None unless it is on the native backend."),
+    field<[](Stub& stub) { return account_of(stub, "ir"); }>("_ir",
+                                                             "The ATen IR of its latest plan, or None."),
     field<[](Stub& stub) { return account_of(stub, "replays"); }>(
         "replays", "How many CUDA graphs its calls have replayed; None unless it is on the native backend."),
     field<[](Stub& stub) { return account_of(stub, "fallbacks"); }>(

@@ -10,6 +10,7 @@ namespace {
 // The gradient, and the tensor that autograd has saved.
 std::pair<Expr, Expr> operands_of(Recipe& r) {
   r.refuse_unless(r.dtype() == c10::kFloat || r.dtype() == c10::kDouble);
+  r.beats_library = true;
   return {r.input(0), r.input(1)};
 }
 
@@ -43,7 +44,7 @@ void gelu_backward(Recipe& r) {
   using std::numbers::inv_sqrtpi;
   using std::numbers::sqrt2;
   const auto [gradient, x] = operands_of(r);
-  r.beats_library = true;
+  r.beats_library = false;  // oneDNN's does it in one loop
   if (r.constant(2).toStringView() == "none") {
     const Expr share = apply(Op::MultiplyAdd, {apply(Op::Erf, {x * (1 / sqrt2)}), 0.5, 0.5});
     const Expr density = apply(Op::Exp, {x * x * -0.5}) * (inv_sqrtpi / sqrt2);
@@ -65,7 +66,6 @@ void softmax_backward(Recipe& r) {
   r.refuse_unless(!y.sizes.empty() && r.argument(0).dtype == r.dtype());
   if (r.is_refused()) return;
   const std::int64_t dim = c10::maybe_wrap_dim(r.constant(2).toInt(), std::ssize(y.sizes));
-  r.beats_library = true;
   if (kIsLogarithm) return r.give(gradient - apply(Op::Exp, {y}) * r.reduce(Op::Sum, gradient, dim));
   r.give((gradient - r.reduce(Op::Sum, gradient * y, dim)) * y);
 }

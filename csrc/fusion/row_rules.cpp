@@ -65,6 +65,7 @@ template <Op kOp>
 void reduction(Recipe& r) {
   const Rows rows = Rows::of_argument(r, 1);
   r.give(rows.reduce(kOp, r.input(0)));
+  r.beats_library = kOp == Op::Sum && !rows.is_last_dimension(r.argument(0));  // as for a bias's gradient
 }
 
 template <Op kOp>

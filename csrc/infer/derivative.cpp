@@ -9,7 +9,9 @@
 
 #include "infer/dataless.h"
 #include "infer/probe.h"
+#include "log/log.h"
 #include "python/without_gil.h"
+#include "torch/autograd_nodes.h"
 #include "torch/layout.h"
 #include "torch/leaves.h"
 #include "torch/symbolic.h"
@@ -50,6 +52,14 @@ struct Question {
   };
 };
 
+// As an equation does that says more than that two sizes are equal.
+bool fixes_sizes(const Condition& condition) {
+  if (condition.relation != Condition::Relation::Zero) return false;
+  const std::size_t count = std::ranges::max(symbols_in(condition.size)) + 1;
+  return !condition.holds_at(std::vector<std::int64_t>(count, 2)) ||
+         !condition.holds_at(std::vector<std::int64_t>(count, 4));
+}
+
 // Null where `study` gives nothing or throws.
 std::shared_ptr<const Derivative> answer(const Question& question,
                                          c10::function_ref<std::optional<Derivative>()> study) {
@@ -62,14 +72,23 @@ std::shared_ptr<const Derivative> answer(const Question& question,
   const Assumptions assumed;
   const c10::impl::ExcludeDispatchKeyGuard casts_are_explicit(c10::autocast_dispatch_keyset);
   std::optional<Derivative> derivative;
+  std::string obstacle = "its derivative is more than a few kernels";
   try {
     derivative = study();
-  } catch (const Refused&) {     // NOLINT(bugprone-empty-catch)
-  } catch (const c10::Error&) {  // NOLINT(bugprone-empty-catch)
+  } catch (const Refused& refused) {
+    obstacle = refused.what();
+  } catch (const c10::Error& error) {
+    obstacle = error.msg();
   }
-  // It would need a plan for each size.
-  if (std::ranges::count(assumed.conditions, Condition::Relation::Zero, &Condition::relation) > 0)
+  if (derivative && std::ranges::any_of(assumed.conditions, fixes_sizes)) {
+    obstacle = "its derivative would need a plan for each size";
     derivative.reset();
+  }
+  if (!derivative && question.call) {
+    const std::string name = c10::toString(question.call->op.operator_name());
+    log::write(log::Topic::Fallbacks, name + " is left to autograd, since " + obstacle,
+               {{"operator", name}, {"reason", obstacle}});
+  }
   if (derivative) derivative->conditions = assumed.conditions;
   if (memo->size() >= kCapacity) memo->clear();
   return (*memo)[question] = derivative ? std::make_shared<Derivative>(*std::move(derivative)) : nullptr;
@@ -143,11 +162,9 @@ class Study {
         --numbers;
         continue;
       }
-      TensorMeta meta = *value.meta;
-      meta.requires_grad = request_.wanted[i];
-      meta.is_leaf = !meta.requires_grad;
-      inputs_.push_back(make_dataless(meta));
-      if (meta.requires_grad) edges_.push_back(autograd::impl::gradient_edge(inputs_.back()));
+      const at::Tensor& operand = inputs_.emplace_back(make_dataless(without_history(*value.meta)));
+      if (request_.wanted[i])
+        autograd::impl::set_gradient_edge(operand, edges_.emplace_back(passage_to({}, operand)));
     }
     return numbers == 0;
   }

@@ -298,16 +298,19 @@ class Lowerer {
     if (is_in_stretch() && device_of(function_, function_.instructions.back()) != device) add_exit(node_ - 1);
   }
 
-  // Before anything that sees real tensors, and so their histories and the real grad mode.
+  bool has_modes_to_set() const { return has_cleared_casts_ || current_modes() != real_modes_; }
+
+  // Before anything that sees real tensors, and so their histories and the real modes.
   void leave_stretch() {
-    if (!tape_.entries().empty() || c10::GradMode::is_enabled() != real_grad_mode_) add_exit(node_ - 1);
+    if (!tape_.entries().empty() || has_modes_to_set()) add_exit(node_ - 1);
   }
 
   void add_exit() { add_exit(node_); }
   void add_exit(NodeId after) {
     record_segments(tape_, [&](ValueId id) { return tracked(id).last_use > after; });
-    if (std::exchange(real_grad_mode_, c10::GradMode::is_enabled()) != real_grad_mode_)
-      lowered_.grad_mode_after[after] = real_grad_mode_;
+    if (has_modes_to_set())
+      lowered_.modes_set_after[after] = {current_modes(), std::exchange(has_cleared_casts_, false)};
+    real_modes_ = current_modes();
     exits_.push_back(function_.instructions.size());
     function_.instructions.push_back(
         {.kind = ir::Instruction::Kind::Exit, .node = after, .checked = std::exchange(checked_, {})});
@@ -328,19 +331,21 @@ class Lowerer {
     return result;
   }
 
-  // A stretch runs below autograd, so the real grad mode only has to follow where it ends.
+  // A stretch runs below autograd and autocast, so those modes only have to be brought up to date where it
+  // ends.
   Place lower_mode_change(const ResolvedCall& call) {
-    const bool is_put_off = call.node.target.get() == global<"torch._C", "_set_grad_enabled">();
+    const std::string name = str_of(attribute(call.node.target, "__name__"));
+    const bool is_put_off = name == "_set_grad_enabled" || name.find("autocast") != std::string::npos;
     if (!is_put_off) leave_stretch();
     try {
-      if (call.node.target.get() != global<"torch._C", "clear_autocast_cache">())
-        call_with_arguments(call.node.target, call.node, nullptr);
+      if (name != "clear_autocast_cache") call_with_arguments(call.node.target, call.node, nullptr);
     } catch (const PythonError& error) {
       if (!error.matches(PyExc_Exception)) throw;
       return lower_opaque(call);
     }
+    has_cleared_casts_ |= name == "clear_autocast_cache";
     if (is_put_off) return {.object = none()};
-    real_grad_mode_ = c10::GradMode::is_enabled();
+    real_modes_ = current_modes();
     Place result = call_python(new_object(), std::ssize(function_.values));
     add_exit();
     return result;
@@ -619,8 +624,9 @@ class Lowerer {
   ir::Function& function_ = lowered_.function;
   Tape tape_;
   NodeId node_ = -1;
-  bool real_grad_mode_ = c10::GradMode::is_enabled();
-  NodeId last_real_node_ = -1;  // the last before the newest exit
+  Modes real_modes_ = current_modes();  // as of the newest exit
+  bool has_cleared_casts_ = false;      // since then
+  NodeId last_real_node_ = -1;          // the last before the newest exit
   int last_real_turn_ = -1;
   std::vector<Tracked> tracked_;
   std::set<ValueId> outside_;

@@ -30,14 +30,19 @@ struct Place {
   std::vector<Place> items{};
 };
 
+struct ModeChange {
+  Modes modes;
+  bool clears_casts;  // those that autocast has cached
+};
+
 struct Lowered {
   ir::Function function;
   std::vector<Place> places;  // one for each node
   std::vector<NodeId> last_use_of_cell;
-  std::unordered_map<NodeId, Modes> modes_after;     // the nodes whose code could change them
-  std::unordered_set<NodeId> signals_after;          // the nodes at whose exits signals are handled
-  std::unordered_map<NodeId, bool> grad_mode_after;  // those whose exits catch up with changes of it
-  std::vector<Condition> conditions;                 // on the signature's symbols
+  std::unordered_map<NodeId, Modes> modes_after;           // the nodes whose code could change them
+  std::unordered_set<NodeId> signals_after;                // the nodes at whose exits signals are handled
+  std::unordered_map<NodeId, ModeChange> modes_set_after;  // the nodes whose exits catch up with the graph's
+  std::vector<Condition> conditions;                       // on the signature's symbols
   int python_operations = 0;
 };
 

@@ -16,11 +16,11 @@ using Kind = ir::Parameter::Kind;
 
 // `bind` describes the layer for one call, and `aim` gives it its result.
 CpuLayer layer_of(const char* name, const auto& bind, const auto& aim) {
-  return [=](SymbolValues symbols, void* const* buffers, c10::function_ref<void*()> place_result) {
+  return [=](SymbolValues symbols, void* const* buffers, c10::function_ref<void*(int)> place_result) {
     auto layer = bind(symbols, buffers);
     if (!beats_library(layer)) return false;
     RECORD_FUNCTION(name, std::vector<c10::IValue>());
-    aim(layer, place_result());
+    aim(layer, place_result);
     if constexpr (std::is_void_v<decltype(run(layer))>) {
       run(layer);
       return true;
@@ -30,7 +30,7 @@ CpuLayer layer_of(const char* name, const auto& bind, const auto& aim) {
   };
 }
 
-constexpr auto kAimAtFloats = [](auto& layer, void* result) { layer.result = static_cast<float*>(result); };
+constexpr auto kAimAtFloats = [](auto& layer, auto place) { layer.result = static_cast<float*>(place(0)); };
 
 bool is_plain_float(const Term& term) {
   return term.dtype == c10::kFloat && term.is_contiguous() && term.count() != 0;
@@ -117,16 +117,29 @@ CpuLayer as_max_pool(const LibraryCall& call, const Term& result) {
   return layer_of("max_pool", bind, kAimAtFloats);
 }
 
-// (query, key, value, dropout_p, is_causal, attn_mask, scale)
-CpuLayer as_flash_attention(const LibraryCall& call, const Term& result) {
-  const std::span parameters(call.call().parameters);
-  std::vector<Term> operands = call.operands;
-  const bool has_mask = parameters[5].kind == Kind::Operand;
-  const bool is_float =
-      result.dtype == c10::kFloat || result.dtype == c10::kBFloat16 || result.dtype == c10::kHalf;
-  if (!is_float || operands.size() != (has_mask ? 4U : 3U) ||
-      (!has_mask && is_given(parameters[5].constant)) || !are_constants(parameters.subspan(3, 2)) ||
-      !are_constants(parameters.subspan(6)) || parameters[3].constant.toDouble() != 0)
+kernels::Heads heads_of(const Term& term, SymbolValues symbols, const void* data) {
+  return {data, term.strides[0].at(symbols), term.strides[1].at(symbols), term.strides[2].at(symbols)};
+}
+
+kernels::Heads heads_in(const Term& term, SymbolValues symbols, void* const* buffers) {
+  return heads_of(term, symbols, term.address(symbols, buffers));
+}
+
+bool has_dense_rows(const Term& term, c10::ScalarType dtype) {
+  return term.dtype == dtype && term.sizes.size() == 4 && term.strides[3] == 1 && term.count() != 0;
+}
+
+using BindAttention = std::function<kernels::Attention(SymbolValues, void* const*)>;
+
+// Describes it without its results. `operands` are the query, the key, the value and any mask, and `settings`
+// are (dropout_p, is_causal, attn_mask, scale). Empty if our kernels can't do it.
+BindAttention attention_of(std::vector<Term> operands, std::span<const ir::Parameter> settings) {
+  const bool has_mask = settings[2].kind == Kind::Operand;
+  const Term query = operands[0];
+  if ((query.dtype != c10::kFloat && !fusion::is_half(query.dtype)) ||
+      operands.size() != (has_mask ? 4U : 3U) || (!has_mask && is_given(settings[2].constant)) ||
+      !are_constants(settings.first(2)) || !are_constants(settings.subspan(3)) ||
+      settings[0].constant.toDouble() != 0)
     return {};
   if (has_mask) {
     Term& mask = operands[3];
@@ -138,29 +151,21 @@ CpuLayer as_flash_attention(const LibraryCall& call, const Term& result) {
     }
     if (!is_equal(mask.sizes[3], operands[1].sizes[2])) return {};
   }
-  const auto suits = [&](const Term& term) {
-    return term.dtype == result.dtype && term.sizes.size() == 4 && term.strides[3] == 1 && term.count() != 0;
-  };
+  const auto suits = [&](const Term& term) { return has_dense_rows(term, query.dtype); };
   const auto is_like_query = [&](const Term& term) {
-    return is_equal(term.sizes[0], result.sizes[0]) && is_equal(term.sizes[3], result.sizes[3]);
+    return is_equal(term.sizes[0], query.sizes[0]) && is_equal(term.sizes[3], query.sizes[3]);
   };
-  if (!suits(result) || !std::ranges::all_of(operands, suits) ||
+  if (!std::ranges::all_of(operands, suits) ||
       !std::ranges::all_of(std::span(operands).first(3), is_like_query) ||
       !std::ranges::equal(operands[1].sizes, operands[2].sizes, is_equal))
     return {};
 
-  const std::optional<double> scale = parameters[6].constant.toOptional<double>();
-  const bool is_causal = parameters[4].constant.toBool();
-  const auto bind = [=](SymbolValues symbols, void* const* buffers) {
-    const auto strides = [&](const Term& term, const void* data) {
-      return kernels::Heads{data, term.strides[0].at(symbols), term.strides[1].at(symbols),
-                            term.strides[2].at(symbols)};
-    };
-    const auto heads = [&](int position) {
-      return strides(operands[position], operands[position].address(symbols, buffers));
-    };
+  const std::optional<double> scale = settings[3].constant.toOptional<double>();
+  const bool is_causal = settings[1].constant.toBool();
+  return [=](SymbolValues symbols, void* const* buffers) {
+    const auto heads = [&](int position) { return heads_in(operands[position], symbols, buffers); };
     const auto size = [&](int position, int dim) { return operands[position].sizes[dim].at(symbols); };
-    return kernels::Attention{.dtype = result.dtype,
+    return kernels::Attention{.dtype = query.dtype,
                               .batches = size(0, 0),
                               .heads = size(0, 1),
                               .heads_per_key = size(0, 1) / size(1, 1),
@@ -171,22 +176,90 @@ CpuLayer as_flash_attention(const LibraryCall& call, const Term& result) {
                               .key = heads(1),
                               .value = heads(2),
                               .mask = has_mask ? heads(3) : kernels::Heads{},
-                              .result = strides(result, nullptr),
                               .scale = static_cast<float>(scale.value_or(1 / std::sqrt(size(0, 3)))),
                               .is_causal = is_causal};
   };
-  return layer_of("attention", bind, [](kernels::Attention& layer, void* data) { layer.result.data = data; });
+}
+
+// (query, key, value, *settings) -> (result, log_totals)
+CpuLayer as_flash_attention(const LibraryCall& call, const std::vector<Term>& results, bool is_alone) {
+  if (call.operands.size() < 3 || !has_dense_rows(results[0], call.operands[0].dtype)) return {};
+  const BindAttention inputs = attention_of(call.operands, std::span(call.call().parameters).subspan(3));
+  if (!inputs) return {};
+  const auto bind = [=](SymbolValues symbols, void* const* buffers) {
+    kernels::Attention attention = inputs(symbols, buffers);
+    attention.result = heads_of(results[0], symbols, nullptr);
+    attention.log_totals = heads_of(results[1], symbols, nullptr);
+    return attention;
+  };
+  return layer_of("attention", bind, [=](kernels::Attention& layer, auto place) {
+    layer.result.data = place(0);
+    if (!is_alone) layer.log_totals.data = place(1);
+  });
+}
+
+// (gradient, query, key, value, result, log_totals, *settings)
+CpuLayer as_attention_gradients(const LibraryCall& call, const std::vector<Term>& results) {
+  const auto suits = [](const Term& term) { return has_dense_rows(term, c10::kFloat); };
+  const std::vector<Term>& all = call.operands;
+  if (all.size() < 6 || !suits(all[0]) || !suits(all[4]) || !std::ranges::all_of(results, suits)) return {};
+  std::vector<Term> operands = {all[1], all[2], all[3]};
+  operands.insert(operands.end(), all.begin() + 6, all.end());
+  const BindAttention inputs = attention_of(operands, std::span(call.call().parameters).subspan(6));
+  if (!inputs) return {};
+  const auto bind = [=](SymbolValues symbols, void* const* buffers) {
+    kernels::AttentionGradients pass = {
+        inputs(symbols, buffers), heads_in(all[0], symbols, buffers), heads_of(results[0], symbols, nullptr),
+        heads_of(results[1], symbols, nullptr), heads_of(results[2], symbols, nullptr)};
+    pass.attention.result = heads_in(all[4], symbols, buffers);
+    pass.attention.log_totals = heads_in(all[5], symbols, buffers);
+    return pass;
+  };
+  return layer_of("attention backward", bind, [](kernels::AttentionGradients& pass, auto place) {
+    pass.of_query.data = place(0);
+    pass.of_key.data = place(1);
+    pass.of_value.data = place(2);
+  });
+}
+
+// (gradient, indices, num_weights, padding_idx, scale_grad_by_freq). The library would make the table in
+// memory of its own, and call an operator for each row.
+CpuLayer as_table_gradient(const LibraryCall& call, const Term& result) {
+  const std::span parameters(call.call().parameters);
+  const std::vector<Term>& operands = call.operands;
+  if (operands.size() != 2 || !are_constants(parameters.subspan(3)) || parameters[4].constant.toBool() ||
+      !is_plain_float(operands[0]) || !is_plain_float(result) || operands[1].dtype != c10::kLong)
+    return {};
+  const auto bind = [=, indices = operands[1].row_major(), padding = parameters[3].constant.toInt()](
+                        SymbolValues symbols, void* const* buffers) {
+    return kernels::TableGradient{.rows = result.sizes[0].at(symbols),
+                                  .width = result.sizes[1].at(symbols),
+                                  .lookups = operands[1].count().at(symbols),
+                                  .padding_row = padding,
+                                  .gradient = floats_of(operands[0], symbols, buffers),
+                                  .indices = static_cast<const std::int64_t*>(buffers[operands[1].buffer]),
+                                  .index_access = kernels::bind(indices, symbols)};
+  };
+  return layer_of("embedding backward", bind, kAimAtFloats);
 }
 
 }  // namespace
 
-CpuLayer as_cpu_layer(const LibraryCall& call, const std::vector<fusion::Buffer>& buffers) {
-  if (call.results.empty() || call.results[0] < 0) return {};
+CpuLayer as_cpu_layer(const LibraryCall& call, const std::vector<fusion::Buffer>& buffers, bool is_alone) {
+  if (call.results.empty() || std::ranges::count(call.results, -1) > 0) return {};
   const std::string& name = call.call().facts->name;
-  const auto result = [&] { return Term::of(call.results[0], *buffers[call.results[0]].meta); };
-  if (name == "convolution") return as_convolution(call, result());
-  if (name == "max_pool2d_with_indices") return as_max_pool(call, result());
-  if (name == "_scaled_dot_product_flash_attention_for_cpu") return as_flash_attention(call, result());
+  const auto results = [&] {
+    std::vector<Term> terms;
+    for (const fusion::BufferId id : call.results) terms.push_back(Term::of(id, *buffers[id].meta));
+    return terms;
+  };
+  if (name == "convolution") return as_convolution(call, results()[0]);
+  if (name == "max_pool2d_with_indices" && is_alone) return as_max_pool(call, results()[0]);
+  if (name == "embedding_dense_backward") return as_table_gradient(call, results()[0]);
+  if (name == "_scaled_dot_product_flash_attention_for_cpu")
+    return as_flash_attention(call, results(), is_alone);
+  if (name == "_scaled_dot_product_flash_attention_for_cpu_backward")
+    return as_attention_gradients(call, results());
   return {};
 }
 

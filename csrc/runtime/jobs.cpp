@@ -2,6 +2,7 @@
 
 #include <ATen/EmptyTensor.h>
 #include <ATen/record_function.h>
+#include <sys/mman.h>
 
 #include <algorithm>
 
@@ -16,6 +17,19 @@ using fusion::Term;
 // For larger blocks an allocation costs little beside the work, and the memory is better given back.
 constexpr std::int64_t kLargestInArena = 1 << 17;
 constexpr std::int64_t kArenaLimit = 1 << 20;
+
+// The system takes back large blocks, as gradients are after each step. Faulting them in again a page at a
+// time can take longer than computing them.
+at::Tensor with_huge_pages(at::Tensor tensor) {
+#ifdef MADV_HUGEPAGE
+  constexpr std::size_t kLargeBytes = 1 << 21;
+  constexpr std::uintptr_t kPage = 1 << 12;
+  const std::size_t bytes = tensor.storage().nbytes();
+  const auto start = reinterpret_cast<std::uintptr_t>(tensor.storage().data());
+  if (bytes >= kLargeBytes) madvise(reinterpret_cast<void*>(start / kPage * kPage), bytes, MADV_HUGEPAGE);
+#endif
+  return tensor;
+}
 
 template <typename Index>
 bool are_in_range(const Index* data, const kernels::BoundAccess& access, std::int64_t count,
@@ -134,7 +148,7 @@ at::DimVector JobRunner::bound(std::span<const Size> sizes) const {
 
 at::Tensor JobRunner::allocate(c10::IntArrayRef sizes, c10::IntArrayRef strides,
                                c10::ScalarType dtype) const {
-  if (schedule_.device.is_cpu()) return at::detail::empty_strided_cpu(sizes, strides, dtype);
+  if (schedule_.device.is_cpu()) return with_huge_pages(at::detail::empty_strided_cpu(sizes, strides, dtype));
   return at::detail::empty_strided_generic(sizes, strides, cuda::allocator(),
                                            c10::DispatchKeySet(c10::DispatchKey::CUDA), dtype);
 }
@@ -197,9 +211,9 @@ bool JobRunner::passes_check(const LibraryCall& call) const {
 }
 
 // For a kernel of our own that stands in for the call.
-void* JobRunner::result_of(const Job& job, const LibraryCall& call) {
-  if (!job.out_overload) place({call.results[0]});
-  return addresses_[call.results[0]];
+void* JobRunner::result_of(const Job& job, const LibraryCall& call, int position) {
+  if (!job.out_overload) place({call.results[position]});
+  return addresses_[call.results[position]];
 }
 
 // Undefined if there is none.
@@ -241,7 +255,8 @@ bool JobRunner::attend(const Job& job, const LibraryCall& call) {
 }
 
 bool JobRunner::run_cpu_layer(const Job& job, const LibraryCall& call) {
-  return job.cpu_layer && job.cpu_layer(symbols_, addresses_, [&] { return result_of(job, call); });
+  return job.cpu_layer &&
+         job.cpu_layer(symbols_, addresses_, [&](int position) { return result_of(job, call, position); });
 }
 
 const at::Tensor& JobRunner::window(const Term& view) {

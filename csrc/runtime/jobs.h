@@ -85,7 +85,7 @@ class JobRunner {
   at::Tensor take_memory(std::int64_t bytes);
   void place(const Placement& placement);
   void release_block(int block);
-  void* result_of(const Job& job, const fusion::LibraryCall& call);
+  void* result_of(const Job& job, const fusion::LibraryCall& call, int position = 0);
 
   bool passes_check(const fusion::LibraryCall& call) const;
   at::Tensor packed_weight(const Job& job, const kernels::Product& product) const;

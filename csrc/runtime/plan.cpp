@@ -84,9 +84,9 @@ Plan::Plan(const Script& script, Signature inputs, LoweringOptions options,
     if (const auto found = lowered.modes_after.find(step.instruction->node);
         found != lowered.modes_after.end())
       step.modes = &found->second;
-    if (const auto found = lowered.grad_mode_after.find(step.instruction->node);
-        found != lowered.grad_mode_after.end())
-      step.grad_mode = found->second;
+    if (const auto found = lowered.modes_set_after.find(step.instruction->node);
+        found != lowered.modes_set_after.end())
+      step.mode_change = &found->second;
     step.takes_signals = step.instruction->kind == ir::Instruction::Kind::Exit &&
                          lowered.signals_after.contains(step.instruction->node);
     step.is_brief = step.instruction->kind != ir::Instruction::Kind::Eager;

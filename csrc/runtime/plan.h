@@ -16,10 +16,10 @@ namespace torchtrace {
 struct Step {
   const ir::Instruction* instruction = nullptr;  // the first, if it is a stretch
   std::unique_ptr<const Stretch> stretch{};
-  const Modes* modes = nullptr;     // that an exit expects, after code that could change them
-  std::optional<bool> grad_mode{};  // that an exit sets
-  bool takes_signals = false;       // of an exit
-  bool is_brief = false;            // giving up the GIL would cost about as much as running it
+  const Modes* modes = nullptr;             // that an exit expects, after code that could change them
+  const ModeChange* mode_change = nullptr;  // that an exit makes
+  bool takes_signals = false;               // of an exit
+  bool is_brief = false;                    // giving up the GIL would cost about as much as running it
   // What only the exit before a stretch needs. That exit is also the way out if the stretch can't start.
   std::vector<ir::ValueId> released_at_start{};
   std::vector<ir::ValueId> released{};

@@ -8,7 +8,7 @@
 #include <vector>
 
 #include "ir/segment.h"
-#include "runtime/autograd_nodes.h"
+#include "torch/autograd_nodes.h"
 
 namespace torchtrace {
 

@@ -9,6 +9,7 @@
 #include "python/objects.h"
 #include "python/without_gil.h"
 #include "runtime/stretch.h"
+#include "torch/autocast.h"
 
 namespace torchtrace {
 namespace {
@@ -191,8 +192,9 @@ class Run {
         break;
       case ir::Instruction::Kind::Exit:
         last_node_ = instruction.node;
-        if (step.grad_mode) {
-          c10::GradMode::set_enabled(*step.grad_mode);
+        if (step.mode_change != nullptr) {
+          restore_modes(step.mode_change->modes);
+          if (step.mode_change->clears_casts) at::autocast::clear_cache();
           has_had_effect_ = true;
         }
         for (const ir::ValueId id : instruction.checked) {

@@ -166,8 +166,9 @@ class Scheduler {
       return buffer < 0 ||
              (last_read_[buffer] < 0 && !buffers_[buffer].is_exported && !buffers_[buffer].is_stored_to);
     };
-    if (schedule_.device.is_cpu() && std::ranges::all_of(call.results | std::views::drop(1), is_unused))
-      job.cpu_layer = as_cpu_layer(call, buffers_);
+    if (schedule_.device.is_cpu())
+      job.cpu_layer =
+          as_cpu_layer(call, buffers_, std::ranges::all_of(call.results | std::views::drop(1), is_unused));
     const auto is_temporary = [&](BufferId buffer) {
       return buffer >= 0 && !buffers_[buffer].is_exported && buffers_[buffer].extent != 0;
     };

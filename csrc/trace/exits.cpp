@@ -16,6 +16,7 @@ using Kind = Value::Kind;
 
 // Searches visit no more values than this for each turn, so that tracing stays linear.
 constexpr int kVisitsPerTurn = 256;
+constexpr int kVisitsPerGradient = 8;
 
 // Errs towards no. rewrite/rebuild.cpp has the last word.
 bool is_surely_rebuildable(const Value* value, bool is_in_frame) {
@@ -173,14 +174,16 @@ void Exits::keep_what_is_needed() {
   Search search;
   search_for_exit(trace_, search);
   is_all_rebuildable_ = search.is_all_rebuildable;
-  searched_until_ = next_turn() + search.visits / kVisitsPerTurn;
+  // Estimating would end the stretch at each of an optimizer's writes, so gradients don't count.
+  const int allowance = kVisitsPerTurn + kVisitsPerGradient * trace_.recording.gradients;
+  searched_until_ = next_turn() + search.visits / allowance;
   newest_needed_ = -1;
   if (searched_until_ > next_turn()) {
     // Whatever comes to be needed before the next search is at hand now, or is made meanwhile.
     for (const Frame* frame = trace_.frame; frame != nullptr; frame = frame->caller)
       search.add(*frame, frame->stack.size());
     search.finish();
-    searched_until_ = newest_needed_ = next_turn() + search.visits / kVisitsPerTurn;
+    searched_until_ = newest_needed_ = next_turn() + search.visits / allowance;
   }
   for (const NodeId id : search.nodes) {
     if (id < 0 || id >= trace_.recording.graph.size()) continue;

@@ -29,6 +29,11 @@ bool has_met_gradient(Tensor* leaf) {
   return std::ranges::count(fields, gradient_field(), &std::pair<PyObject*, Value*>::first) > 0;
 }
 
+bool sets_gradient(const Effect& effect) {
+  const Values& args = effect.call.args.positional;
+  return args.size() == 3 && args[0]->real.get() == gradient_field();
+}
+
 Ref ask_if_plain_leaf(Positional args) { return make_bool(is_plain_leaf(args[0])); }
 
 class BackwardPass {
@@ -73,10 +78,6 @@ class BackwardPass {
     if (recording.calls_foreign_code) refuse_backward("it follows a custom operator");
     if (recording.has_stale_views) refuse_backward("it follows a change of requires_grad in shared memory");
     // The graph would call that backward before the effects are applied.
-    const auto sets_gradient = [](const Effect& effect) {
-      return !effect.call.args.positional.empty() &&
-             effect.call.args.positional[0]->real.get() == gradient_field();
-    };
     const auto is_function = [](const Node& node) {
       return node.target.get() == global<"torchtrace._fx.transforms", "autograd_function">();
     };
@@ -291,16 +292,19 @@ void set_gradient(Trace& trace, Tensor* leaf, Value* value) {
                        .args = {Argument::of_node(node_of(trace, leaf))}});
     }
   }
+  // Nothing that runs in between reads it, and the graph would have to keep the earlier gradient.
+  const auto is_replaced = [&](const Effect& effect) {
+    return sets_gradient(effect) && effect.call.args.positional[1] == leaf;
+  };
+  if (leaf->is_outside() && trace.subgraph == nullptr && std::erase_if(trace.effects, is_replaced) == 0)
+    ++trace.recording.gradients;
   set_field(trace, leaf, "grad"_py, value);
 }
 
 bool passes_break_of_optimizer(Trace& trace) {
   const Frame& frame = *trace.frame;
-  if (!trace.settings.captures_steps ||
-      call_python(global<"torchtrace._tracing.rules", "is_around_step">(), as_object(frame.code->object))
-              .get() != Py_True) {
-    return false;
-  }
+  PyObject* asks_for_breaks = tuple_items(global<"torchtrace._tracing.rules", "AROUND_STEP">())[0];
+  if (!trace.settings.captures_steps || as_object(frame.code->object) != asks_for_breaks) return false;
   const auto self = std::ranges::find(frame.code->local_names, "self"_py, &Ref::get);
   call(trace, trace.known(global<"torchtrace._tracing.standins.optimizers", "before_step">()),
        {{frame.locals.at(self - frame.code->local_names.begin())}});

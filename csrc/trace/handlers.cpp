@@ -50,7 +50,10 @@ Handler innermost_handler(const Frame& frame, const auto& is_wanted) {
 
 HandlerKind kind_of(const Frame& frame, const Handler& handler) {
   const auto& instructions = frame.code->instructions;
-  if (instructions[handler.target].op != Op::PushExcInfo) return HandlerKind::Passing;
+  const auto around_step = tuple_items(global<"torchtrace._tracing.rules", "AROUND_STEP">());
+  if (instructions[handler.target].op != Op::PushExcInfo ||
+      std::ranges::count(around_step, as_object(frame.code->object)) > 0)
+    return HandlerKind::Passing;
   const Instruction& second = instructions[handler.target + 1];
   if (second.op != Op::WithExceptStart) return HandlerKind::Try;
   // By then the stack also has the offset, the exception that was being handled, and the new one.

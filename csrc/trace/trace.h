@@ -102,6 +102,7 @@ struct Recording {
   bool calls_foreign_code = false;  // a custom operator, or a function that is allowed in graphs
   bool reads_data = false;          // it has something that TraceSettings::reads_data allows
   bool has_checks = false;
+  int gradients = 0;                 // the outside tensors whose `.grad` it sets
   bool replaces_data = false;        // by assigning to `.data`
   std::vector<Recipe> mode_changes;  // made without a graph, if there is no tensor operation
   std::vector<Tensor*> snapshots;    // tensors that a deferred call must see as they are now

@@ -10,6 +10,7 @@ import types
 from typing import Any
 
 import torch
+from torch.optim.optimizer import Optimizer, _use_grad_for_differentiable
 
 from torchtrace._base import control
 from torchtrace._fx import data, transforms
@@ -141,19 +142,19 @@ PASSING_EXITS = tuple(
 )
 
 
+# What torch.optim wraps a step in. Both only pass exceptions on, and the first asks for breaks that Dynamo needs.
+AROUND_STEP = (
+    _use_grad_for_differentiable(print).__code__,
+    Optimizer.profile_hook_step(print).__code__,
+)
+
+
 def is_dynamo_wrapper(code: types.CodeType) -> bool:
     """What runs under one is not ours to capture: Dynamo's compiler, compiled code, or disabled code."""
     return (
         code.co_name in ("compile_wrapper", "_fn")
         and code.co_filename == _folder(torch.__file__, "_dynamo", "eval_frame.py")
         and code.co_varnames[:2] == ("args", "kwargs")
-    )
-
-
-def is_around_step(code: types.CodeType) -> bool:
-    """Whether it is the wrapper in which torch.optim asks for breaks that only Dynamo needs."""
-    return code.co_name == "_use_grad" and code.co_filename == _folder(
-        torch.__file__, "optim", "optimizer.py"
     )
 
 

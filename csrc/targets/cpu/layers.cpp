@@ -1,7 +1,9 @@
 #include "targets/cpu/layers.h"
 
 #include <algorithm>
+#include <functional>
 
+#include "targets/cpu/parallel.h"
 #include "targets/cpu/processor.h"
 #include "targets/cpu/vector/layers.h"
 
@@ -43,8 +45,26 @@ bool beats_library(const Attention& attention) {
   return attention.keys <= (is_library_tuned ? 128 : 2048);
 }
 
+bool beats_library(const AttentionGradients& pass) {
+  return pass.attention.queries > kFewQueries && beats_library(pass.attention);
+}
+
 void run(const Convolution& convolution) { this_processor().layers->convolve(convolution); }
 void run(const MaxPool& pool) { this_processor().layers->pool(pool); }
+
+void run(const TableGradient& table) {
+  parallel_for(table.rows, kWorthAThread / table.width + 1, [&](std::int64_t begin, std::int64_t end) {
+    std::fill(table.result + begin * table.width, table.result + end * table.width, 0.0F);
+    for (std::int64_t lookup = 0; lookup < table.lookups; ++lookup) {
+      const std::int64_t row = table.indices[offset_of(table.index_access, lookup)];
+      if (row < begin || row >= end || row == table.padding_row) continue;
+      float* const sum = table.result + row * table.width;
+      std::transform(sum, sum + table.width, table.gradient + lookup * table.width, sum, std::plus());
+    }
+  });
+}
+
 bool run(const Attention& attention) { return this_processor().layers->attend(attention); }
+bool run(const AttentionGradients& pass) { return this_processor().layers->differentiate_attention(pass); }
 
 }  // namespace torchtrace::kernels

@@ -7,6 +7,8 @@
 
 #include <cstdint>
 
+#include "targets/cpu/access.h"
+
 namespace torchtrace::kernels {
 
 // How a window slides along one side of an image.
@@ -55,17 +57,38 @@ struct Attention {
   Heads query, key, value, mask, result;  // the mask's data may be null
   float scale;
   bool is_causal;
+  Heads log_totals{};  // of each query's weights before they are scaled, in float32. The data may be null
+};
+
+// Of float32 attention, whose `result` and `log_totals` are given.
+struct AttentionGradients {
+  Attention attention;
+  Heads of_result;
+  Heads of_query, of_key, of_value;
+};
+
+// The gradient of an embedding's table: for each row, the sum of the gradients of its lookups.
+struct TableGradient {
+  std::int64_t rows, width, lookups, padding_row;
+  const float* gradient;
+  const std::int64_t* indices;
+  BoundAccess index_access;
+  float* result = nullptr;
 };
 
 // These go by the processor and the sizes, never by timing or the pointers. `run` needs them to be true.
 bool beats_library(const Convolution& convolution);
 bool beats_library(const MaxPool& pool);
+inline bool beats_library(const TableGradient& /*table*/) { return true; }
 bool beats_library(const Attention& attention);
+bool beats_library(const AttentionGradients& pass);
 
 void run(const Convolution& convolution);
 void run(const MaxPool& pool);
+void run(const TableGradient& table);
 // False if a result is NaN or infinite. Where PyTorch has those depends on the sizes, so it has to do the
 // call.
 bool run(const Attention& attention);
+bool run(const AttentionGradients& pass);
 
 }  // namespace torchtrace::kernels

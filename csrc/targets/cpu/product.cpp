@@ -36,9 +36,28 @@ std::int64_t most_rows_to_win(c10::ScalarType dtype, bool is_transposed) {
   return processor.has_avx512 ? 16 : 4;
 }
 
+// With this many rows, copying the weight in blocks is repaid. Then a library only loses by its overhead, or
+// where it leaves some of the processor unused.
+bool suits_blocks(const Product& product) {
+  const Processor& processor = this_processor();
+  const auto has_a_unit_stride = [](const Matrix& matrix) {
+    return matrix.row_stride == 1 || matrix.column_stride == 1;
+  };
+  if (processor.layers == nullptr || product.dtype != c10::kFloat || !has_a_unit_stride(product.left) ||
+      !has_a_unit_stride(product.right) || product.depth < 4 || product.columns < 4) {
+    return false;
+  }
+  if (product.rows * product.depth * product.columns <= (1 << 19))
+    return product.rows >= (product.left.column_stride == 1 ? 32 : 4);
+  // With AVX-512, the kernel that copies no weight is as fast.
+  if (processor.has_avx512 && can_multiply(product)) return false;
+  return processor.has_slow_blas && product.rows >= (product.right.row_stride == 1 ? 48 : 24);
+}
+
 }  // namespace
 
 bool beats_library(const Product& product) {
+  if (suits_blocks(product)) return true;
   if (!can_multiply(product)) return false;
   // So little arithmetic takes less time than reaching the library. Sums shorter than a vector keep its bits.
   if (product.depth * product.columns < (1 << 14))
@@ -76,6 +95,7 @@ void run_packed(const Product& product, const float* packed) {
 }
 
 void run(const Product& product) {
+  if (suits_blocks(product)) return this_processor().layers->multiply_in_blocks(product);
   if (!can_multiply(product)) throw std::logic_error("the product kernel was given what it can't multiply");
   if (product.rows == 0 || product.columns == 0) return;
 

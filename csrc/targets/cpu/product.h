@@ -28,8 +28,8 @@ struct Product {
 bool beats_library(const Product& product);
 
 // Adds in float32 and rounds once, to the same bits on any number of PyTorch's threads. It needs AVX2 or
-// AVX-512; float32, bfloat16 or float16; a column stride of 1 in `left`, and either stride 1 in `right`.
-// Otherwise it throws. Any number of calls may run at once.
+// AVX-512; float32, bfloat16 or float16; either stride 1 in `right`; and a column stride of 1 in `left`,
+// unless beats_library says yes. Otherwise it throws. Any number of calls may run at once.
 void run(const Product& product);
 
 // For a caller that may keep a copy of the weight, which the kernel then reads in order.

@@ -6,37 +6,23 @@
 
 #include "targets/cpu/parallel.h"
 #include "targets/cpu/scratch.h"
+#include "targets/cpu/vector/heads.h"
 #include "targets/cpu/vector/layers.h"
 #include "targets/cpu/vector/panel.h"
 
 namespace torchtrace::kernels::CPU_CAPABILITY {
 namespace {
 
-constexpr float kHidden = -std::numeric_limits<float>::infinity();
-
-template <typename T>
-const T* row_of(const Heads& heads, std::int64_t batch, std::int64_t head, std::int64_t row) {
-  return static_cast<const T*>(heads.data) + batch * heads.batch_stride + head * heads.head_stride +
-         row * heads.row_stride;
-}
-
 // A query that may see no key gives zeros, as in PyTorch.
 Vector to_subtract(Vector largest) {
   return Vector::blendv(largest, Vector(0.0F), largest == Vector(kHidden));
 }
+Vector log_total(Vector subtracted, Vector total) {
+  return subtracted + Vector::blendv(total, Vector(1.0F), total == Vector(0.0F)).log();
+}
 Vector to_scale_by(Vector total) {
   return Vector::blendv(total.reciprocal(), Vector(0.0F), total == Vector(0.0F));
 }
-
-// For an argument that is at most 0. exp_u20 gives 0 for -inf, but also for NaN.
-Vector exponential(Vector x) { return x.exp_u20() | x.isnan(); }
-
-float total_of(Vector vector) {
-  return at::vec::vec_reduce_all<float>([](Vector left, Vector right) { return left + right; }, vector);
-}
-
-// x * 0 is NaN unless x is finite.
-bool has_nan(Vector vector) { return std::isnan(total_of(vector)); }
 
 // Vectors run along a head's width.
 template <typename T>
@@ -65,6 +51,10 @@ bool attend_one(const Attention& attention, std::int64_t batch, std::int64_t hea
   }
 
   const Vector factor = to_scale_by(Vector(total_of(total)));
+  if (attention.log_totals.data != nullptr) {
+    log_total(to_subtract(Vector(largest)), Vector(total_of(total)))
+        .store(const_cast<float*>(row_of<float>(attention.log_totals, batch, head, query)), 1);
+  }
   const T* const values = row_of<T>(attention.value, batch, head / attention.heads_per_key, 0);
   T* const result = const_cast<T*>(row_of<T>(attention.result, batch, head, query));
   Vector witness(0.0F);
@@ -132,6 +122,8 @@ class PanelAttention {
 
     std::array<Vector, kPanelVectors> factors;
     for (int i = 0; i < span.vectors(); ++i) factors[i] = weigh(keys, span.first + i * kLanes, i * kLanes);
+    for (std::int64_t i = 0; i < span.count && attention.log_totals.data != nullptr; ++i)
+      *const_cast<float*>(row_of<float>(attention.log_totals, batch, head, span.first + i)) = log_totals_[i];
     constexpr std::int64_t kKeysInASum = 256;
     for (std::int64_t j = 0; j < keys; j += kKeysInASum) {
       multiply({width, std::min(kKeysInASum, keys - j), padded, value.data + j * value.stride, 1,
@@ -174,33 +166,18 @@ class PanelAttention {
     }
   }
 
-  static void transpose(const float* from, std::int64_t from_stride, float* to, std::int64_t to_stride,
-                        std::int64_t rows, std::int64_t columns) {
-    at::vec::transpose_mxn<float>(from, from_stride, to, to_stride, static_cast<int>(rows),
-                                  static_cast<int>(columns));
-  }
-
-  // Makes a row of each query into a column of the panel. Lanes past the last query are zero.
   void gather(const T* data, std::int64_t stride, PanelSpan span, std::int64_t length, float* panel) {
-    for (std::int64_t i = 0; i < length; ++i)
-      Vector(0.0F).store(panel + i * kPanelWidth + (span.vectors() - 1) * kLanes);
     const Rows rows = as_floats(data, stride, span.count, length, rows_);
-    transpose(rows.data, rows.stride, panel, kPanelWidth, span.count, length);
+    gather_columns(rows.data, rows.stride, span, length, panel);
   }
 
   // Turns one vector of queries' scores into weights, and returns what they are still to be scaled by.
   Vector weigh(std::int64_t keys, std::int64_t first_query, std::int64_t lane) {
-    const Vector queries = Vector::arange(static_cast<float>(first_query), 1.0F);
-    const bool has_mask = attention_.mask.data != nullptr;
-    const std::int64_t seen_by_all = attention_.is_causal ? first_query : keys;
-    const Vector scale(attention_.scale);
+    const Scoring scoring(attention_, first_query, mask_ + lane);
     float* const scores = scores_ + lane;
     Vector largest(kHidden);
     for (std::int64_t j = 0; j < keys; ++j) {
-      Vector score = Vector::loadu(scores + j * kPanelWidth) * scale;
-      if (has_mask) score = score + Vector::loadu(mask_ + j * kPanelWidth + lane);
-      if (j > seen_by_all)
-        score = Vector::blendv(score, Vector(kHidden), queries < Vector(static_cast<float>(j)));
+      const Vector score = scoring(j, Vector::loadu(scores + j * kPanelWidth));
       largest = at::vec::clamp_min(largest, score);
       score.store(scores + j * kPanelWidth);
     }
@@ -216,6 +193,7 @@ class PanelAttention {
       }
       total = total + sum;
     }
+    if (attention_.log_totals.data != nullptr) log_total(largest, total).store(&log_totals_[lane]);
     return to_scale_by(total);
   }
 
@@ -225,6 +203,7 @@ class PanelAttention {
   float* columns_;  // the queries, and later the results, with a row for each place of the width
   float* rows_;     // whatever is on its way to or from a panel
   float* widened_;  // keys and values of a half type
+  std::array<float, kPanelWidth> log_totals_{};
   const T* last_mask_ = nullptr;
   std::int64_t last_first_ = -1;
 };

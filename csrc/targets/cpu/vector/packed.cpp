@@ -6,20 +6,8 @@
 namespace torchtrace::kernels::CPU_CAPABILITY {
 
 void pack_weight(const Product& product, float* packed) {
-  const Matrix& right = product.right;
-  for (std::int64_t first = 0; first < product.columns;
-       first += kPanelWidth, packed += product.depth * kPanelWidth) {
-    const std::int64_t count = std::min(kPanelWidth, product.columns - first);
-    const float* const columns = static_cast<const float*>(right.data) + first * right.column_stride;
-    if (count < kPanelWidth) std::fill_n(packed, product.depth * kPanelWidth, 0.0F);
-    if (right.row_stride == 1) {
-      at::vec::transpose_mxn<float>(columns, right.column_stride, packed, kPanelWidth,
-                                    static_cast<int>(count), static_cast<int>(product.depth));
-      continue;
-    }
-    for (std::int64_t k = 0; k < product.depth; ++k)
-      std::copy_n(columns + k * right.row_stride, count, packed + k * kPanelWidth);
-  }
+  pack_panels(static_cast<const float*>(product.right.data), product.right, product.depth, product.columns,
+              packed);
 }
 
 void multiply_packed(const Product& product, const float* packed) {

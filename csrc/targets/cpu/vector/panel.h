@@ -2,6 +2,7 @@
 // at a time; the other is a panel, a few vectors wide, that the caller has gathered.
 #pragma once
 
+#include "targets/cpu/product.h"
 #include "targets/cpu/vector/floats.h"
 
 namespace torchtrace::kernels::CPU_CAPABILITY {
@@ -26,6 +27,17 @@ struct PanelProduct {
 };
 
 void multiply(const PanelProduct& product);
+// For a caller that has seen to it that both operands are in the cache.
+void multiply_cached(const PanelProduct& product);
+
+// to[column, row] = from[row, column]
+void transpose(const float* from, std::int64_t from_stride, float* to, std::int64_t to_stride,
+               std::int64_t rows, std::int64_t columns);
+
+// Copies depth by columns elements from `corner` on, with the strides of `layout`, into panels one after the
+// other.
+void pack_panels(const float* corner, const Matrix& layout, std::int64_t depth, std::int64_t columns,
+                 float* panels);
 
 // Part of a length that is cut into panels of whole vectors, as evenly as it can be.
 struct PanelSpan {
