@@ -232,7 +232,8 @@ class Compilation {
       return traced_.break_step;
     }
     // A reason that was found at the end of a trace has no line until one stops there.
-    if (traced_.ending == Traced::Ending::Stopped && break_ && break_->cause.reason == Reason::SharedCounter)
+    if (traced_.ending == Traced::Ending::Stopped && break_ &&
+        (break_->cause.reason == Reason::SharedCounter || break_->cause.reason == Reason::SharedGradient))
       break_ = Break::in(site_, break_->cause, traced_.frames);
     if (traced_.ending == Traced::Ending::Stopped && unrebuildable_) {
       break_ = Break::in(site_, *std::exchange(unrebuildable_, std::nullopt), traced_.frames);

@@ -3,6 +3,7 @@
 #include <numbers>
 
 #include "fusion/recipe.h"
+#include "targets/cpu/kernel.h"
 
 namespace torchtrace::fusion {
 namespace {
@@ -66,8 +67,10 @@ void softmax_backward(Recipe& r) {
   r.refuse_unless(!y.sizes.empty() && r.argument(0).dtype == r.dtype());
   if (r.is_refused()) return;
   const std::int64_t dim = c10::maybe_wrap_dim(r.constant(2).toInt(), std::ssize(y.sizes));
-  if (kIsLogarithm) return r.give(gradient - apply(Op::Exp, {y}) * r.reduce(Op::Sum, gradient, dim));
-  r.give((gradient - r.reduce(Op::Sum, gradient * y, dim)) * y);
+  const Op sum = is_at_most(y.sizes[dim], kernels::kLongestWholeRow) ? Op::RunningSum : Op::Sum;
+  if (kIsLogarithm)
+    return r.give(apply(Op::MultiplyAdd, {apply(Op::Exp, {y}), -r.reduce(sum, gradient, dim), gradient}));
+  r.give((gradient - r.reduce(sum, gradient * y, dim)) * y);
 }
 
 // (gradient, input, target, reduction)

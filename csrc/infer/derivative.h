@@ -47,4 +47,6 @@ enum class Chore : std::uint8_t {
 std::shared_ptr<const Derivative> record_chore(Chore chore, const TensorMeta& first,
                                                const TensorMeta& second);
 
+void clear_derivatives();
+
 }  // namespace torchtrace

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "graph/first_uses.h"
+#include "infer/derivative.h"
 #include "infer/examine.h"
 #include "infer/targets.h"
 #include "python/objects.h"
@@ -198,6 +199,7 @@ void clear_inferences() {
   // Freeing an entry can run Python code, which must find the memo in one piece.
   std::unordered_map<std::string, Entry> forgotten;
   forgotten.swap(memo());
+  clear_derivatives();
 }
 
 }  // namespace torchtrace

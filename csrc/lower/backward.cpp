@@ -150,7 +150,7 @@ class InlineBackward {
   ir::ValueIds results_;
 };
 
-void drop_gradient(const at::Tensor& leaf) { leaf.mutable_grad().reset(); }
+void drop_gradient(const at::Tensor& leaf) { leaf.mutable_grad() = at::Tensor(); }
 
 }  // namespace
 

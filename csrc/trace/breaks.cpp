@@ -46,6 +46,8 @@ constexpr Wording kWordings[] = {
      "Take the item before the optimized code, and pass it in."},
     {Reason::SharedCounter, "other threads may update the same number",
      "Update it before the optimized code, and pass it in."},
+    {Reason::SharedGradient, "other threads may add to the same gradients",
+     "Call zero_grad() or the optimizer's step in the same graph."},
     {Reason::Unsupported, "Python that can't be traced",
      "Rewrite the line, or move it out of the optimized code."},
     {Reason::Watched, "each step is being watched",

@@ -29,6 +29,7 @@ enum class Reason : std::uint8_t {
   Lifetime,
   SharedState,
   SharedCounter,
+  SharedGradient,
   Unsupported,
   Watched,
   Limit,

@@ -171,6 +171,9 @@ class BackwardPass {
     for (std::size_t i = 0; i < inputs_.size(); ++i) {
       if (gradients[i].meta && std::ranges::count(leaves, inputs_[i]) == 0) leaves.push_back(inputs_[i]);
     }
+    const auto is_shared = [&](const Tensor* leaf) { return leaf->is_outside() && !leaf->is_written; };
+    if (const auto shared = std::ranges::find_if(leaves, is_shared); shared != leaves.end())
+      trace_.updates.accumulations.emplace_back(trace_.current_step(), *shared);
     Inference inference = inference_of_pass();
     Values sums;
     int operand = static_cast<int>(outputs_.size() + tangents_.size() + leaves.size());

@@ -147,6 +147,12 @@ Traced trace_once(const Start& start, std::span<PyObject* const> arguments, cons
     traced.cause = {Reason::SharedCounter, ""};
     traced.break_step = step;
   }
+  if (const Step step = is_usable && !trace.exits.failure ? step_of_shared_backward(trace) : 0;
+      step > 0 && traced.ending != Traced::Ending::Broke) {
+    traced.ending = Traced::Ending::Broke;
+    traced.cause = {Reason::SharedGradient, ""};
+    traced.break_step = step;
+  }
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
   trace.budget.lift();
   trace.tallies.finish();

@@ -54,6 +54,13 @@ Step step_after_counters(Trace& trace) {
   return is_needed ? updates.first_operation : 0;
 }
 
+Step step_of_shared_backward(Trace& trace) {
+  for (const auto& [step, leaf] : trace.updates.accumulations) {
+    if (leaf->writes == 0) return trace.settings.may_break && is_beside_other_threads(trace) ? step : 0;
+  }
+  return 0;
+}
+
 std::vector<std::string> counters_to_vary(Trace& trace) {
   std::vector<std::string> names;
   if (!trace.exits.first_committed() || trace.updates.counters.empty() || !is_beside_other_threads(trace))

@@ -16,6 +16,8 @@ struct Updates {
   std::vector<SourceId> counters;  // the numbers that were read and then replaced
   Step first_counter = 0;          // where the first was replaced, if that was before any tensor operation
   Step first_operation = 0;
+  // The backward passes that add to a `.grad` from outside, each with one such leaf.
+  std::vector<std::pair<Step, const Tensor*>> accumulations;
 };
 
 // An item is about to be taken out of the container or iterator. Beside other threads, CPython does that.
@@ -25,6 +27,9 @@ void note_replacement(Trace& trace, Value* old);
 
 // Where to stop, so that counters are raised before the graph starts; 0 if there is no need.
 Step step_after_counters(Trace& trace);
+// Autograd locks a `.grad` to add to it, so threads can share one, unless they also update its parameter.
+// This is where to leave such a pass to autograd; 0 if there is no need.
+Step step_of_shared_backward(Trace& trace);
 // The names of the counters that must be variables, for a recheck to pass after they have changed.
 std::vector<std::string> counters_to_vary(Trace& trace);
 

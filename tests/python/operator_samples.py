@@ -136,7 +136,9 @@ def compare(op, target, args, kwargs, runner):
     assert describe(actual.result) == describe(expected.result), "returned other metadata or constants"
     assert actual.aliasing == expected.aliasing, "returned other aliases"
     assert actual.next_random == expected.next_random, "drew other random numbers"
-    histories = [[type(tensor.grad_fn) for tensor in tensors_in(side.result)] for side in (actual, expected)]
+    histories = [
+        [t.grad_fn and t.grad_fn.name() for t in tensors_in(side.result)] for side in (actual, expected)
+    ]
     assert histories[0] == histories[1], "returned another history"
     if "empty" not in op.name and "resize" not in op.name:  # those return uninitialized memory
         values = [tensors_in((side.result, side.inputs)) for side in (actual, expected)]

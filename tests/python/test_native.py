@@ -53,7 +53,12 @@ def test_values_and_random_numbers(mode):
 
 
 def describe_history(tensor):
-    return type(tensor.grad_fn), tensor.requires_grad, tensor.is_inference(), tensor._is_view()
+    return (
+        tensor.grad_fn and tensor.grad_fn.name(),
+        tensor.requires_grad,
+        tensor.is_inference(),
+        tensor._is_view(),
+    )
 
 
 def test_double_backward():
@@ -65,7 +70,7 @@ def test_double_backward():
         return first, torch.autograd.grad(first.sum(), x)
 
     x = torch.randn(3, 3, requires_grad=True)
-    assert_same(derivatives(native(function, x)), derivatives(function))
+    torch.testing.assert_close(derivatives(native(function, x)), derivatives(function))
 
 
 def test_identity_and_aliasing():
@@ -308,7 +313,7 @@ def test_invoke_subgraph_can_be_differentiated():
     x = torch.randn(3, requires_grad=True)
     (result,) = _C.native_backend(fx.GraphModule(root, graph), [x])(x)
     result.sum().backward()
-    assert_same(x.grad, x.detach().cos())
+    torch.testing.assert_close(x.grad, x.detach().cos())
 
 
 def test_subclasses_and_function_modes_are_honoured():

@@ -279,6 +279,8 @@ def name_of(callee: Any) -> str:
 
 def name_of_library_call(code: types.CodeType, module: dict[str, Any]) -> str:
     """By the module in which users find it, which PyTorch's functions name."""
+    if code in AROUND_STEP:
+        return "torch.optim.Optimizer.step()"
     function = code.co_qualname.partition(".<locals>")[0].removesuffix(".__init__").removesuffix(".__new__")
     home = getattr(module.get(function.partition(".")[0]), "__module__", None) or module.get("__name__")
     public = itertools.takewhile(lambda part: not part.startswith("_"), str(home).split("."))

@@ -47,8 +47,9 @@ bool suits_blocks(const Product& product) {
       !has_a_unit_stride(product.right) || product.depth < 4 || product.columns < 4) {
     return false;
   }
-  if (product.rows * product.depth * product.columns <= (1 << 19))
-    return product.rows >= (product.left.column_stride == 1 ? 32 : 4);
+  // The very smallest keep the library's bits.
+  if (const std::int64_t work = product.rows * product.depth * product.columns; work <= (1 << 19))
+    return work > (1 << 15) && product.rows >= (product.left.column_stride == 1 ? 32 : 4);
   // With AVX-512, the kernel that copies no weight is as fast.
   if (processor.has_avx512 && can_multiply(product)) return false;
   return processor.has_slow_blas && product.rows >= (product.right.row_stride == 1 ? 48 : 24);
