@@ -83,6 +83,8 @@ std::shared_ptr<const Derivative> answer(const Question& question,
     obstacle = refused.what();
   } catch (const c10::Error& error) {
     obstacle = error.msg();
+  } catch (const std::exception&) {  // from Python, which a tensor with symbols asks for its plain sizes
+    obstacle = "its derivative would need a plan for each size";
   }
   if (derivative && std::ranges::any_of(assumed.conditions, fixes_sizes)) {
     obstacle = "its derivative would need a plan for each size";

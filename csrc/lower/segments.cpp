@@ -199,6 +199,11 @@ class SegmentWriter {
       for (const auto& source : entry.sources) wanted.push_back(source.has_value());
       sweep_.pass_through(member, wanted);
       if (!entry.derivative->saves) continue;
+      // A second derivative may come in by a result that the first does not, and read more.
+      const ir::ValueIds values = forward_values_of(entry.instruction);
+      for (std::size_t i = 0; i < values.size() && entry.instruction.results.size() > 1; ++i) {
+        if (entry.derivative->uses[i]) import(values[i], true);
+      }
       std::vector<bool> leads_to(segment_.edges.size());
       for (const int edge : edges_below_[member]) leads_to[edge] = true;
       savers.insert(std::move(leads_to));

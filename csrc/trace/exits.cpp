@@ -153,7 +153,7 @@ NodeId Exits::add_operation(Node node, bool may_fail) {
 
   TryBlock block;
   for (const Frame* frame = trace_.frame; frame != nullptr && block.frame == nullptr; frame = frame->caller) {
-    const Handler handler = frame->owner == Owner::User ? try_handler(*frame) : Handler();
+    const Handler handler = frame->owner == Owner::User ? catching_handler(*frame) : Handler();
     if (handler.exists()) block = {frame, handler.target};
   }
   leave_try(block);

@@ -35,6 +35,15 @@ bool only_catches_errors(const Frame& frame, const Handler& handler) {
   return instructions[clause].op == Op::Reraise;
 }
 
+// Errs towards no. A bare `except` starts by dropping the exception, and any other tests it.
+bool is_finally(const Frame& frame, const Handler& handler) {
+  const auto body = std::span(frame.code->instructions).subspan(handler.target + 1);
+  const auto decisive = std::ranges::find_if(body, [](const Instruction& each) {
+    return each.op == Op::Reraise || each.op == Op::CheckExcMatch || each.op == Op::PopExcept;
+  });
+  return body[0].op != Op::PopTop && decisive != body.end() && decisive->op == Op::Reraise;
+}
+
 Handler innermost_handler(const Frame& frame, const auto& is_wanted) {
   if (frame.owner == Owner::StandIn) return {};
   const auto& instructions = frame.code->instructions;
@@ -67,9 +76,10 @@ Handler acting_handler(const Frame& frame) {
                            [&](const Handler& each) { return kind_of(frame, each) != HandlerKind::Passing; });
 }
 
-Handler try_handler(const Frame& frame) {
-  return innermost_handler(frame,
-                           [&](const Handler& each) { return kind_of(frame, each) == HandlerKind::Try; });
+Handler catching_handler(const Frame& frame) {
+  return innermost_handler(frame, [&](const Handler& each) {
+    return kind_of(frame, each) == HandlerKind::Try && !is_finally(frame, each);
+  });
 }
 
 bool acts_on_close(const Frame& frame) {

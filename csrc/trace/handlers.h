@@ -16,8 +16,8 @@ HandlerKind kind_of(const Frame& frame, const Handler& handler);
 
 // The innermost handler of the frame that does more than pass an exception on, if any.
 Handler acting_handler(const Frame& frame);
-// The innermost `try` whose body the frame is in, if any.
-Handler try_handler(const Frame& frame);
+// The innermost `try` with an `except` whose body the frame is in, if any.
+Handler catching_handler(const Frame& frame);
 
 // Whether closing the frame's generator may run some of its code, which `except IndexError` would not.
 bool acts_on_close(const Frame& frame);

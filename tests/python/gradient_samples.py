@@ -83,13 +83,15 @@ def assert_same(actual, expected):
             torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5 * max(largest, 1), equal_nan=True)
 
 
-def is_differentiated_by_us():
-    plans = [stub._ir for stub in torchtrace.stubs() if stub.kind == "compiled"]
+def is_differentiated_by_us(stubs):
+    plans = [stub._ir for stub in stubs if stub.kind == "compiled"]
     return bool(plans) and not any(" = eager " in plan for plan in plans)
 
 
 def survey(variant, operators, count):
     report = {"samples": 0, "ours": [], "wrong": {}}
+    stubs = []
+    torchtrace.on_stub(stubs.append)
     for op in operators:
         is_ours = []
         for target, args, kwargs in calls_of(op, "gradients", count):
@@ -106,7 +108,8 @@ def survey(variant, operators, count):
                     assert drawn == next_random, "drew other random numbers"
                 except Exception as error:
                     report["wrong"][op.full_name] = f"{run.__name__}: {type(error).__name__}: {error}"
-                is_ours.append(is_differentiated_by_us())
+                is_ours.append(is_differentiated_by_us(stubs))
+                stubs.clear()
         report["samples"] += len(is_ours)
         if is_ours and all(is_ours):
             report["ours"].append(op.full_name)

@@ -73,12 +73,23 @@ def test_one_graph_with_eagers_outputs_and_gradients(name, device):
     model, kwargs = build(name, device)
     optimized = torchtrace.optimize("native", nopython=True)(model)
     got = [results_and_gradients(optimized, model, kwargs) for _ in range(2)]
-    torch.testing.assert_close(got, [results_and_gradients(model, model, kwargs)] * 2)
+    expected = results_and_gradients(model, model, kwargs)
+    if name == "mobilenet":  # its untrained norms amplify rounding, so float64 has to judge
+        exact_model = copy.deepcopy(model).double()
+        exact = results_and_gradients(exact_model, exact_model, widened(kwargs))
+        for ours, eagers, want in zip([*got[0], *got[1]], expected * 2, exact * 2, strict=True):
+            assert error_of(ours, want) <= 4 * error_of(eagers, want)
+    else:
+        torch.testing.assert_close(got, [expected] * 2)
     assert [stub.calls for stub in torchtrace.stubs(optimized)] == [2]
 
 
 def results_of(run, kwargs):
     return [leaf for leaf in tree_leaves(run(**kwargs)) if isinstance(leaf, torch.Tensor)]
+
+
+def widened(inputs):
+    return {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()}
 
 
 def error_of(results, exact):
@@ -104,10 +115,7 @@ def test_fused_at_any_size_and_as_accurate_as_eager(name, dtype, device):
         assert [(t.dtype, t.shape, t.stride()) for t in actual] == [
             (t.dtype, t.shape, t.stride()) for t in expected
         ]
-        exact = results_of(
-            exact_model,
-            {key: value.double() if value.is_floating_point() else value for key, value in inputs.items()},
-        )
+        exact = results_of(exact_model, widened(inputs))
         assert error_of(actual, exact) <= 4 * error_of(expected, exact)
     assert [(stub.calls, stub.fallbacks) for stub in torchtrace.stubs(optimized)] == [(1, {}), (2, {})]
     assert all(stub.kernels_run > 0 for stub in torchtrace.stubs(optimized))

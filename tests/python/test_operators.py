@@ -76,3 +76,13 @@ def test_a_few_samples_of_each_operator():
 )
 def test_all_samples(variant):
     check(variant)
+
+
+def test_a_few_gradients_of_each_operator():
+    assert len(survey("gradient_samples.py", "step", "--samples", "1")["step"]["ours"]) > 300
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["forward", "step", "symbolic", "second"])
+def test_all_gradients(variant):
+    assert survey("gradient_samples.py", variant)[variant]["ours"]

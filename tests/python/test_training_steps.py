@@ -108,7 +108,6 @@ OPTIMIZERS = [
     *forms_of(optim.Adagrad, "foreach", "fused", lr_decay=0.1),
     *forms_of(optim.Adamax, "foreach"),
     *forms_of(optim.Adafactor),
-    *forms_of(optim.ASGD, "foreach"),
     *forms_of(optim.NAdam, "foreach"),
     *forms_of(optim.RAdam, "foreach"),
     *forms_of(optim.RMSprop, "foreach", "centered", momentum=0.5),
@@ -125,6 +124,13 @@ def test_any_optimizer_is_part_of_the_graph(make_optimizer, backend):
     assert sum(stub.calls for stub in compiled_stubs()) == 12
     if backend == "native":
         assert all(stub.kernels_run > 0 and not stub.fallbacks for stub in compiled_stubs())
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("make_optimizer", forms_of(optim.ASGD, "foreach"))
+def test_an_optimizer_that_branches_on_its_state_breaks_there(make_optimizer, backend):
+    same_as_eager(lambda optimize: train(optimize, make_optimizer, steps=12), backend)
+    assert any("a number that comes from" in stub.reason for stub in STUBS if stub.kind == "resume")
 
 
 SCHEDULES = {
