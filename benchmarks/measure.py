@@ -22,6 +22,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,15 @@ def medians(*fns: Callable[[], Any], rounds: int = 15) -> list[float]:
     calls = [max(1, int(0.02 / min(seconds(fn) for _ in range(3)))) for fn in fns]
     rows = [[seconds(fn, n) for fn, n in zip(fns, calls, strict=True)] for _ in range(rounds)]
     return [statistics.median(column) for column in zip(*rows, strict=True)]
+
+
+def peak_megabytes(call: Callable[[], Any]) -> float:
+    """Of the tensors that one call allocates. It leaves out the native backend's arena, of at most 1 MB."""
+    activities = [torch.profiler.ProfilerActivity.CPU]
+    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
+        call()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
 
 
 def wrap(tracer: str, backend: Any, fn: Callable[..., Any]) -> Callable[..., Any]:

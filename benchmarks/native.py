@@ -1,6 +1,6 @@
 """The native backend beside eager, on what compare.py's small workloads leave out.
 
-python native.py models [--threads 2]    time and memory of full-size models and of a training step
+python native.py models [--threads 2]    time and memory of full-size models
 python native.py bandwidth               memory-bound kernels beside a plain copy of the same bytes
 """
 
@@ -9,13 +9,12 @@ from __future__ import annotations
 import argparse
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-from measure import check, medians, tensors
-from models import CAUSAL, SMALL, gated_norm, masked_softmax, text_model
+from measure import check, medians, peak_megabytes, tensors
+from models import gated_norm, masked_softmax
 
 import torchtrace
 
@@ -38,22 +37,7 @@ def resnet50(wrap: Wrap) -> Callable[[], Any]:
     return torch.no_grad()(lambda: model(pixel_values=images).logits)
 
 
-def training_step(wrap: Wrap) -> Callable[[], Any]:
-    llama: Any = text_model("llama", CAUSAL, intermediate_size=384, **SMALL)[0]
-    optimizer = torch.optim.AdamW(llama.train().parameters(), lr=1e-4)
-    model, ids = wrap(llama), torch.randint(1000, (4, 64))
-
-    def step() -> torch.Tensor:
-        optimizer.zero_grad()
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        loss.backward()
-        optimizer.step()
-        return loss.detach()
-
-    return step
-
-
-MODELS = {"distilgpt2": distilgpt2, "resnet50": resnet50, "training_step": training_step}
+MODELS = {"distilgpt2": distilgpt2, "resnet50": resnet50}
 WRAPS: dict[str, Wrap] = {
     "eager": lambda model: model,
     "native": torchtrace.optimize("native", nopython=True),
@@ -63,15 +47,6 @@ WRAPS: dict[str, Wrap] = {
 def build(name: str, how: str) -> Callable[[], Any]:
     torch.manual_seed(0)
     return MODELS[name](WRAPS[how])
-
-
-def peak_megabytes(call: Callable[[], Any]) -> float:
-    """Of the tensors that one call allocates. It leaves out the native backend's arena, of at most 1 MB."""
-    activities = [torch.profiler.ProfilerActivity.CPU]
-    with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
-        call()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]")) / 2**20
 
 
 def models() -> None:

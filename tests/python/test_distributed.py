@@ -89,13 +89,21 @@ def test_logs_name_the_rank(ranks):
         )
 
 
-@pytest.mark.slow
-def test_example_under_torchrun():
+def torchrun(script):
     with socket.create_server(("127.0.0.1", 0)) as unused:
         port = unused.getsockname()[1]
     command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
-    command += [f"--master-port={port}", HERE.parents[1] / "examples" / "distributed.py"]
+    command += [f"--master-port={port}", script]
     environment = os.environ | LOOPBACK | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stderr
-    assert "2 graphs on rank 0" in done.stdout
+    return done.stdout
+
+
+def test_gradients_are_sent_during_the_backward_pass():
+    assert torchrun(HERE / "overlapping_ranks.py").count("overlapped") == 2
+
+
+@pytest.mark.slow
+def test_example_under_torchrun():
+    assert "2 graphs on rank 0" in torchrun(HERE.parents[1] / "examples" / "distributed.py")

@@ -145,6 +145,13 @@ def test_pretrained_example():
 
 
 @pytest.mark.slow
+def test_fine_tuning_follows_eagers_loss():
+    example = Path(__file__).parents[2] / "examples" / "trainer.py"
+    done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
+    assert "50 losses follow eager's" in done.stdout
+
+
+@pytest.mark.slow
 def test_sentences_of_mixed_lengths_share_their_graphs():
     example = Path(__file__).parents[2] / "examples" / "sentences.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
