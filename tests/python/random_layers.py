@@ -112,5 +112,54 @@ def check(seed):
     return any(event.name in OWN_KERNELS for event in profile.events())
 
 
+def strided_product(choose):
+    def matrix(*shape):
+        wider = torch.randn(shape[0] + 1, shape[1] + 3)[1:, 3:]
+        return choose.choice([torch.randn(shape), torch.randn(shape[::-1]).t(), wider])
+
+    rows, depth, columns = (choose.choice([choose.randint(1, 40), choose.randint(40, 600)]) for _ in range(3))
+    return torch.addmm, [torch.randn(columns), matrix(rows, depth), matrix(depth, columns)]
+
+
+def embedding(choose):
+    rows, padding = choose.randint(2, 300), choose.choice([None, 1])
+    indices = torch.randint(rows, (choose.randint(1, 40), 9)).t()[:, :: choose.randint(1, 2)]
+    return lambda *given: F.embedding(*given, padding), [indices, torch.randn(rows, choose.randint(1, 70))]
+
+
+def check_gradients(seed):
+    """Whether a kernel of ours computed one."""
+    choose = random.Random(seed)
+    torch.manual_seed(seed)
+    function, tensors = [attention, attention, strided_product, embedding][seed % 4](choose)
+    trained = [i for i, each in enumerate(tensors[:3]) if each.is_floating_point()]
+    trained = choose.sample(trained, choose.choice([1, len(trained), len(trained)]))
+    tangent = torch.randn_like(function(*tensors))
+
+    def gradients(forward, tangent, *given):
+        return torch.autograd.grad(forward(*given), [given[i] for i in trained], tangent)
+
+    def operands(convert):
+        given = [convert(each) if each.is_floating_point() else each for each in tensors]
+        return convert(tangent), *(each.requires_grad_(i in trained) for i, each in enumerate(given))
+
+    torchtrace.reset()
+    optimize = torchtrace.optimize(nopython=True)
+    with torch.profiler.profile() as profile:
+        if choose.random() < 0.5:
+            ours = optimize(gradients)(function, *operands(torch.detach))
+        else:
+            ours = gradients(optimize(lambda *given: function(*given)), *operands(torch.detach))
+    eager, exact = (gradients(function, *operands(each)) for each in (torch.detach, torch.Tensor.double))
+    for got, want, true in zip(ours, eager, exact, strict=True):
+        assert (got.shape, got.dtype) == (want.shape, want.dtype), seed
+        # The second term is for a gradient that is truly zero, as a query's is with one key.
+        assert (got - true).norm() <= 4 * (want - true).norm() + 1e-6 * tangent.norm(), seed
+    return any(
+        event.name in ("product", "attention backward", "embedding backward") for event in profile.events()
+    )
+
+
 if __name__ == "__main__":
-    print(sum(map(check, range(int(sys.argv[1]), int(sys.argv[2])))))
+    seeds = range(int(sys.argv[1]), int(sys.argv[2]))
+    print(sum(map(check, seeds)) + sum(map(check_gradients, seeds)))

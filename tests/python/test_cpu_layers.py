@@ -19,6 +19,10 @@ def test_random_layers():
     assert sum(map(random_layers.check, range(300))) > 200
 
 
+def test_random_gradients():
+    assert sum(map(random_layers.check_gradients, range(200))) > 100
+
+
 @pytest.mark.parametrize(("instructions", "least"), [("avx2", 80), ("default", 0)])
 def test_random_layers_on_older_cpus(instructions, least):
     environment = {**os.environ, "ATEN_CPU_CAPABILITY": instructions}
