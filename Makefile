@@ -41,7 +41,7 @@ test: configure ## Run the C++ and the Python tests
 	build/dev/unit_tests
 	$(BIN)/python -m pytest $(PYTEST_ARGS)
 
-test-slow: build ## Run the tests that take minutes or download a model
+test-slow: build .venv/.slow ## Run the tests that take minutes or download a model
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
 
 test-python: build-python ## Run the tests on VERSION=3.12, 3.13 or 3.14
@@ -113,6 +113,10 @@ $(VENV): requirements-dev.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
 	echo "$(CURDIR)" > "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/checkout.pth"
+	touch $@
+
+.venv/.slow: requirements-slow.txt $(VENV)
+	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -r requirements-slow.txt
 	touch $@
 
 $(CONDA_ENV)/.complete:

@@ -107,10 +107,8 @@ def main() -> int:
         slow, fast = medians(partial(eager, 5), partial(ours, 5), rounds=7)
         torchtrace.reset()
         worst = max(worst, our_peak / eager_peak)
-        print(
-            f"{name:28} {slow * 1e3:9.1f} {slow / fast:8.2f}x {eager_peak:9.1f} {our_peak / eager_peak:10.4f}",
-            flush=True,
-        )
+        memory = f"{eager_peak:9.1f} {our_peak / eager_peak:10.4f}"
+        print(f"{name:28} {slow * 1e3:9.1f} {slow / fast:8.2f}x {memory}", flush=True)
     return int(worst > 1)
 
 

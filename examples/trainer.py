@@ -21,11 +21,10 @@ rows = [{"input_ids": row, "labels": row} for row in torch.tensor(tokens.input_i
 
 def fine_tune(is_optimized: bool) -> tuple[list[float], float]:
     model = AutoModelForCausalLM.from_pretrained(NAME)
-    if is_optimized:
-        model.forward = torchtrace.optimize()(model.forward)
     with tempfile.TemporaryDirectory() as folder:
         settings = TrainingArguments(
             folder,
+            torch_compile=is_optimized,
             max_steps=STEPS,
             per_device_train_batch_size=BATCH,
             logging_steps=1,
@@ -41,6 +40,7 @@ def fine_tune(is_optimized: bool) -> tuple[list[float], float]:
     return losses, time.perf_counter() - start
 
 
+torchtrace.install()
 expected, eager_seconds = fine_tune(is_optimized=False)
 losses, seconds = fine_tune(is_optimized=True)
 torch.testing.assert_close(losses, expected, rtol=1e-3, atol=0)

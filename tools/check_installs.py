@@ -20,6 +20,16 @@ TORCH = "torch==2.13.0"
 CONDA_PACKAGES = ["python=3.13", "pytorch=2.14.1=cpu_*", "pip"]
 
 TORCH_IDENTITY = "import os, torch; print(torch.__version__, os.stat(torch.__file__).st_ctime_ns)"
+# Dynamo has to find the backend before anything has imported us.
+CHECK_SWITCH = """
+import torch
+assert torch.compile(lambda x: x.cos() + 1, backend="torchtrace")(torch.zeros(1)).item() == 2
+import importlib.metadata, torchtrace
+model = torchtrace.compile(torch.nn.Linear(4, 4))
+model(torch.ones(4))
+assert torchtrace.stubs(model)[0].calls == 1
+assert torchtrace.__version__ == importlib.metadata.version("torchtrace")
+"""
 CHECK_FILES = """
 import pathlib, torchtrace
 from torchtrace import _C
@@ -74,6 +84,7 @@ class Trial:
         shutil.copy(self.source / "examples" / "stubs.py", self.folder)
         shutil.rmtree(self.source / "build" if self.editable else self.source, ignore_errors=True)
         self.run(self.python, "-c", CHECK_FILES)
+        self.run(self.python, "-c", CHECK_SWITCH)
         self.run(self.python, "stubs.py")
         if self.own_torch not in (None, self.run(self.python, "-c", TORCH_IDENTITY)):
             sys.exit("The installation replaced the environment's torch.")

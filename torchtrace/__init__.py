@@ -16,13 +16,17 @@ from torchtrace._tracing import rules as _rules  # noqa: F401
 from torchtrace._tracing import standins as _standins  # noqa: F401
 
 # isort: split
+from torchtrace._backends import dynamo as _dynamo  # noqa: F401
 from torchtrace._backends.registry import list_backends, lookup_backend, register_backend
 from torchtrace._base.config import config
-from torchtrace._base.control import allow_in_graph, disable, graph_break, mark_dynamic, reset, set_logs
+from torchtrace._base.control import allow_in_graph, disable, graph_break, mark_dynamic, set_logs
 from torchtrace._base.errors import BackendError, GraphBreakError, TorchTraceError
+from torchtrace._base.version import __version__ as __version__
 from torchtrace._C import Stub
+from torchtrace._capture import stances as _stances  # noqa: F401
+from torchtrace._capture.drop_in import compile, install
 from torchtrace._capture.optimize import optimize
-from torchtrace._capture.stubs import on_stub, stub, stubs
+from torchtrace._capture.stubs import on_stub, reset, stub, stubs
 
 # What capture itself does not need is loaded on first use, from these modules.
 _HOMES = {
@@ -67,6 +71,7 @@ __all__ = [
     "Stub",
     "TorchTraceError",
     "allow_in_graph",
+    "compile",
     "config",
     "disable",
     "dispatch_trace",
@@ -75,6 +80,7 @@ __all__ = [
     "export",
     "find_nan",
     "graph_break",
+    "install",
     "joint_graph",
     "list_backends",
     "lookup_backend",

@@ -3,7 +3,9 @@
 
 #include "bindings/bindings.h"
 #include "frame/dispatch.h"
+#include "frame/stance.h"
 #include "python/finalization.h"
+#include "python/frame_hook.h"
 #include "python/members.h"
 #include "python/native_function.h"
 #include "python/objects.h"
@@ -40,7 +42,12 @@ PyObject* call(PyObject* object, PyObject* const* args, std::size_t nargsf, PyOb
     }
     if (!*self.session || (*self.session)->is_retired())
       *self.session = Session::find(self.owner, self.options);
-    const std::shared_ptr<Session> session = *self.session;
+    std::shared_ptr<Session> session = *self.session;
+    if (current_stance().forces_backend) {
+      const HookScope unhooked(nullptr);
+      session = Session::find(self.owner,
+                              call_python(global<"torchtrace._capture.stances", "forced">(), self.options));
+    }
     const std::span given(
         args, PyVectorcall_NARGS(nargsf) + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0));
     const auto prefix = tuple_items(self.args);
@@ -111,9 +118,15 @@ PyObject* get_function(PyObject* object, void* /*closure*/) {
       [&] { return call_python(global<"torchtrace._capture.optimize", "unbound">(), object); });
 }
 
+// torch.export asks a `forward` for it.
+PyObject* get_code(PyObject* object, void* /*closure*/) {
+  return at_boundary([&] { return attribute(attribute(object, "_shown"), "__code__"); });
+}
+
 PyMemberDef members[] = {
     {"_func", T_OBJECT_EX, offsetof(Optimized, func), READONLY, nullptr},
     {"_args", T_OBJECT_EX, offsetof(Optimized, args), READONLY, nullptr},
+    {"_shown", T_OBJECT_EX, offsetof(Optimized, shown), READONLY, nullptr},
     {"_owner", T_OBJECT_EX, offsetof(Optimized, owner), READONLY, nullptr},
     {"_options", T_OBJECT_EX, offsetof(Optimized, options), READONLY, nullptr},
     {"_binds", T_OBJECT_EX, offsetof(Optimized, binds), READONLY, nullptr},
@@ -124,6 +137,7 @@ PyMemberDef members[] = {
 };
 PyGetSetDef getsets[] = {{"__dict__", PyObject_GenericGetDict, PyObject_GenericSetDict, nullptr, nullptr},
                          {"__func__", get_function, nullptr, nullptr, nullptr},
+                         {"__code__", get_code, nullptr, nullptr, nullptr},
                          {}};
 PyMethodDef methods[] = {{"__reduce__", reduce, METH_NOARGS, nullptr}, {}};
 

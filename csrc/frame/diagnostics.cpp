@@ -2,6 +2,7 @@
 
 #include "log/log.h"
 #include "python/native_function.h"
+#include "torch/function_modes.h"
 
 namespace torchtrace {
 namespace {
@@ -40,6 +41,20 @@ void throw_graph_break_error(const Break& at) {
   throw PythonError(call_python(global<"torchtrace._base.errors", "graph_break_error">(),
                                 make_str(at.cause.text()), make_str(hint_for(at.cause.reason)),
                                 make_list(stack)));
+}
+
+void throw_recompile_error(const Site& site, std::span<PyObject* const> arguments) {
+  std::vector<std::string> nearest;
+  for (const auto& entry : std::vector(site.entries)) {
+    const auto found = differences(*entry->guards, arguments, FunctionModesSuspended::modes_of_call());
+    if (found.empty() || (!nearest.empty() && nearest.size() <= found.size())) continue;
+    nearest.clear();
+    for (const Difference& difference : found) nearest.push_back(to_string(difference));
+  }
+  const std::string name = site_name(site, str_of(attribute(site.subject.code, "co_qualname")));
+  throw_python(PyExc_RuntimeError, "the stance is 'fail_on_recompile', and " + name +
+                                       " has no graph for this call" + (nearest.empty() ? "" : ":") +
+                                       indented(nearest));
 }
 
 void log_break(const Break& at) {

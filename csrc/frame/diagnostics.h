@@ -10,6 +10,7 @@
 namespace torchtrace {
 
 [[noreturn]] void throw_graph_break_error(const Break& at);
+[[noreturn]] void throw_recompile_error(const Site& site, std::span<PyObject* const> arguments);
 void log_break(const Break& at);
 void warn_of_limit(const Break& at);
 // Warns once, or throws under TORCHTRACE_STRICT. Called while the fault is being handled.

@@ -9,8 +9,10 @@
 #include "frame/constructors.h"
 #include "frame/diagnostics.h"
 #include "frame/interest.h"
+#include "frame/reach.h"
 #include "frame/recheck.h"
 #include "frame/side_exit.h"
+#include "frame/stance.h"
 #include "frame/unwind.h"
 #include "python/finalization.h"
 #include "python/frame_hook.h"
@@ -35,14 +37,16 @@ struct Capture {
   std::shared_ptr<Session> session;
   Ref block_options;  // of a `with` block; null for the instruction at a break
   FrameHandler previous;
+  Reach* reach = nullptr;  // instead of a session
 };
 thread_local std::vector<Capture>* captures = nullptr;  // allocated only while there are any
+thread_local PyObject* skipped_functions = nullptr;     // a tuple, during call_skipping
 
 std::optional<Ref> on_frame(PyObject* function, Arguments parameters);
 
-void push_capture(std::shared_ptr<Session> session, PyObject* block_options) {
+void push_capture(std::shared_ptr<Session> session, PyObject* block_options, Reach* reach = nullptr) {
   if (captures == nullptr) captures = new std::vector<Capture>();
-  captures->push_back({std::move(session), Ref::create(block_options), set_frame_handler(on_frame)});
+  captures->push_back({std::move(session), Ref::create(block_options), set_frame_handler(on_frame), reach});
 }
 
 // Blocks need not end in order: one in a generator ends whenever that is closed.
@@ -65,6 +69,7 @@ void pop_capture(PyObject* block_options) {
 class CaptureScope {
  public:
   explicit CaptureScope(const std::shared_ptr<Session>& session) { push_capture(session, nullptr); }
+  explicit CaptureScope(Reach& reach) { push_capture(nullptr, nullptr, &reach); }
   CaptureScope(const CaptureScope&) = delete;
   CaptureScope& operator=(const CaptureScope&) = delete;
   ~CaptureScope() { pop_capture(nullptr); }
@@ -127,7 +132,20 @@ void pause_for_other_threads() {
   check(PyErr_CheckSignals());
 }
 
+// torch.export and its kin are to see the program's own operations.
+bool is_under_other_tracer() {
+  return call_python(global<"torchtrace._capture.stances", "is_under_other_tracer">()).get() == Py_True;
+}
+
+bool may_compile(const Site& site, Arguments arguments, Stance::Kind stance) {
+  if (stance == Stance::Kind::EagerOnRecompile || is_under_other_tracer()) return false;
+  if (stance == Stance::Kind::FailOnRecompile) throw_recompile_error(site, arguments);
+  return stance != Stance::Kind::EagerAtFirst || site.history.misses.count > 0 || site.compile_count > 0;
+}
+
 Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const Modes& modes) {
+  const Stance::Kind stance = current_stance().kind;
+  if (stance == Stance::Kind::ForceEager) return {};
   // Asked once, since a backend may take weak references to what it is given.
   const bool has_mortal = site.stub && has_plain_mortal(arguments);
   Hit hit = look_up(site, arguments, modes, has_mortal);
@@ -135,7 +153,8 @@ Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const 
     while (is_worth_waiting_for(site)) pause_for_other_threads();
     hit = look_up(site, arguments, modes, has_mortal);
   }
-  if (hit.entry || site.is_closed || is_being_compiled(site)) return hit;
+  if (hit.entry || site.is_closed || is_being_compiled(site) || !may_compile(site, arguments, stance))
+    return hit;
 
   struct Claim {
     Site& site;
@@ -152,6 +171,7 @@ Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const 
 bool is_watched(const Session& session, Site& site, const Modes& modes) {
   const bool is_debugged = is_being_debugged();
   if (!is_debugged && !modes.intercepted) return false;
+  if (!is_debugged && is_under_other_tracer()) return true;
   const Break at = Break::in(site, {Reason::Watched, is_debugged ? "a trace function is set"
                                                                  : "a dispatch mode or transform is active"});
   if (!is_debugged && !session.may_break) throw_graph_break_error(at);
@@ -288,7 +308,29 @@ std::shared_ptr<Session> capturing_session() {
   return session;
 }
 
+std::optional<Ref> run_hooked(const std::shared_ptr<Session>& session, Site& site, PyObject* function,
+                              Arguments parameters) {
+  std::vector<PyObject*> arguments = {function};
+  arguments.insert(arguments.end(), parameters.begin(), parameters.end());
+  Ref result = run_frame(session, site, arguments);
+  return result ? std::optional(std::move(result)) : std::nullopt;
+}
+
+std::optional<Ref> on_frame_of_method(Reach& reach, PyObject* function, Arguments parameters) {
+  const Reach::Target* target = reach.target_of(function, parameters);
+  if (target == nullptr) return std::nullopt;
+  const std::shared_ptr<Session> session = target->session;
+  const std::shared_ptr<Site> site = session->entry_site(function, target->shown);
+  if (std::optional<Ref> result = run_hooked(session, *site, function, parameters)) return result;
+  return call_uncaptured(function,
+                         parameters);  // or its `forward` and each of its parts would be tried in turn
+}
+
 std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
+  if (skipped_functions != nullptr && std::ranges::count(tuple_items(skipped_functions), function) > 0)
+    return std::nullopt;
+  if (captures != nullptr && captures->back().reach != nullptr && !is_finalizing())
+    return on_frame_of_method(*captures->back().reach, function, parameters);
   const std::shared_ptr<Session> session = capturing_session();
   if (!session) return std::nullopt;
   const std::shared_ptr<Site> site = session->entry_site(function, function);
@@ -298,10 +340,7 @@ std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
     const HookScope unhooked(nullptr);
     return steal_or_throw(PyObject_Call(function, parameters[0], parameters[1]));
   }
-  std::vector<PyObject*> arguments = {function};
-  arguments.insert(arguments.end(), parameters.begin(), parameters.end());
-  Ref result = run_frame(session, *site, arguments);
-  return result ? std::optional(std::move(result)) : std::nullopt;
+  return run_hooked(session, *site, function, parameters);
 }
 
 // A function and its parameters, as CPython would bind them.
@@ -374,6 +413,20 @@ Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, 
   const HookScope unhooked(nullptr);
   const std::size_t positional_count = args.size() - (keywords != nullptr ? tuple_items(keywords).size() : 0);
   return steal_or_throw(PyObject_Vectorcall(function, args.data(), positional_count, keywords));
+}
+
+Ref call_reaching(PyObject* module, PyObject* options, PyObject* function, PyObject* args,
+                  PyObject* keywords) {
+  Reach reach(module, options);
+  const CaptureScope capture(reach);
+  return steal_or_throw(PyObject_Call(function, args, keywords));
+}
+
+Ref call_skipping(PyObject* skipped, PyObject* function, PyObject* args, PyObject* keywords) {
+  PyObject* outer = std::exchange(skipped_functions, skipped);
+  PyObject* result = PyObject_Call(function, args, keywords);
+  skipped_functions = outer;
+  return steal_or_throw(result);
 }
 
 void begin_capture(PyObject* options) { push_capture(Session::find(Py_None, options), options); }

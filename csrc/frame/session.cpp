@@ -22,10 +22,10 @@ constexpr std::ptrdiff_t kMostIdleSessions = 64;
 
 std::size_t total_sites = 0;
 
-void retire_where(const auto& test) {
+std::vector<std::shared_ptr<Session>> sessions_where(const auto& test) {
   std::vector<std::shared_ptr<Session>> chosen;
   std::ranges::copy_if(sessions(), std::back_inserter(chosen), test);
-  for (const auto& session : chosen) session->retire();
+  return chosen;
 }
 
 void make_room_for_session(PyObject* owner) {
@@ -40,7 +40,8 @@ void make_room_for_session(PyObject* owner) {
 PyObject* on_owner_death(PyObject* address, PyObject* /*reference*/) {
   return at_boundary([&] {
     auto* owner = static_cast<PyObject*>(PyLong_AsVoidPtr(address));
-    retire_where([&](const auto& session) { return session->belongs_to(owner); });
+    for (const auto& session : sessions_where([&](const auto& each) { return each->belongs_to(owner); }))
+      session->lose_owner();
     return none();
   });
 }
@@ -87,7 +88,7 @@ std::shared_ptr<Session> Session::find(PyObject* owner, PyObject* options) {
 std::vector<std::shared_ptr<Session>> Session::all() { return sessions(); }
 
 void Session::reset_all() {
-  retire_where([](const auto&) { return true; });
+  for (const auto& session : all()) session->retire();
   remove_withdrawn_names();
   restart_numbering();
   clear_inferences();
@@ -140,6 +141,13 @@ void Session::drop_where(const auto& has_code) {
 
 void Session::forget(const std::unordered_set<PyObject*>& codes) {
   drop_where([&](PyObject* code) { return codes.contains(code); });
+}
+
+void Session::lose_owner() {
+  if (is_retired_ || stubs.empty() || spared == 0) return retire();
+  --spared;
+  owner_ = Py_Ellipsis;  // which lives for ever, and which nobody optimizes
+  owner_watch_ = Ref::create(owner_);
 }
 
 void Session::retire() {

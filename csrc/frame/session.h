@@ -97,6 +97,11 @@ class Session : public std::enable_shared_from_this<Session> {
   bool is_retired() const { return is_retired_; }
   // Drops the cache and the stubs. Frames that are running finish in CPython.
   void retire();
+  // Retires it, unless it is one of the `spared`.
+  void lose_owner();
+
+  // How many more sessions are to outlive their owners, for a report at the end of the program.
+  static inline int spared = 0;
 
   Ref options;  // null once it is retired
   const bool may_break;

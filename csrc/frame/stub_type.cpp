@@ -28,8 +28,10 @@ void check_outputs(const Stub& stub, PyObject* outputs) {
                                 outputs, make_int(expected)));
 }
 
-Ref run_graph(const Stub& stub, std::span<PyObject* const> inputs) {
+Ref run_graph(Stub& stub, std::span<PyObject* const> inputs) {
   const ProfilerRange range(stub.name);
+  const GraphTimer timer(*stub.seconds);
+  stub.timed_calls += timer.is_running() ? 1 : 0;
   try {
     return stub.call->run(stub.compiled, stub.graph, inputs);
   } catch (const PythonError& error) {
@@ -80,6 +82,19 @@ Ref account_of(const Stub& stub, const char* name) {
   return executor_of(stub.compiled) != nullptr ? attribute(stub.compiled, name) : none();
 }
 
+Ref seconds_of(const Stub& stub) {
+  if (stub.timed_calls == 0) return none();
+  const Executor* executor = executor_of(stub.compiled);
+  return steal_or_throw(
+      PyFloat_FromDouble(*stub.seconds + (executor != nullptr ? executor->account().backward_seconds : 0)));
+}
+
+Ref plan_of(Stub& stub) {
+  if (executor_of(stub.compiled) == nullptr) return none();
+  return call_python(global<"torchtrace._capture.plans", "text_of">(), account_of(stub, "launches"),
+                     graph_module_of(stub));
+}
+
 template <auto Read>
 constexpr PyGetSetDef field(const char* name, const char* doc) {
   return {name, [](PyObject* self, void*) { return at_boundary([&] { return Read(stub_of(self)); }); },
@@ -107,6 +122,12 @@ PyGetSetDef fields[] = {
     field<[](Stub& stub) { return make_int(stub.calls); }>("calls", "How many times it has run."),
     field<[](Stub& stub) { return account_of(stub, "kernels_run"); }>(
         "kernels_run", "How many fused kernels its calls have run; None unless it is on the native backend."),
+    field<seconds_of>("seconds",
+                      "How long the calls took that ran under config.time_graphs; None if none did."),
+    field<[](Stub& stub) { return make_int(stub.timed_calls); }>("_timed_calls", "How many those were."),
+    field<plan_of>("plan",
+                   "The kernels and calls that it runs, as text; None unless it is on the native backend."),
+    field<[](Stub& stub) { return account_of(stub, "launches"); }>("_launches", "The same as data."),
     field<[](Stub& stub) { return account_of(stub, "ir"); }>("_ir",
                                                              "The ATen IR of its latest plan, or None."),
     field<[](Stub& stub) { return account_of(stub, "replays"); }>(

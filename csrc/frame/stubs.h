@@ -1,6 +1,7 @@
 // Stubs, the objects that rewritten code calls, and the record of which is which graph.
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <string>
@@ -32,6 +33,8 @@ struct Stub {
   std::optional<GraphCall> call;
   Ref compiled;
   bool returns_extras = false;  // see Exit
+  long long timed_calls = 0;
+  std::unique_ptr<std::atomic<double>> seconds = std::make_unique<std::atomic<double>>();  // of those
 
   // Of a resume stub.
   std::shared_ptr<Site> site;

@@ -74,7 +74,7 @@ void sweep() {
     if (wanted[index]) continue;
     code == nullptr ? unwanted.push_back(session) : void(unwanted_code[session].insert(code));
   }
-  for (const auto& session : unwanted) session->retire();
+  for (const auto& session : unwanted) session->lose_owner();
   for (const auto& [session, codes] : unwanted_code) session->forget(codes);
 }
 

@@ -19,7 +19,8 @@ struct Group {
   Size row_length = 1;
   Size columns = 1;  // as of the reduction that ends it
   std::vector<Member> members{};
-  std::string name{};  // for the profiler
+  std::string name{};                                  // for the profiler
+  std::vector<const ir::Instruction*> instructions{};  // that it computes
 };
 
 using Work = std::variant<Group, LibraryCall>;

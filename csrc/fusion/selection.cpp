@@ -98,7 +98,11 @@ Selection select_work(std::vector<Operation> operations, const std::vector<Buffe
   if (device.is_cpu() && drop_lone_recipes(selection.works, operations, buffers))
     selection = group_what_is_used(operations, buffers);
   for (Work& work : selection.works) {
-    if (Group* const group = std::get_if<Group>(&work)) group->name = name_of(*group, operations);
+    Group* const group = std::get_if<Group>(&work);
+    if (group == nullptr) continue;
+    group->name = name_of(*group, operations);
+    for (const Group::Member& member : group->members)
+      group->instructions.push_back(operations[member.primitive.operation].call.instruction);
   }
   return selection;
 }

@@ -301,7 +301,7 @@ Stack Simulator::run_unstructured(const OperatorCall& call) {
   if (facts.form == Form::InPlace && facts.has(kChecksData)) return call.written_results();
 
   const auto estimated = [&](Stack results) {
-    findings_.has_estimates |= facts.form != Form::InPlace;
+    findings_.has_estimates |= facts.form != Form::InPlace && !facts.has(kSureLayout);
     return results;
   };
   if (std::optional<Stack> results = apply_shape_rule(call)) return estimated(*std::move(results));

@@ -57,6 +57,7 @@ struct Instruction {
   bool has_grad_mode = false;  // in a stretch: autograd would have seen it
   ValueIds checked{};
   std::shared_ptr<const Segment> segment{};
+  int differentiated = -1;  // the node whose derivative it is part of, if any
 
   bool calls_operator() const { return kind <= Kind::Store || kind == Kind::Eager; }
   bool is_in_stretch() const { return kind <= Kind::Record; }

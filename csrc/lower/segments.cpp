@@ -45,7 +45,8 @@ struct Partition {
     if (id < tape.first()) return;
     const std::optional<Source> source = tape.source_of(id);
     const ir::ValueId base = tape.function.values[id].base;
-    if (base >= 0) {
+    if (base >= 0 &&
+        !(source && tape.entries()[source->entry].instruction.kind == ir::Instruction::Kind::Store)) {
       if (source) is_real_view[source->entry] = true;
       if (definers.at(id)->call->facts->name != "detach") show(base);
     } else if (source) {

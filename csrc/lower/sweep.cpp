@@ -21,8 +21,10 @@ ir::ValueIds Sweep::append(const Derivative& derivative, std::span<const ir::Val
   tape_.symbols.assume(derivative.conditions);
   const std::size_t count = target_.instructions.size();
   ir::ValueIds outputs = inline_call(target_, derivative.function, inputs, node >= 0 ? node : current_node_);
-  for (ir::Instruction& instruction : std::span(target_.instructions).subspan(count))
+  for (ir::Instruction& instruction : std::span(target_.instructions).subspan(count)) {
     instruction.has_grad_mode = creates_graph_;
+    instruction.differentiated = current_node_;
+  }
   return outputs;
 }
 

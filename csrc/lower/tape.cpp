@@ -1,6 +1,7 @@
 #include "lower/tape.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "lower/inlining.h"
 #include "torch/leaves.h"
@@ -44,9 +45,17 @@ bool Tape::follow(std::size_t position) {
   return true;
 }
 
-// Autograd would have to update the tensor's views, or its base.
+// Autograd would have to update the tensor's views, or its base. What matmul returns is no view to it.
 bool Tape::may_rewrite_history(ir::ValueId target) const {
-  return target >= first_ && function.values[target].base < 0 && !viewed_.contains(target);
+  if (target < first_ || viewed_.contains(target)) return false;
+  if (function.values[target].base < 0) return true;
+  const auto defines = [&](const ir::Instruction& each) {
+    return std::ranges::count(each.results, target) > 0;
+  };
+  const ir::ValueId base = function.values[target].base;
+  return base >= first_ && function.values[base].base < 0 &&
+         std::ranges::find_if(function.instructions | std::views::reverse, defines)->call->facts->name ==
+             "_unsafe_view";
 }
 
 bool Tape::follow_one(std::size_t position) {

@@ -50,6 +50,7 @@ struct OperatorFacts {
     kKeptWhole = 1 << 8,      // it is made of other operators, by code that can't compute with symbols
     kAssertsOnDevice = 1 << 9,  // on a GPU its kernel checks the data, and the host raises nothing
     kWholeOnGpu = 1 << 10,      // it is made of other operators, which there return more than tensors
+    kSureLayout = 1 << 11,      // it has one kernel at all sizes, so miniatures leave no doubt of its layout
   };
 
   std::string name;  // "add" for add.Tensor, add_.Scalar and add.out

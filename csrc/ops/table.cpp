@@ -91,7 +91,7 @@ constexpr OperatorRow kRows[] = {
     {"addmm addmv baddbmm", product_plus},
     {"_grouped_mm", grouped_product, kChecksData},
     {"convolution", convolution},
-    {"_scaled_dot_product_flash_attention_for_cpu", attention, kOnMiniatures},
+    {"_scaled_dot_product_flash_attention_for_cpu", attention, kOnMiniatures | kSureLayout},
     {"scaled_dot_product_attention", whole_attention, kWholeOnGpu},
     {"gru lstm rnn_relu rnn_tanh", recurrence, kKeptWhole},
     {"_fused_rms_norm native_layer_norm", layer_norm},

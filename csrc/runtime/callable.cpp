@@ -2,6 +2,7 @@
 
 #include <structmember.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <utility>
 
@@ -54,6 +55,19 @@ PyObject* get_text(PyObject* self, void* /*closure*/) {
   return at_boundary([&] { return make_str(executor_in(self).text()); });
 }
 
+PyObject* get_launches(PyObject* self, void* /*closure*/) {
+  return at_boundary([&] {
+    std::vector<Ref> rows;
+    for (const Launch& launch : executor_in(self).launches()) {
+      std::vector<Ref> turns(launch.turns.size());
+      std::ranges::transform(launch.turns, turns.begin(), [](int turn) { return make_int(turn); });
+      rows.push_back(make_tuple({make_int(static_cast<int>(launch.kind)), make_str(launch.name),
+                                 make_list(turns), make_bool(launch.is_backward)}));
+    }
+    return make_list(rows);
+  });
+}
+
 // The module, and functions that the graph calls, may well refer back to this callable.
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
@@ -90,6 +104,7 @@ PyTypeObject* callable_type() {
        "How many fused kernels all calls have run."},
       {"replays", get_count<&Account::replays>, nullptr, "How many CUDA graphs all calls have replayed."},
       {"fallbacks", get_fallbacks, nullptr, "How many calls finished through Python, by reason."},
+      {"launches", get_launches, nullptr, "What the plan that was used last runs; see runtime/launches.h."},
       {"ir", get_text, nullptr, "The ATen IR of the plan that was used last."},
       {}};
   static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},

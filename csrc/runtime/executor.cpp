@@ -103,6 +103,7 @@ Ref Executor::run_in_python(std::span<PyObject* const> arguments, const std::str
 Executor::Account Executor::account() const {
   Account account = stages_ ? stages_->account() : account_;
   account.kernels_run += backward_->kernels_run;
+  account.backward_seconds += backward_->seconds;
   return account;
 }
 
@@ -130,6 +131,11 @@ std::string Executor::text() const {
       text += "\n" + instruction.segment->name + ":\n" + to_string(instruction.segment->backward);
   }
   return text;
+}
+
+std::vector<Launch> Executor::launches() const {
+  if (stages_) return stages_->launches(script_);
+  return plans_.empty() ? std::vector<Launch>() : launches_of(*plans_[0], script_.graph);
 }
 
 void Executor::check_count(std::size_t given) const {

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "lower/script.h"
+#include "runtime/launches.h"
 
 namespace torchtrace {
 
@@ -35,6 +36,7 @@ class Executor {
     std::int64_t plans = 0;
     std::int64_t kernels_run = 0;
     std::int64_t replays = 0;                       // of CUDA graphs
+    double backward_seconds = 0;                    // of the passes from outside the graph that were timed
     std::map<std::string, std::int64_t> fallbacks;  // how many calls went through Python, by reason
   };
 
@@ -55,6 +57,8 @@ class Executor {
   int traverse(visitproc visit, void* arg) const;
   // The IR of the plan that was used last.
   std::string text() const;
+  // What that plan runs.
+  std::vector<Launch> launches() const;
 
  private:
   void check_count(std::size_t given) const;

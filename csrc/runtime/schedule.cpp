@@ -53,6 +53,9 @@ class Scheduler {
       for_each_read(works_[position_], [&](BufferId buffer) { release_if_dead(buffer, job); });
       if (const auto* call = std::get_if<LibraryCall>(&works_[position_])) {
         for (const BufferId buffer : call->results) release_if_dead(buffer, job);
+        job.instructions = {call->instruction};
+      } else {
+        job.instructions = std::get<Group>(works_[position_]).instructions;
       }
       schedule_.jobs.push_back(std::move(job));
     }

@@ -36,6 +36,7 @@ struct Job {
   std::vector<Placement> placements{};                // before the work
   std::vector<int> released_blocks{};                 // after it
   std::vector<ir::ValueId> released_values{};
+  std::vector<const ir::Instruction*> instructions{};  // that it computes
 };
 
 // The CUDA kernel of our own that may stand in for a job's library call.

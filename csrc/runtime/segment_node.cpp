@@ -9,6 +9,7 @@
 #include "optimize/passes.h"
 #include "runtime/redo.h"
 #include "runtime/stretch.h"
+#include "torch/profiler.h"
 #include "torch/tensors.h"
 
 namespace torchtrace {
@@ -38,6 +39,8 @@ CompiledSegment::CompiledSegment(std::shared_ptr<const ir::Segment> source,
     : segment(std::move(source)),
       account(std::move(account)),
       whole_(std::make_shared<Variant>(*segment, std::vector(segment->edges.size(), true))) {}
+
+const Stretch* CompiledSegment::backward() const { return whole_->stretch ? &*whole_->stretch : nullptr; }
 
 std::shared_ptr<const CompiledSegment::Variant> CompiledSegment::variant_for(const std::vector<bool>& wanted,
                                                                              SymbolValues symbols) const {
@@ -106,6 +109,7 @@ class SegmentNode final : public autograd::Node {
   void will_release_variables() override { is_last_pass_ = true; }
 
   autograd::variable_list apply(autograd::variable_list&& given) override {
+    const GraphTimer timer(compiled_->account->seconds);
     autograd::variable_list tangents = std::move(given);
     std::vector<bool> wanted(num_outputs());
     for (std::size_t edge = 0; edge < wanted.size(); ++edge) wanted[edge] = task_should_compute_output(edge);
@@ -184,16 +188,16 @@ class SegmentNode final : public autograd::Node {
 
 }  // namespace
 
-struct History::Made {
+struct NodeMaker::Made {
   NodePointer node;
 };
 
-History::History(std::span<const std::shared_ptr<const CompiledSegment>> segments, Registers registers)
+NodeMaker::NodeMaker(std::span<const std::shared_ptr<const CompiledSegment>> segments, Registers registers)
     : segments_(segments), registers_(registers) {}
 
-History::~History() = default;
+NodeMaker::~NodeMaker() = default;
 
-void History::record(const ir::Instruction& instruction) {
+void NodeMaker::record(const ir::Instruction& instruction) {
   const ir::Segment& segment = *instruction.segment;
   const auto operand = [&](int position) -> const c10::IValue& {
     return registers_.values[instruction.operands[position]];

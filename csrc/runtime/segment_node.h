@@ -17,6 +17,7 @@ class Stretch;
 // What the backward passes of one graph tell its executor. They may run on any thread, and outlive it.
 struct BackwardAccount {
   std::atomic<std::int64_t> kernels_run = 0;
+  std::atomic<double> seconds = 0;
   std::atomic<std::int64_t> passes = 0;         // through a segment
   std::atomic<std::int64_t> redone = 0;         // of those
   std::atomic<const char*> fallback = nullptr;  // why the last was, until the executor has noted that
@@ -35,6 +36,9 @@ class CompiledSegment {
   std::vector<at::Tensor> run(std::vector<c10::IValue>& values, SymbolValues symbols,
                               const std::vector<bool>& wanted) const;
 
+  // For all the edges. Null if it computes nothing.
+  const Stretch* backward() const;
+
   const std::shared_ptr<const ir::Segment> segment;
   const std::shared_ptr<BackwardAccount> account;
 
@@ -48,12 +52,12 @@ class CompiledSegment {
 };
 
 // Carries out the Record instructions of one run of a stretch, in their order.
-class History {
+class NodeMaker {
  public:
-  History(std::span<const std::shared_ptr<const CompiledSegment>> segments, Registers registers);
-  ~History();
-  History(const History&) = delete;
-  History& operator=(const History&) = delete;
+  NodeMaker(std::span<const std::shared_ptr<const CompiledSegment>> segments, Registers registers);
+  ~NodeMaker();
+  NodeMaker(const NodeMaker&) = delete;
+  NodeMaker& operator=(const NodeMaker&) = delete;
 
   void record(const ir::Instruction& instruction);
 

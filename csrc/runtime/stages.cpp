@@ -135,6 +135,7 @@ Executor::Account Stages::account() const {
     total.plans += part.plans;
     total.kernels_run += part.kernels_run;
     total.replays += part.replays;
+    total.backward_seconds += part.backward_seconds;
     for (const auto& [reason, count] : part.fallbacks) total.fallbacks[reason] += count;
   }
   return total;
@@ -144,6 +145,16 @@ std::string Stages::text() const {
   std::string text;
   for (const Stage& stage : stages_) text += stage.executor ? stage.executor->text() : "";
   return text;
+}
+
+std::vector<Launch> Stages::launches(const Script& script) const {
+  std::vector<Launch> launches;
+  for (const Stage& stage : stages_) {
+    if (stage.executor) std::ranges::move(stage.executor->launches(), std::back_inserter(launches));
+    for (const NodeId id : stage.is_unforeseen ? std::span(stage.nodes) : std::span<const NodeId>())
+      launches.push_back({.kind = Launch::Kind::Unforeseen, .turns = {script.graph[id].exit.turn}});
+  }
+  return launches;
 }
 
 int Stages::traverse(visitproc visit, void* arg) const {

@@ -17,6 +17,7 @@ class Stages {
   // Of all that has been planned so far.
   Executor::Account account() const;
   std::string text() const;
+  std::vector<Launch> launches(const Script& script) const;
   int traverse(visitproc visit, void* arg) const;
 
  private:

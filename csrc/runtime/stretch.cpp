@@ -13,7 +13,7 @@ class StretchRun {
 
  public:
   StretchRun(const Schedule& schedule, GpuSchedule* on_gpu, Registers registers, StretchHooks hooks,
-             Workspace& workspace, History& history)
+             Workspace& workspace, NodeMaker& history)
       : schedule_(schedule),
         history_(history),
         on_gpu_(on_gpu),
@@ -103,7 +103,7 @@ class StretchRun {
   }
 
   const Schedule& schedule_;
-  History& history_;
+  NodeMaker& history_;
   GpuSchedule* on_gpu_;
   Registers registers_;
   SymbolValues symbols_;
@@ -158,7 +158,7 @@ Stretch::Stretch(const ir::Function& function, std::span<const ir::Instruction> 
 StretchResult Stretch::run(Registers registers, StretchHooks hooks) const {
   GpuSchedule* const on_gpu = !on_gpu_ ? nullptr : on_gpu_->load() ? on_gpu_.get() : until_compiled_.get();
   const Schedule& chosen = on_gpu != nullptr ? on_gpu->schedule() : *on_cpu_;
-  History history(segments_, registers);
+  NodeMaker history(segments_, registers);
   thread_local Workspace kept;
   if (!kept.is_in_use) return StretchRun(chosen, on_gpu, registers, hooks, kept, history).run();
   // A kernel that is written in Python has called another graph.

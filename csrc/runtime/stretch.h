@@ -40,6 +40,7 @@ class Stretch {
           const std::vector<bool>& escapes, std::vector<ir::ValueId>& dying, const StretchOptions& options);
 
   const Schedule& schedule() const { return on_cpu_ ? *on_cpu_ : on_gpu_->schedule(); }
+  std::span<const std::shared_ptr<const CompiledSegment>> segments() const { return segments_; }
   StretchResult run(Registers registers, StretchHooks hooks) const;
 
  private:

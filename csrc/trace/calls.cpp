@@ -293,6 +293,7 @@ Value* call_by_role(Trace& trace, Value* callee, const Args& args) {
     case Role::NumPyDraw: return draw_number(trace, trace.pin(callee), args);
     case Role::AssumedConstant: return assume_constant(trace, callee, args);
     case Role::Disabled: graph_break(Reason::Disabled, name_of(callable));
+    case Role::Compiled: return call(trace, get_attr(trace, callee, "_torchdynamo_orig_callable"_py), args);
     case Role::Ignored: return trace.none();
     case Role::SymbolQuestion: return lacks_symbols(trace, args.positional) ? trace.known(Py_False) : nullptr;
     case Role::Break:

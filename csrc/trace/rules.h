@@ -22,6 +22,7 @@ enum class Role : std::uint8_t {
   NumPyDraw,
   AssumedConstant,
   SymbolQuestion,  // whether its argument has some kind of symbol, which eager's tensors and ints never do
+  Compiled,        // a wrapper from torch.compile, without which its function loses nothing
 };
 
 // For an outside callable.

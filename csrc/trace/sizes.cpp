@@ -20,6 +20,26 @@ bool is_marked(const Tensor* tensor, int dim) {
   return marks != nullptr && PyAnySet_Check(marks) && check(PySet_Contains(marks, make_int(dim))) != 0;
 }
 
+// The range that mark_dynamic was given is guarded, so that backends may count on it.
+void assume_marked_ranges(Trace& trace, const Tensor* tensor) {
+  PyObject* ranges =
+      PyDict_GetItem(steal_or_throw(PyObject_GenericGetDict(tensor->real, nullptr)), "_dynamic_ranges"_py);
+  if (ranges == nullptr || !PyDict_Check(ranges)) return;
+  Assumptions assumed;
+  for (int dim = 0; dim < tensor->meta->rank(); ++dim) {
+    PyObject* range = PyDict_GetItem(ranges, make_int(dim));
+    if (range == nullptr || !PyTuple_Check(range) || PyTuple_GET_SIZE(range) != 2) continue;
+    const Size size = tensor->meta->size(dim);
+    for (int side = 0; side < 2; ++side) {
+      PyObject* given = tuple_items(range)[side];
+      int overflows = 0;
+      const Size bound = PyLong_CheckExact(given) ? PyLong_AsLongLongAndOverflow(given, &overflows) : -1;
+      if (bound.hint() >= 0) static_cast<void>(side == 0 ? is_at_most(bound, size) : is_at_most(size, bound));
+    }
+  }
+  assume(trace, std::vector(assumed.conditions));
+}
+
 Openings openings_of(const Trace& trace, const Tensor* tensor) {
   const TraceSettings& settings = trace.settings;
   const bool is_weight = PyType_IsSubtype(tensor->type, global_type<"torch.nn", "Parameter">()) != 0;
@@ -185,6 +205,7 @@ void guard_tensor(Trace& trace, Tensor* tensor) {
   }
   sizes.inputs[tensor->source] = tensor;
   sizes.are_in_use = trace.recording.is_generalised = true;
+  assume_marked_ranges(trace, tensor);
 }
 
 std::optional<Size> size_of(Trace& trace, SourceId source) {

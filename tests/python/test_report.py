@@ -57,20 +57,28 @@ def line_of(function, offset):
 
 def test_the_text_is_a_tree_with_the_last_path_and_what_never_ran():
     text = str(torchtrace.explain(scale)(UP, UP))
-    text = re.sub(r"[\d.]+ m?s\b", "T", re.sub(r"_at_\d+", "_at", text))
+    text = re.sub(r"[\d.]+ [mu]?s\b", "T", re.sub(r"_at_\d+", "_at", text))
     text = re.sub(r"\S*test_report.py:(\d+)", lambda line: f"+{int(line[1]) - line_of(scale, 0)}", text)
     assert text.splitlines() == [
         "2 graphs, 1 breaking line, 0 recompiles; compiled in T. A * marks the path of the last call.",
         "",
         "* scale, +0: 1 call",
-        "* └ __compiled_fn_1, +1: 3 ops, 1 call, compiled in T",
+        "* └ __compiled_fn_1, +1: 3 ops, 1 call, T each, compiled in T",
         "    ├ __resume_at_2, +3 (branch on a tensor: true): never run",
         "*   └ __resume_at_3, +4 (branch on a tensor: false): 1 call",
-        "*     └ __compiled_fn_4, +4: 1 op, 1 call, compiled in T",
+        "*     └ __compiled_fn_4, +4: 1 op, 1 call, T each, compiled in T",
         "",
         "Breaks",
         "  +2 in scale: if gain.mean() < 0:",
         "    branch on a tensor. Choose with torch.where or torch.cond, or branch on a Python value.",
+        "",
+        "Kernels",
+        "  __compiled_fn_1",
+        "    2 fused: (cos), (mean, lt)",
+        "  __compiled_fn_4",
+        "    1 fused: (mul)",
+        "",
+        "Capture took T. The graphs ran for T, in 2 calls.",
     ]
 
 
@@ -141,7 +149,7 @@ def test_many_like_changes_do_not_bury_another():
     report = run(UP.double())
     assert len(json.loads(report.to_json())["recompiles"][0]["differences"]) == 42
     assert "'sin' -> 'cos'" in str(report) and "and 38 more" in str(report)
-    assert len(str(report).splitlines()) < 15
+    assert len(str(report).partition("Kernels")[0].splitlines()) < 15
 
 
 def test_verify_catches_a_backend_that_is_off_by_one_percent():
@@ -353,3 +361,59 @@ def test_a_traceback_from_a_backend_s_callable_names_the_stub():
         fn(UP, UP)
     frames = [(frame.name, frame.lineno) for frame in traceback.extract_tb(caught.tb)]
     assert frames[-3:-1] == [("scale", line_of(scale, 1)), ("__compiled_fn_1", line_of(scale, 1))]
+
+
+def test_what_was_optimized_and_never_ran_is_named():
+    model, inner = nn.Linear(2, 2), torchtrace.optimize()(lambda x: x + 1)
+    torchtrace.optimize()(model)
+    model(torch.ones(2))
+    text = str(torchtrace.report(model))
+    assert "Optimized, but never run\n  Linear" in text and "model.forward = " in text
+    assert "optimize() first" not in text
+
+    outer = torchtrace.optimize()(lambda x: inner(x) * 2)
+    outer(torch.ones(2))
+    assert [row["function"] for row in json.loads(torchtrace.report().to_json())["never_run"]] == ["Linear"]
+    assert "never run" not in str(torchtrace.report(outer))
+
+
+def test_graphs_are_timed_only_when_asked(monkeypatch):
+    optimized, x = torchtrace.optimize()(lambda x: (x * 2).sin()), torch.ones(9, requires_grad=True)
+    optimized(x)
+    (stub,) = torchtrace.stubs()
+    assert stub.seconds is None and "Capture took" not in str(torchtrace.report())
+    monkeypatch.setattr(torchtrace.config, "time_graphs", True)
+    result = optimized(x)
+    forward = stub.seconds
+    result.sum().backward()
+    assert 0 < forward < stub.seconds
+    assert re.search(r"Capture took .*s\. The graphs ran for .*s, in 1 call\.$", str(torchtrace.report()))
+
+
+def test_the_report_says_what_was_fused_and_why_not():
+    norm = nn.BatchNorm1d(4)
+
+    def forward(x):
+        return norm((x + 1).relu())[x > 0].sort()
+
+    (stub,) = json.loads(torchtrace.explain(forward)(torch.randn(3, 4)).to_json())["stubs"]
+    work = {row["name"]: (row["kind"], row["reason"]) for row in stub["work"]}
+    assert work["fused(add, relu)"] == ("fused", None)
+    assert work["batch_norm"] == ("autograd", "autograd has to record it")
+    assert work["getitem"] == ("data", "its result depends on data")
+    assert "1 not fused, since its result depends on data: getitem" in str(torchtrace.report(forward))
+
+
+def test_a_break_has_its_whole_statement_and_a_report_takes_paths(tmp_path):
+    def forward(x):
+        parts = [
+            x.sin(),
+            torchtrace.graph_break(),
+        ]
+        return parts[0]
+
+    report = torchtrace.explain(forward)(torch.ones(2))
+    assert report.to_html(tmp_path / "r.html").strip() == (tmp_path / "r.html").read_text().strip()
+    report.to_json(str(tmp_path / "r.json"))
+    (row,) = json.loads((tmp_path / "r.json").read_text())["breaks"]
+    assert row["statement"] == "parts = [\n    x.sin(),\n    torchtrace.graph_break(),\n]"

@@ -165,3 +165,20 @@ def test_a_notebook_shows_the_page_in_a_frame(tmp_path):
 def test_an_empty_report_says_so(tmp_path):
     seen = browse(torchtrace.report().to_html(), 'see("text", texts("nav"))', tmp_path)
     assert seen["text"] == ["Nothing has been captured."]
+
+
+def test_a_break_shows_its_statement_and_a_straight_chain_is_not_indented(tmp_path):
+    def chain(x):
+        x = torch.add(
+            x.sin(),
+            torchtrace.graph_break() or 1,
+        )
+        torchtrace.graph_break()
+        return x.cos()
+
+    page = torchtrace.explain(chain)(torch.ones(2)).to_html()
+    steps = """see("statement", texts(".statement")[0]);
+    see("margins", all("#overview [data-stub]").map((row) => row.style.marginLeft));"""
+    seen = browse(page, steps, tmp_path)
+    assert seen["statement"].splitlines()[::3] == ["x = torch.add(", ")"]
+    assert len(seen["margins"]) == 5 and len(set(seen["margins"])) == 1

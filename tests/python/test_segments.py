@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import FlopCounterMode
 
 import torchtrace
@@ -235,3 +236,39 @@ def test_a_changing_number_reaches_the_backward():
     for loss, n in losses:
         assert_close(torch.autograd.grad(loss, x), torch.autograd.grad(function.__wrapped__(x, n), x))
     assert len(torchtrace.stubs()) == 2
+
+
+WRITES_TO_PRODUCTS = {
+    "strided linear": lambda x, w: F.linear(x.transpose(0, 1), w, w[0]),
+    "written twice": lambda x, w: (x @ w).add_(x).relu_(),
+    "and viewed": lambda x, w: ((y := (x @ w).sigmoid_()), y[0], y * 2),
+    "masked attention": lambda x, w: F.scaled_dot_product_attention(
+        x @ w, x, x, dropout_p=0.2, is_causal=True
+    ),
+    "multi-head": lambda x, w: F.multi_head_attention_forward(
+        *(x, x, x, 8, 2, w.repeat(3, 1), w[:3].flatten(), None, None, False, 0.0, w, w[0]), need_weights=False
+    )[:1],
+}
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("name", WRITES_TO_PRODUCTS)
+def test_a_product_that_is_written_to_stays_in_its_stretch(name, order):
+    function = WRITES_TO_PRODUCTS[name]
+    leaves = torch.randn(3, 5, 8, requires_grad=True), torch.randn(8, 8).div(3).requires_grad_()
+
+    def observe(run):
+        torch.manual_seed(1)
+        results = tree_leaves(run(*leaves))
+        is_twice = order == 2 and name != "multi-head"  # whose kernel has no second derivative
+        loss = sum(each.square().sum() for each in results)
+        gradients = torch.autograd.grad(loss, leaves, create_graph=is_twice)
+        if is_twice:
+            gradients = torch.autograd.grad(sum(each.sum() for each in gradients), leaves)
+        facts = [(each.grad_fn.name(), each.stride(), each._version, each._is_view()) for each in results]
+        return (results, gradients), facts
+
+    (actual, facts), (expected, eagers_facts) = observe(torchtrace.optimize()(function)), observe(function)
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+    assert facts == eagers_facts
+    assert "autograd" not in torchtrace.stubs(function)[0].plan

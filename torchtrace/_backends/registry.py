@@ -46,7 +46,9 @@ def aot_eager(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[.
     return run
 
 
-def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
+def inductor(
+    gm: torch.fx.GraphModule, example_inputs: list[Any], options: dict[str, Any] | None = None
+) -> Callable[..., Any]:
     """Has Inductor generate and compile kernels for the forward and backward graphs."""
     from torchtrace._backends import aot_cache
 
@@ -55,7 +57,7 @@ def inductor(gm: torch.fx.GraphModule, example_inputs: list[Any]) -> Callable[..
 
     from torchtrace._backends import aot
 
-    compiler = functools.partial(compile_fx, config_patches=inductor_settings(gm))
+    compiler = functools.partial(compile_fx, config_patches={**(options or {}), **inductor_settings(gm)})
     return aot.compile_graph(cast(Backend, compiler), gm, example_inputs)
 
 
@@ -66,13 +68,16 @@ BUILT_IN: dict[str, Backend] = {
     "inductor": inductor,
 }
 _registered = dict(BUILT_IN)
+NAME_IN_DYNAMO = "torchtrace"
 
 
 def _entry_points() -> dict[str, "EntryPoint"]:
     from importlib.metadata import entry_points  # slow to import, and seldom needed
 
     groups = ("torch_dynamo_backends", "torchtrace_backends")  # the later one wins
-    return {point.name: point for group in groups for point in entry_points(group=group)}
+    found = {point.name: point for group in groups for point in entry_points(group=group)}
+    found.pop(NAME_IN_DYNAMO, None)
+    return found
 
 
 def register_backend(backend: B, name: str | None = None) -> B:
@@ -104,6 +109,20 @@ def lookup_backend(name: str) -> Backend:
             raise ValueError(f"unknown backend {name!r}; the known ones are {', '.join(list_backends())}")
         _registered[name] = point.load()
     return _registered[name]
+
+
+def backend_for_compile(backend: str | Backend) -> Backend:
+    """A name may also be one that Dynamo knows."""
+    if not isinstance(backend, str):
+        return backend
+    if backend == NAME_IN_DYNAMO:
+        return native
+    if backend not in _registered and backend not in _entry_points():
+        from torch._dynamo.backends import registry
+
+        if backend in registry.list_backends(exclude_tags=()):
+            return cast(Backend, registry.lookup_backend(backend))
+    return lookup_backend(backend)
 
 
 def list_backends() -> list[str]:

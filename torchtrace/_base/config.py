@@ -1,7 +1,9 @@
-"""The limits on capture."""
+"""The limits on capture, and whether graphs are timed."""
 
 import dataclasses
 import sys
+
+from torchtrace import _C
 
 
 @dataclasses.dataclass
@@ -15,12 +17,17 @@ class Config:
     instruction_limit: int = 20_000_000  # for each trace
     node_limit: int = 200_000  # for each graph
     inline_depth_limit: int = 256
+    time_graphs: bool = False  # for `Stub.seconds` and reports
 
     def __setattr__(self, name: str, value: object) -> None:
         if name not in self.__dataclass_fields__:
             known = ", ".join(self.__dataclass_fields__)
             raise AttributeError(f"torchtrace.config has no field {name!r}; it has {known}")
-        if not isinstance(value, int) or isinstance(value, bool):
+        if name == "time_graphs":
+            if not isinstance(value, bool):
+                raise TypeError(f"torchtrace.config.time_graphs must be True or False, not {value!r}")
+            _C.set_timing(value)
+        elif not isinstance(value, int) or isinstance(value, bool):
             raise TypeError(f"torchtrace.config.{name} must be an int, not {value!r}")
         if not 0 <= value <= sys.maxsize:
             raise ValueError(f"torchtrace.config.{name} must be from 0 to sys.maxsize, not {value}")

@@ -1,12 +1,13 @@
 """Switches for what is captured and logged."""
 
 import functools
+import inspect
 import operator
 import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast, overload
 
 import torch
 
@@ -15,6 +16,8 @@ from torchtrace import _C
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+
+_NOT_GIVEN = object()
 
 # By id, since a callable need not be hashable. An entry goes when its callable does.
 allowed_in_graph: dict[int, object] = {}
@@ -50,12 +53,24 @@ def becomes_method(target: object) -> bool:
     return hasattr(type(target), "__get__") and not isinstance(target, types.MethodType)
 
 
-def disabled_function(fn: Callable[P, R]) -> Callable[P, R]:
+def _own_functions(fn: Any) -> tuple[object, ...]:
+    """The one that a call of `fn` starts in, and those under its decorators."""
+    while isinstance(fn, functools.partial):
+        fn = fn.func
+    if not inspect.isroutine(fn):
+        fn = fn.forward if isinstance(fn, torch.nn.Module) else type(fn).__call__
+    found = [getattr(fn, "__func__", fn)]
+    inspect.unwrap(found[0], stop=lambda wrapper: found.append(cast(Any, wrapper).__wrapped__))
+    return tuple(found)
+
+
+def disabled_function(fn: Callable[P, R], recursive: bool = True) -> Callable[P, R]:
     """The tracer knows the result by its code."""
+    call = _C.call_disabled if recursive else functools.partial(_C.call_skipping, _own_functions(fn))
 
     @functools.wraps(fn, updated=())
     def disabled(*args: P.args, **kwargs: P.kwargs) -> R:
-        return _C.call_disabled(fn, args, kwargs)
+        return call(fn, args, kwargs)
 
     return disabled
 
@@ -63,38 +78,44 @@ def disabled_function(fn: Callable[P, R]) -> Callable[P, R]:
 class _DisabledCallable:
     """Unlike a closure, it is copied and pickled with what it calls, such as the object of a bound method."""
 
+    __slots__ = ("__call__", "__dict__", "__weakref__")
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, target: Callable[..., Any]) -> None:
+    def __init__(self, target: Callable[..., Any], recursive: bool) -> None:
         functools.update_wrapper(self, target, updated=())
-
-    @disabled_function
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.__wrapped__(*args, **kwargs)
+        self.__call__ = disabled_function(target, recursive)
+        self._is_recursive = recursive
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return disable, (self.__wrapped__,)
+        return disable, (self.__wrapped__, self._is_recursive)
 
 
-def disable(fn: F) -> F:
-    """Keep `fn`, and all that it calls, out of capture. A call to it breaks the graph.
+@overload
+def disable(fn: F, recursive: bool = True, *, reason: str | None = None) -> F: ...
+@overload
+def disable(*, recursive: bool = True, reason: str | None = None) -> Callable[[F], F]: ...
+def disable(fn: Any = _NOT_GIVEN, recursive: bool = True, *, reason: str | None = None) -> Any:
+    """Keep `fn` out of capture, and unless `recursive=False` all that it calls. Calling it breaks the graph.
 
-    For a module, the result is a module that shares all its state with the original.
+    For a module, the result is a module that shares all its state with the original. `reason` is a note for
+    the reader, as in `torch.compiler.disable`.
 
         @torchtrace.disable
         def plot(x): ...
 
         model.head = torchtrace.disable(model.head)
     """
+    if fn is _NOT_GIVEN:
+        return functools.partial(disable, recursive=recursive)
     if isinstance(fn, (staticmethod, classmethod)):
-        return cast(F, type(fn)(disable(fn.__func__)))
+        return type(fn)(disable(fn.__func__, recursive))
     require_callable(fn, "disable")
     refuse_class(fn, "torchtrace.disable")
     if isinstance(fn, torch.nn.Module):
         from torchtrace._capture.module import DisabledModule  # it imports this module
 
-        return cast(F, DisabledModule(fn))
-    return cast(F, disabled_function(fn) if becomes_method(fn) else _DisabledCallable(fn))
+        return DisabledModule(fn, recursive)
+    return disabled_function(fn, recursive) if becomes_method(fn) else _DisabledCallable(fn, recursive)
 
 
 disable.__module__ = "torchtrace"  # pickles name it
@@ -123,10 +144,14 @@ def allow_in_graph(fn: F) -> F:
     return fn
 
 
-def mark_dynamic(tensor: torch.Tensor, dim: int | Sequence[int]) -> None:
+def mark_dynamic(
+    tensor: torch.Tensor, dim: int | Sequence[int], *, min: int | None = None, max: int | None = None
+) -> None:
     """Compile for any size of this dimension from the first call on, unless it is 0 or 1.
 
-    torchtrace.mark_dynamic(batch, 0)
+    The graph may count on `min` and `max`. A later size outside them gets another graph.
+
+        torchtrace.mark_dynamic(batch, 0, max=64)
     """
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"mark_dynamic takes a tensor, not {type(tensor).__name__}")
@@ -134,18 +159,20 @@ def mark_dynamic(tensor: torch.Tensor, dim: int | Sequence[int]) -> None:
         dims = [operator.index(one) for one in (dim if isinstance(dim, Iterable) else [dim])]
     except TypeError:
         raise TypeError(f"mark_dynamic: dim must be an int or a sequence of ints, not {dim!r:.80}") from None
+    if not all(bound is None or type(bound) is int for bound in (min, max)):
+        raise TypeError(f"mark_dynamic: min and max must be ints, not {min!r:.80} and {max!r:.80}")
     for one in dims:
         if not -tensor.dim() <= one < tensor.dim():
             raise IndexError(f"mark_dynamic: a tensor of shape {tuple(tensor.shape)} has no dimension {one}")
+        size = tensor.size(one)
+        if (min is not None and size < min) or (max is not None and size > max):
+            raise ValueError(
+                f"mark_dynamic: dimension {one} has size {size}, which is outside min={min}, max={max}"
+            )
+    for one in dims:
         vars(tensor).setdefault("_dynamo_dynamic_indices", set()).add(one % tensor.dim())
-
-
-def reset() -> None:
-    """Drop all caches and stubs, and number stubs from 1 again.
-
-    torchtrace.reset()
-    """
-    _C.reset()
+        if (min, max) != (None, None):
+            vars(tensor).setdefault("_dynamic_ranges", {})[one % tensor.dim()] = min, max
 
 
 def set_logs(topics: str) -> None:

@@ -6,13 +6,10 @@ already. So comparing the two on one function would fail, unless Dynamo counts f
 
 import functools
 import itertools
-import sys
-from collections.abc import Sequence
-from importlib.machinery import ModuleSpec, PathFinder
-from types import ModuleType
 from typing import Any
 
-_COUNTER_MODULE = "torch._dynamo.bytecode_transformation"
+from torchtrace._base.imports import after_import
+
 _FAR_AWAY = 1_000_000
 
 
@@ -21,25 +18,6 @@ def _move_counter(module: Any) -> None:
         module._unique_id_counter = itertools.count(_FAR_AWAY + next(module._unique_id_counter))
 
 
-class _AfterImport:
-    """Moves the counter when Dynamo is imported, which takes over a second and may never be needed."""
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        spec = PathFinder.find_spec(name, path) if name == _COUNTER_MODULE else None
-        if spec is not None and spec.loader is not None:
-            execute = spec.loader.exec_module
-
-            def execute_and_move(module: ModuleType) -> None:
-                execute(module)
-                _move_counter(module)
-
-            spec.loader.exec_module = execute_and_move  # type: ignore[method-assign]
-        return spec
-
-
 @functools.cache
 def keep_apart() -> None:
-    if _COUNTER_MODULE in sys.modules:
-        _move_counter(sys.modules[_COUNTER_MODULE])
-    else:
-        sys.meta_path.insert(0, _AfterImport())
+    after_import("torch._dynamo.bytecode_transformation", _move_counter)

@@ -3,27 +3,19 @@
 import functools
 import inspect
 import operator
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from torch import nn
 
 from torchtrace import _C
 from torchtrace._base.control import disable, disabled_function
 from torchtrace._base.errors import require_known_format
+from torchtrace._capture.methods import call_anything, reaching, shown_for
 from torchtrace._capture.pipeline import Options
 
 PICKLE_VERSION = 1
-
-
-def call_anything(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Gives the tracer a frame to start in, for a callable that is not a Python function."""
-    return target(*args, **kwargs)
-
-
-def forward_of(module: nn.Module) -> Any:
-    """The `forward` of its class, under any decorators. The class of a TorchScript module has none."""
-    return inspect.unwrap(getattr(type(module), "forward", call_anything))
 
 
 class _Twin(nn.Module):
@@ -120,58 +112,97 @@ def _as_twin(twin: _Twin, result: Any) -> Any:
     return twin if result is twin.__wrapped__ else result
 
 
+class _Forward:
+    """An optimized module's `forward`. Its class has the original's, which is where torch.fx looks."""
+
+    def __init__(self, original: type[nn.Module]) -> None:
+        self._original = weakref.ref(original)
+
+    def __get__(self, twin: "OptimizedModule | None", kind: type) -> Any:
+        from torchtrace._capture.optimize import with_options  # it imports this module
+
+        if twin is None:
+            return cast(Any, self._original()).forward
+        return with_options(twin.__wrapped__.forward, twin.__call__._options)
+
+    def __set__(self, twin: "OptimizedModule", value: Any) -> None:
+        twin.__wrapped__.forward = value
+
+
+_twin_classes: weakref.WeakKeyDictionary[type, type] = weakref.WeakKeyDictionary()
+
+
 class OptimizedModule(_Twin):
     """Calls the original under capture."""
 
-    __slots__ = ()
+    __slots__ = ("_orig_mod",)
     __call__: _C.Optimized
+
+    def __new__(cls, module: nn.Module, options: Options) -> "OptimizedModule":
+        kind = type(_original(module))
+        if kind not in _twin_classes:
+            members = {"__slots__": (), "__module__": __name__, "forward": _Forward(kind)}
+            _twin_classes[kind] = type(OptimizedModule.__name__, (OptimizedModule,), members)
+        return object.__new__(_twin_classes[kind])
 
     def __init__(self, module: nn.Module, options: Options) -> None:
         original = module.__wrapped__ if isinstance(module, OptimizedModule) else module
         call = type(original).__call__
         function = call if inspect.isfunction(call) else call_anything
-        forward = forward_of(original)
-        shown = forward if inspect.isfunction(forward) else function
-        super().__init__(original, _C.Optimized(function, (original,), shown, original, options, False))
+        optimized = _C.Optimized(function, (original,), shown_for(original), original, options, False)
+        super().__init__(original, optimized)
 
-    @property
-    def forward(self) -> Callable[..., Any]:  # type: ignore[override]
-        from torchtrace._capture.optimize import Optimizer  # it imports this module
-
-        return Optimizer(self.__call__._options)(self.__wrapped__.forward)  # type: ignore[no-any-return]
+    def __getattr__(self, name: str) -> Any:
+        return reaching(super().__getattr__(name), self.__wrapped__, self.__call__._options)
 
     def __repr__(self) -> str:
         return f"Optimized({self.__wrapped__!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return restore, (PICKLE_VERSION, self.__wrapped__, self.__call__._options.to_stored())
+        stored = PICKLE_VERSION, self.__wrapped__, self.__call__._options.to_stored()
+        return restore, (*stored, True) if hasattr(self, "_orig_mod") else stored
+
+
+def with_original_name(twin: OptimizedModule) -> OptimizedModule:
+    """Programs for torch.compile use `_orig_mod`. But libraries read much into it, so `optimize` has none."""
+    object.__setattr__(twin, "_orig_mod", twin.__wrapped__)
+    return twin
 
 
 class DisabledModule(_Twin):
     """Calls the original outside capture."""
 
-    __slots__ = ()
+    __slots__ = ("_is_recursive",)
+    _is_recursive: bool
 
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, disabled_function(module))
+    def __init__(self, module: nn.Module, recursive: bool) -> None:
+        super().__init__(module, disabled_function(module, recursive))
+        object.__setattr__(self, "_is_recursive", recursive)
 
     @property
     def forward(self) -> Callable[..., Any]:  # type: ignore[override]
-        return disable(self.__wrapped__.forward)  # type: ignore[no-any-return]
+        return disable(self.__wrapped__.forward, self._is_recursive)  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         return f"Disabled({self.__wrapped__!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return disable, (self.__wrapped__,)
+        return disable, (self.__wrapped__, self._is_recursive)
 
 
-def restore(version: int, target: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+def restore(
+    version: int, target: Callable[..., Any], options: dict[str, Any], has_original_name: bool = False
+) -> Callable[..., Any]:
     """What the pickle of an optimized module or callable calls."""
     from torchtrace._capture.optimize import Optimizer  # it imports this module
 
     require_known_format(version, PICKLE_VERSION, "module" if isinstance(target, nn.Module) else "function")
-    return Optimizer(Options.from_stored(options))(target)
+    restored = Optimizer(Options.from_stored(options))(target)
+    return (
+        with_original_name(restored)
+        if has_original_name and isinstance(restored, OptimizedModule)
+        else restored
+    )
 
 
 restore.__module__ = "torchtrace._module"  # pickles name it

@@ -11,9 +11,12 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from torchtrace import _C
-from torchtrace._backends.registry import Backend, lookup_backend, native
+from torchtrace._backends.registry import Backend, lookup_backend
+from torchtrace._backends.settings import fields_for
 from torchtrace._base.control import becomes_method, refuse_class, require_callable
-from torchtrace._capture.module import PICKLE_VERSION, OptimizedModule, call_anything, restore
+from torchtrace._capture import unused
+from torchtrace._capture.methods import call_anything, plain_function, shown_for
+from torchtrace._capture.module import PICKLE_VERSION, OptimizedModule, restore
 from torchtrace._capture.pipeline import Options, Pass
 from torchtrace._tracing.rules import is_dynamo_wrapper
 
@@ -28,9 +31,9 @@ _MISSING_PARENTHESES = (
 class Optimizer:
     """What `optimize` returns: a decorator, and a context manager."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, is_disabled: bool = False) -> None:
         self._options = options
-        self._is_disabled = os.environ.get("TORCHTRACE_DISABLE") == "1"
+        self._is_disabled = is_disabled or os.environ.get("TORCHTRACE_DISABLE") == "1"
 
     def __call__(self, target: F | None = None, /, *extras: object, **keywords: object) -> F:
         if isinstance(target, (staticmethod, classmethod)) and not (extras or keywords):
@@ -39,7 +42,11 @@ class Optimizer:
             given = "nothing" if target is None else f"an object of type {type(target).__name__}"
             raise TypeError(f"expected one function or module, not {given}. {_MISSING_PARENTHESES}")
         refuse_class(target, "torchtrace.optimize()")
-        return target if self._is_disabled else cast(F, with_options(target, self._options))
+        if self._is_disabled:
+            return target
+        optimized = with_options(target, self._options)
+        unused.remember(cast(_C.Optimized, unwrap(optimized)[1]), target)
+        return cast(F, optimized)
 
     def __enter__(self) -> None:
         if not self._is_disabled:
@@ -59,16 +66,19 @@ def with_options(target: Callable[..., Any], options: Options) -> Callable[..., 
 def _optimize_callable(target: Callable[..., Any], options: Options) -> _C.Optimized:
     if isinstance(target, _C.Optimized):
         target = target.__wrapped__
-    function: object = target
+    function: Any = target
     prefix: tuple[object, ...] = ()
     if isinstance(target, types.MethodType):
-        function, prefix = target.__func__, (target.__self__,)
+        function, prefix = plain_function(target.__func__), (target.__self__,)
+        target = types.MethodType(function, target.__self__)
     owner = prefix[0] if prefix else target  # a bound method is made anew on each access
     if not isinstance(function, types.FunctionType) or is_dynamo_wrapper(function.__code__):
         function, prefix = call_anything, (target,)
     shown = inspect.unwrap(target.func if isinstance(target, functools.partial) else target)
     shown = getattr(shown, "__func__", shown)
     shown = shown if inspect.isfunction(shown) else function
+    if function in (nn.Module._call_impl, nn.Module._wrapped_call_impl) and prefix:  # as in Module.compile
+        shown = shown_for(cast(nn.Module, prefix[0]))
     optimized = _C.Optimized(function, prefix, shown, owner, options, becomes_method(target))
     functools.update_wrapper(optimized, target, updated=("__dict__",) if function is target else ())
     return optimized
@@ -125,24 +135,6 @@ def _can_be_backend(candidate: object) -> bool:
     return has_room and code.co_argcount - len(function.__defaults__ or ()) <= count
 
 
-_NATIVE_DEFAULTS = {"cuda_graphs": True, "freezing": False}
-
-
-def _native_options(backend: Backend, options: Mapping[str, Any] | None) -> dict[str, bool]:
-    if options is not None and not isinstance(options, Mapping):
-        raise TypeError(f"options must be a dict, not {options!r:.80}")
-    if options and backend is not native:
-        raise ValueError('only the "native" backend takes options')
-    for name, value in (options or {}).items():
-        if name not in _NATIVE_DEFAULTS:
-            raise ValueError(
-                f'unknown option {name!r}; those of "native" are {" and ".join(_NATIVE_DEFAULTS)}'
-            )
-        if not isinstance(value, bool):
-            raise TypeError(f"the option {name} must be True or False, not {value!r:.80}")
-    return {**_NATIVE_DEFAULTS, **(options or {})}
-
-
 def optimize(
     backend: str | Backend = "native",
     *,
@@ -151,7 +143,9 @@ def optimize(
     dynamic: bool | None = None,
     passes: Iterable[Pass] = (),
     verify: bool = False,
+    mode: str | None = None,
     options: Mapping[str, Any] | None = None,
+    disable: bool = False,
 ) -> Optimizer:
     """Capture a function or module as graphs, and run those through `backend`.
 
@@ -161,7 +155,8 @@ def optimize(
     value. `passes` edit each graph, in order, before the backend gets it. `verify=True` runs each new graph
     on copies of its inputs, and raises `BackendError` if the passes and backend have changed a result.
     `options={"cuda_graphs": False}` has `"native"` launch each kernel by itself on a GPU, and
-    `options={"freezing": True}` lets it keep packed copies of weights.
+    `options={"freezing": True}` lets it keep packed copies of weights. Other backends get `mode` and
+    `options` as they do from `torch.compile`. With `disable=True` the result is the original.
 
         @torchtrace.optimize("native")
         def scale(x, gain):
@@ -183,15 +178,7 @@ def optimize(
     steps = tuple(passes)
     for step in steps:
         require_callable(step, "passes")
-    switches = _native_options(resolved, options)
+    fields = fields_for(resolved, mode, options)
     return Optimizer(
-        Options(
-            resolved,
-            bool(nopython or fullgraph),
-            dynamic,
-            steps,
-            bool(verify),
-            switches["cuda_graphs"],
-            switches["freezing"],
-        )
+        Options(resolved, bool(nopython or fullgraph), dynamic, steps, bool(verify), **fields), disable
     )

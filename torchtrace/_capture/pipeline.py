@@ -45,6 +45,7 @@ class Options:
     verify: bool = False
     uses_cuda_graphs: bool = True
     freezes_weights: bool = False
+    backend_settings: dict[str, Any] = dataclasses.field(default_factory=dict, hash=False)  # its keywords
 
     def __post_init__(self) -> None:
         if self.freezes_weights:
@@ -85,6 +86,8 @@ class Options:
 
     @property
     def configured_backend(self) -> registry.Backend:
+        if self.backend_settings:
+            return functools.partial(self.backend, **self.backend_settings)
         if self.uses_cuda_graphs and not self.freezes_weights:
             return self.backend
         return functools.partial(

@@ -10,8 +10,8 @@ import torch
 from torchtrace import _C
 from torchtrace._base.control import require_callable
 from torchtrace._C import Stub
-from torchtrace._capture import dynamo_names
-from torchtrace._capture.module import forward_of
+from torchtrace._capture import dynamo_names, unused
+from torchtrace._capture.methods import forward_of, plain_function, reached_from
 from torchtrace._capture.optimize import unwrap
 
 
@@ -72,10 +72,14 @@ class Scope(NamedTuple):
     @staticmethod
     def of(fn: Callable[..., Any]) -> "Scope":
         original, outer = unwrap(fn)
+        if isinstance(original, types.MethodType):
+            original = types.MethodType(plain_function(original.__func__), original.__self__)
         owners = [original.__self__ if isinstance(original, types.MethodType) else original]
         for optimized in (outer, unwrap(original)[1]):  # both a module and its forward may be optimized
             if optimized is not None and all(optimized._owner is not each for each in owners):
                 owners.append(optimized._owner)
+        if isinstance(original, torch.nn.Module):
+            owners += reached_from(original)
         function = forward_of(original) if isinstance(original, torch.nn.Module) else inspect.unwrap(original)
         code = getattr(function, "__code__", None)
         return Scope(
@@ -116,3 +120,12 @@ def stub(key: str | torch.fx.GraphModule | Stub) -> Stub:
                 break
             return candidate
     raise KeyError(key if isinstance(key, str) else f"no stub for this {type(key).__name__}")
+
+
+def reset() -> None:
+    """Drop all caches and stubs, and number stubs from 1 again.
+
+    torchtrace.reset()
+    """
+    unused.forget_all()
+    _C.reset()

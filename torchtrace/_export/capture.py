@@ -17,7 +17,7 @@ from torchtrace._backends import registry
 from torchtrace._base.control import require_callable, require_keywords
 from torchtrace._base.errors import TorchTraceError
 from torchtrace._capture.build import Build, harmless_inputs
-from torchtrace._capture.module import call_anything
+from torchtrace._capture.methods import call_anything
 from torchtrace._capture.optimize import unwrap
 from torchtrace._capture.pipeline import Options, name_of
 from torchtrace._export.calling import Arguments, is_plain_constant, leaves_with_names, with_extras

@@ -11,7 +11,7 @@ from torchtrace._fx.meta import LazyMeta
 _RELEASE = ";  "
 
 
-def _exit_notes(node: fx.Node) -> tuple[int, int]:
+def exit_notes(node: fx.Node) -> tuple[int, int]:
     """Its turn, and the last turn at which a side exit needs its value."""
     return node.meta.notes.read_exit(node.meta.node_id) if isinstance(node.meta, LazyMeta) else (-1, -1)
 
@@ -21,7 +21,7 @@ def keeping_needed_values(graph: fx.Graph) -> Callable[[list[str]], list[str]] |
     kept = {
         node.name
         for node in graph.nodes
-        if _exit_notes(node)[1] > max((_exit_notes(user)[0] for user in node.users), default=-1)
+        if exit_notes(node)[1] > max((exit_notes(user)[0] for user in node.users), default=-1)
     }
 
     def edit(piece: str) -> str:
@@ -41,7 +41,7 @@ def stoppage_of(error: BaseException) -> tuple[int, dict[int, Any]] | None:
             continue
         nodes, variables = list(module.graph.nodes), frame.f_locals
         place = (module._lineno_map or {}).get(line - frame.f_code.co_firstlineno)
-        values = {_exit_notes(node)[0]: variables.get(node.name) for node in nodes}
-        turn = _exit_notes(nodes[place])[0] if place is not None and place < len(nodes) else -1
+        values = {exit_notes(node)[0]: variables.get(node.name) for node in nodes}
+        turn = exit_notes(nodes[place])[0] if place is not None and place < len(nodes) else -1
         return turn, {key: value for key, value in values.items() if 0 <= key < turn and value is not None}
     return None

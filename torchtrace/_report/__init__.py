@@ -1,9 +1,12 @@
 """`report` and `explain`: what was captured, why it broke or recompiled, and what to change."""
 
 import json
+import os
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, ParamSpec
 
+from torchtrace._base.config import config
 from torchtrace._base.control import disable, require_callable
 from torchtrace._base.errors import require_known_format
 from torchtrace._capture.optimize import optimize, unwrap
@@ -19,7 +22,7 @@ class Report:
     """What `report` returns. It is plain data: it does not change later, and keeps no model alive.
 
     print(torchtrace.report(model))
-    Path("report.html").write_text(torchtrace.report(model).to_html())
+    torchtrace.report(model).to_html("report.html")
     """
 
     def __init__(self, snapshot: Snapshot) -> None:
@@ -33,18 +36,27 @@ class Report:
         return text.render(self._snapshot.summary)
 
     @disable
-    def to_json(self) -> str:
-        """The report as a JSON object with a `version`. Its fields are in docs/reports.md."""
-        return json.dumps(self._snapshot.summary, indent=1)
+    def to_json(self, path: str | os.PathLike[str] | None = None) -> str:
+        """The report as a JSON object with a `version`. With a path, it is also written there."""
+        return _written(json.dumps(self._snapshot.summary, indent=1), path)
 
     @disable
-    def to_html(self) -> str:
-        """One page that works offline, with the source, and each stub's graph, guards and bytecode."""
-        return page.render(self._snapshot)
+    def to_html(self, path: str | os.PathLike[str] | None = None) -> str:
+        """One page that works offline, with the source, and each stub's graph, guards and bytecode.
+
+        With a path, it is also written there.
+        """
+        return _written(page.render(self._snapshot), path)
 
     @disable
     def _repr_html_(self) -> str:
         return page.framed(self.to_html())
+
+
+def _written(content: str, path: str | os.PathLike[str] | None) -> str:
+    if path is not None:
+        Path(path).write_text(content.rstrip("\n") + "\n", encoding="utf-8")
+    return content
 
 
 def restore(version: int, fields: dict[str, Any]) -> Report:
@@ -76,7 +88,11 @@ def explain(fn: Callable[P, Any]) -> Callable[P, Report]:
 
     @disable
     def explained(*args: P.args, **kwargs: P.kwargs) -> Report:
-        optimized(*args, **kwargs)
+        was_timing, config.time_graphs = config.time_graphs, True
+        try:
+            optimized(*args, **kwargs)
+        finally:
+            config.time_graphs = was_timing
         return report(fn)
 
     return explained

@@ -1,13 +1,15 @@
 """Turns the histories that `csrc/bindings/history.cpp` hands over into a report's data."""
 
+import collections
 import dataclasses
 import linecache
 from collections.abc import Callable, Iterator
 from typing import Any
 
 from torchtrace import _C
+from torchtrace._capture import plans, unused
 from torchtrace._capture.stubs import Scope
-from torchtrace._report import details
+from torchtrace._report import details, statements
 
 # Stored reports stay readable: fields may be added, and one that changes its meaning needs a new version.
 VERSION = 1
@@ -26,11 +28,11 @@ class Snapshot:
 
 def collect(fn: Callable[..., Any] | None) -> Snapshot:
     collector = _Collector()
-    if fn is None:
+    scope = None if fn is None else Scope.of(fn)
+    if scope is None:
         for session in _C.history():
             collector.add_session(session, None)
     else:
-        scope = Scope.of(fn)
         code = scope.code
         function = None if code is None else (code.co_qualname, code.co_filename, code.co_firstlineno)
         for owner in scope.owners:
@@ -39,7 +41,7 @@ def collect(fn: Callable[..., Any] | None) -> Snapshot:
                     collector.add_session(session, function if scope.is_plain_method else None)
                 elif function and owner is scope.owners[0]:  # these come with every owner
                     collector.add_session(session, function)
-    return collector.finish()
+    return collector.finish(unused.never_run(scope and scope.owners))
 
 
 def _number_of(stub_name: str) -> int:
@@ -88,6 +90,14 @@ def _site_fields(site: Data) -> Data:
         "eager_reason": reason,
         "children": list(dict.fromkeys(children)),
     }
+
+
+def _work_in(kernels: list[Data]) -> list[Data]:
+    counts = collections.Counter((row["kind"], row["name"]) for row in kernels)
+    return [
+        {"kind": kind, "name": name, "count": count, "reason": plans.REASONS.get(kind)}
+        for (kind, name), count in counts.most_common()
+    ]
 
 
 class _Collector:
@@ -154,8 +164,13 @@ class _Collector:
 
     def _add_compiled(self, stub: _C.Stub, trace: Data, site: Data, call: int) -> None:
         graph = details.of_graph(stub.graphs[0])
+        launches = stub._launches
+        graph["kernels"] = plans.rows_of(launches or [], stub.graphs[0])
         fields = {
             "calls": stub.calls,
+            "seconds": stub.seconds,
+            "timed_calls": stub._timed_calls,
+            "work": None if launches is None else _work_in(graph["kernels"]),
             "children": _successors(trace),
             "operations": sum(node["op"].startswith("call") for node in graph["nodes"]),
             "trace_seconds": trace["trace_seconds"],
@@ -191,7 +206,7 @@ class _Collector:
         if key not in self._breaks:
             source = linecache.getline(*key).strip() or None
             self._breaks[key] = {**line, "source": source, "causes": [], "hits": 0, "stubs": []}
-            self._breaks[key]["stack"] = at["stack"]
+            self._breaks[key] |= {"stack": at["stack"], "statement": statements.at(*key)}
         row = self._breaks[key]
         cause = {"reason": at["reason"], "hint": at["hint"]}
         if cause not in row["causes"]:
@@ -199,7 +214,7 @@ class _Collector:
         row["hits"] += hits
         row["stubs"] = sorted({*row["stubs"], *successors}, key=_number_of)
 
-    def finish(self) -> Snapshot:
+    def finish(self, never_run: list[Data]) -> Snapshot:
         def position(row: Data, *names: str | None) -> tuple[Any, ...]:
             """By the age of its first stub, and those without any last."""
             numbers = [_number_of(name) for name in names if name]
@@ -211,6 +226,7 @@ class _Collector:
             "stubs": [self._stubs[name] for name in sorted(self._stubs, key=_number_of)],
             "breaks": sorted(self._breaks.values(), key=lambda row: position(row, *row["stubs"])),
             "recompiles": sorted(self._recompiles, key=lambda row: position(row, row["stub"])),
+            "never_run": never_run,
             "last_call": [name for call, *_, name in sorted(self._arrivals) if call == self._newest_call],
         }
         places = [

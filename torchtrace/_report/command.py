@@ -3,18 +3,28 @@
 import argparse
 import builtins
 import contextlib
+import importlib.util
 import os
 import sys
 import types
 from importlib.machinery import SourceFileLoader
 from pathlib import Path
+from typing import Any, cast
 
+from torchtrace import _C
+from torchtrace._base.config import config
+from torchtrace._capture.drop_in import install
 from torchtrace._capture.optimize import Optimizer, optimize
 from torchtrace._report import report
 
+_MOST_REPORTED_AFTER_DEATH = 256  # functions and modules, whose graphs are kept for that
+
+_kept_code: list[types.CodeType] = []  # records last no longer than their functions' code
+
 _DESCRIPTION = """\
 Run a Python script, unmodified, with the functions and modules that it calls captured as graphs. Then print
-what was captured, where and why graphs broke or were compiled again, and what to change."""
+what was captured, where and why graphs broke or were compiled again, what to change, and where the time went.
+Its calls of torch.compile go to torchtrace too."""
 _EPILOG = """\
 Options go before SCRIPT; all that follows it is the script's. The exit status is the script's, and the
 reports are written even if it raises. Code at the top level of a module is not captured.
@@ -26,7 +36,7 @@ example:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m torchtrace",
-        usage="%(prog)s [--backend NAME] [--html FILE] [--json FILE] SCRIPT [ARGS ...]",
+        usage="%(prog)s [--backend NAME] [--html FILE] [--json FILE] (SCRIPT | -m MODULE) [ARGS ...]",
         description=_DESCRIPTION,
         epilog=_EPILOG,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -40,6 +50,13 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--html", metavar="FILE", help="also write the report as a page that works offline")
     parser.add_argument("--json", metavar="FILE", help="also write the report as JSON")
+    parser.add_argument(
+        "-m",
+        dest="module",
+        nargs=argparse.REMAINDER,
+        metavar="MODULE",
+        help="run a module instead, as python -m does",
+    )
     parser.add_argument(
         "command", nargs=argparse.REMAINDER, metavar="SCRIPT [ARGS ...]", help="the script, and its arguments"
     )
@@ -61,9 +78,27 @@ def main() -> int:
     parser = _parser()
     options = parser.parse_args()
     command = options.command[1:] if options.command[:1] == ["--"] else options.command
+    is_module = options.module is not None
+    command = [*options.module, *options.command] if is_module else command
     if not command:
-        parser.error("name the script to run")
-    script = Path(command[0]).absolute()
+        parser.error(f"name the {'module' if is_module else 'script'} to run")
+    try:
+        capture = optimize(options.backend)
+    except ValueError as error:
+        parser.error(str(error))
+    with install(options.backend):  # first, since finding a module imports its package
+        return _run_and_report(parser, options, command, capture)
+
+
+def _run_and_report(
+    parser: argparse.ArgumentParser, options: argparse.Namespace, command: list[str], capture: Optimizer
+) -> int:
+    is_module = options.module is not None
+    try:
+        module = _main_of_module(command) if is_module else _main_of_script(command)
+    except ImportError as error:
+        parser.error(str(error))
+    script = Path(module.__file__ or command[0])
     # Absolute, since the script may change the working folder.
     given = {"html": options.html, "json": options.json}
     outputs: dict[str, Path] = {}
@@ -73,16 +108,14 @@ def main() -> int:
                 parser.error(f"can't write --{kind} {name}: {problem}")
             outputs[kind] = Path(name).absolute()
     try:
-        source = script.read_bytes()
-        capture = optimize(options.backend)
+        source = None if is_module else script.read_bytes()
     except OSError as error:
         parser.error(f"can't read the script {command[0]}: {error.strerror}")
-    except ValueError as error:
-        parser.error(str(error))
 
-    sys.argv = command
+    config.time_graphs = True
+    _C.spare_sessions(_MOST_REPORTED_AFTER_DEATH)
     process = os.getpid()
-    ending = _run(source, script, capture)
+    ending = _run(module, source, capture)
     is_written = os.getpid() != process or _write_reports(outputs)  # a forked child leaves it to its parent
     if isinstance(ending, SystemExit) and ending.code not in (None, 0):
         raise ending
@@ -92,16 +125,42 @@ def main() -> int:
     return 0 if is_written and (ending is None or isinstance(ending, SystemExit)) else 1
 
 
-def _run(source: bytes, script: Path, capture: Optimizer) -> BaseException | None:
-    """Like `python SCRIPT`. Unlike with runpy, the module outlives the run, and with it what it optimized."""
+def _main_of_script(command: list[str]) -> types.ModuleType:
+    """As `python SCRIPT` makes it."""
+    script = Path(command[0]).absolute()
     module = types.ModuleType("__main__")
-    loader = SourceFileLoader("__main__", str(script))
-    vars(module).update(__file__=str(script), __cached__=None, __loader__=loader, __builtins__=builtins)
-    sys.modules["__main__"] = module
+    vars(module).update(
+        __file__=str(script), __cached__=None, __loader__=SourceFileLoader("__main__", str(script))
+    )
+    sys.argv = command
     if not sys.flags.safe_path:
         sys.path[0] = str(script.resolve().parent)
+    return module
+
+
+def _main_of_module(command: list[str]) -> types.ModuleType:
+    """As `python -m MODULE` makes it."""
+    name, sys.argv = command[0], ["-m", *command[1:]]
+    spec = importlib.util.find_spec(name) if name else None
+    if spec is not None and spec.submodule_search_locations is not None:
+        spec = importlib.util.find_spec(name := f"{name}.__main__")
+    if spec is None:
+        raise ImportError(f"no module named {name!r}")
+    module = importlib.util.module_from_spec(spec)
+    module.__name__, sys.argv[0] = "__main__", spec.origin or name
+    return module
+
+
+def _run(module: types.ModuleType, source: bytes | None, capture: Optimizer) -> BaseException | None:
+    """Unlike with runpy, the module outlives the run, and with it what it optimized."""
+    vars(module)["__builtins__"] = builtins
+    sys.modules["__main__"] = module
     try:
-        code = compile(source, str(script), "exec", dont_inherit=True)
+        if source is None:
+            code = cast(Any, module.__loader__).get_code(cast(Any, module.__spec__).name)
+        else:
+            code = compile(source, str(module.__file__), "exec", dont_inherit=True)
+        _kept_code.append(code)
         with capture:
             exec(code, vars(module))
     except BaseException as error:
@@ -117,7 +176,7 @@ def _write_reports(outputs: dict[str, Path]) -> bool:
     is_written = True
     for kind, path in outputs.items():
         try:
-            path.write_text(found.to_html() if kind == "html" else found.to_json() + "\n", encoding="utf-8")
+            (found.to_html if kind == "html" else found.to_json)(path)
         except OSError as error:
             print(f"torchtrace: can't write --{kind} {path}: {error.strerror}", file=sys.__stderr__)
             is_written = False

@@ -8,6 +8,7 @@ from typing import Any
 from torch import fx
 
 from torchtrace import _C
+from torchtrace._capture.plans import label_of
 from torchtrace._fx.origins import is_in_torch, plain_path, stack_of
 
 _WIDEST_INSTRUCTION = 160  # a constant can be of any size
@@ -27,7 +28,7 @@ def of_graph(gm: fx.GraphModule) -> dict[str, Any]:
         {
             "name": node.name,
             "op": node.op,
-            "label": _label_of(node),
+            "label": label_of(node),
             "value": _value_of(node),
             "inputs": [positions[used] for used in node.all_input_nodes],
             "modules": _modules_of(node),
@@ -46,12 +47,6 @@ def of_graph(gm: fx.GraphModule) -> dict[str, Any]:
 
 def _code_of(gm: fx.GraphModule) -> str:
     return str(gm.graph.python_code("self").src).strip()  # unlike gm.code, this leaves gm as it is
-
-
-def _label_of(node: fx.Node) -> str:
-    if isinstance(node.target, str):
-        return node.target
-    return str(getattr(node.target, "__name__", type(node.target).__name__))
 
 
 def _modules_of(node: fx.Node) -> list[str]:

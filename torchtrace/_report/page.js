@@ -72,7 +72,8 @@ function treeRows() {
       if (isRepeat) continue;
       row.dataset.stub = name;
       shown.add(name);
-      pending.push(...stub.children.map((child) => [child, depth + 1]).reverse());
+      // Only a choice is indented, so that a straight chain of stubs reads as a list.
+      pending.push(...stub.children.map((child) => [child, depth + (stub.children.length > 1)]).reverse());
     }
   }
   return rows;
@@ -81,7 +82,7 @@ function treeRows() {
 function breakRow(row) {
   const onclick = () => showStack("Break", row.stack.map((at) => [at.filename, at.lineno, at.function]));
   const causes = row.causes.map((cause) => element("div", "", `${cause.reason}. `, element("small", "", cause.hint)));
-  return button("row break", onclick, element("b", "", placeOf(row)), ` in ${row.function}`, element("code", "", row.source), causes);
+  return button("row break", onclick, element("b", "", placeOf(row)), ` in ${row.function}`, element("code", "statement", row.statement ?? row.source), causes);
 }
 
 function recompileRow(row) {
@@ -100,12 +101,14 @@ function recompileRow(row) {
 
 function showOverview() {
   const part = (title, note, rows) => (rows.length ? [element("h2", "", title, element("small", "", note)), ...rows] : []);
+  const neverRun = (row) => element("div", "row", element("b", "", row.function), `, ${placeOf(row)}`, element("small", "", row.hint));
   fill("overview", [
+    ...(report.frames.length ? [] : [element("p", "", "Nothing has been captured.")]),
+    ...part("Optimized, but never run", "", (report.never_run ?? []).map(neverRun)),
     ...part("Breaks", "", report.breaks.map(breakRow)),
     ...part("Stubs", " \u2013 a blue bar marks the last call", treeRows()),
     ...part("Recompiles", "", report.recompiles.map(recompileRow)),
   ]);
-  if (!report.frames.length) fill("overview", [element("p", "", "Nothing has been captured.")]);
 }
 
 // The source

@@ -20,7 +20,12 @@ def render(snapshot: Snapshot) -> str:
     stubs = {stub["name"]: stub for stub in summary["stubs"]}
 
     def shown(row: Data) -> Data:
-        return {**row, "activity": text.activity(row), "children": text.children_of(row, stubs)}
+        return {
+            **row,
+            "activity": text.activity(row),
+            "work": text.work_of(row),
+            "children": text.children_of(row, stubs),
+        }
 
     data = {
         **summary,

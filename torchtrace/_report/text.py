@@ -9,14 +9,23 @@ from torchtrace._report.collect import Data
 
 _DEEPEST = 12  # below that, a branch of the tree starts again at the margin
 _MOST_ALIKE = 4  # guards that changed in the same way, before the rest are only counted
+_TITLES = {"fused": "fused", "layer": "in our kernels, where faster", "library": "in LibTorch"}
 
 
 def render(summary: Data) -> str:
+    never_run = [line for row in summary.get("never_run", ()) for line in _never_run_lines(row)]
+    never_run = ["Optimized, but never run", *never_run] if never_run else []
     if not summary["frames"]:
-        return (
-            "Nothing has been captured. Call a function under torchtrace.optimize() first. "
+        advice = (
+            " Call a function under torchtrace.optimize() first. "
             "What it calls is part of its graphs, and has no report of its own."
         )
+        lines = (
+            ["Nothing has been captured.", "", *never_run]
+            if never_run
+            else ["Nothing has been captured." + advice]
+        )
+        return "\n".join(map(printable, lines))
     lines = [headline(summary) + ". A * marks the path of the last call."]
     tree = _Tree(summary["stubs"])
     for frame in summary["frames"]:
@@ -24,7 +33,52 @@ def render(summary: Data) -> str:
     for title, lines_of in (("Breaks", _break_lines), ("Recompiles", _recompile_lines)):
         if rows := summary[title.lower()]:
             lines += ["", title, *(line for row in rows for line in lines_of(row))]
+    if work := [line for row in summary["stubs"] for line in _work_lines(row)]:
+        lines += ["", "Kernels", *work]
+    if never_run:
+        lines += ["", *never_run]
+    if any(row.get("timed_calls") for row in summary["stubs"]):
+        lines += ["", times(summary)]
     return "\n".join(map(printable, lines))
+
+
+def times(summary: Data) -> str:
+    capture = sum(frame["compile_seconds"] for frame in summary["frames"])
+    graphs = sum(row.get("seconds") or 0 for row in summary["stubs"])
+    calls = _counted(sum(row.get("timed_calls", 0) for row in summary["stubs"]), "call")
+    return f"Capture took {_duration(capture)}. The graphs ran for {_duration(graphs)}, in {calls}."
+
+
+def _never_run_lines(row: Data) -> list[str]:
+    return [f"  {row['function']}, {_place(row)}", f"    {row['hint']}"]
+
+
+def _listed(work: list[Data]) -> str:
+    """The most frequent."""
+    names = [
+        each["name"].removeprefix("fused") + f" x{each['count']:,}" * (each["count"] > 1) for each in work
+    ]
+    return ", ".join(names[:_MOST_ALIKE]) + f" and {len(names) - _MOST_ALIKE:,} more" * (
+        len(names) > _MOST_ALIKE
+    )
+
+
+def work_of(row: Data) -> list[str]:
+    """What a graph has become. An older report doesn't say."""
+    groups: dict[str, list[Data]] = {}
+    for each in row.get("work") or ():
+        groups.setdefault(
+            f"not fused, since {each['reason']}" if each["reason"] else _TITLES[each["kind"]], []
+        ).append(each)
+    return [
+        f"{sum(each['count'] for each in groups[title]):,} {title}: {_listed(groups[title])}"
+        for title in sorted(groups)
+    ]
+
+
+def _work_lines(row: Data) -> list[str]:
+    lines = work_of(row)
+    return [f"  {row['name']}", *(f"    {line}" for line in lines)] if lines else []
 
 
 def headline(summary: Data) -> str:
@@ -41,6 +95,8 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _duration(seconds: float) -> str:
+    if 0 < seconds < 1e-4:
+        return f"{seconds * 1e6:.0f} us"
     return f"{seconds * 1000:.1f} ms" if seconds < 1 else f"{seconds:.1f} s"
 
 
@@ -63,6 +119,8 @@ def activity(row: Data) -> str:
         seconds = row["trace_seconds"] + row["backend_seconds"]
         fallbacks = row.get("fallbacks") or {}  # which an older report lacks
         parts += [f"{count:,} through Python ({reason})" for reason, count in fallbacks.items()]
+        if row.get("timed_calls"):
+            parts.append(f"{_duration(row['seconds'] / row['timed_calls'])} each")
         return ", ".join([_counted(row["operations"], "op"), *parts, f"compiled in {_duration(seconds)}"])
     if row["eager_calls"]:
         reason = f" ({row['eager_reason']})" if row["eager_reason"] else ""

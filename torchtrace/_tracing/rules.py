@@ -42,6 +42,7 @@ class Role(enum.IntEnum):
     NUMPY_DRAW = 11
     ASSUMED_CONSTANT = 12
     SYMBOL_QUESTION = 13
+    COMPILED = 14
 
 
 def _folder(file: str | None, *parts: str) -> str:
@@ -55,6 +56,7 @@ _PYTORCH = _folder(torch.__file__, "")
 _OWNERS = (
     (_folder(__file__, "standins", ""), Owner.STAND_IN),
     (os.path.join(_PACKAGE, "_capture", "module.py"), Owner.PLUMBING),
+    (os.path.join(_PACKAGE, "_capture", "methods.py"), Owner.PLUMBING),
     (os.path.join(_PACKAGE, ""), Owner.LIBRARY),
     (_folder(torch.__file__, "nn", "modules", "module.py"), Owner.PLUMBING),
     (_folder(torch.__file__, "nn", "modules", ""), Owner.USER),
@@ -142,7 +144,7 @@ PASSING_EXITS = tuple(
 )
 
 
-# What torch.optim wraps a step in. Both only pass exceptions on, and the first asks for breaks that Dynamo needs.
+# What torch.optim wraps a step in. Both only pass exceptions on. The first asks for Dynamo's breaks.
 AROUND_STEP = (
     _use_grad_for_differentiable(print).__code__,
     Optimizer.profile_hook_step(print).__code__,
@@ -156,6 +158,31 @@ def is_dynamo_wrapper(code: types.CodeType) -> bool:
         and code.co_filename == _folder(torch.__file__, "_dynamo", "eval_frame.py")
         and code.co_varnames[:2] == ("args", "kwargs")
     )
+
+
+def is_left_to_pytorch(target: object) -> bool:
+    """Whether torch.compile must get it. Only Inductor has a GPU kernel for flex_attention."""
+    module = str(getattr(target, "__module__", None)) if isinstance(target, types.FunctionType) else ""
+    return module.startswith("torch._higher_order_ops") or (
+        module == "torch.nn.attention.flex_attention" and torch.cuda.is_available()
+    )
+
+
+def _only_wraps(wrapper: types.FunctionType) -> bool:
+    """Whether the function under one of Dynamo's wrappers loses nothing as part of our graph."""
+    target = vars(wrapper).get("_torchdynamo_orig_callable")
+    if wrapper.__code__.co_name == "_fn":
+        # Once torch.compile has run, parts of each optimizer are disabled for Dynamo's sake.
+        module = str(wrapper.__module__)
+        return target is not None and module.startswith("torch.optim.") and module != Optimizer.__module__
+    cells = dict(zip(wrapper.__code__.co_freevars, wrapper.__closure__ or (), strict=True))
+    backend: Any = getattr(cells["self"].cell_contents, "callback", None) if "self" in cells else None
+    while hasattr(backend, "_torchdynamo_orig_backend"):
+        backend = backend._torchdynamo_orig_backend
+    compiler = getattr(backend, "compiler_fn", backend)
+    is_built_in = getattr(backend, "compiler_name", None) in ("inductor", "eager", "aot_eager", "torchtrace")
+    is_built_in &= str(getattr(compiler, "__module__", None)).partition(".")[0] in ("torch", "torchtrace")
+    return is_built_in and target is not None and not is_left_to_pytorch(target)
 
 
 def _role_of_operation(name: str) -> Role:
@@ -172,6 +199,8 @@ def _is_hint_on_sizes(function: types.FunctionType) -> bool:
 
 def _role_of_function(function: types.FunctionType) -> Role:
     module, name = function.__globals__.get("__name__"), function.__name__
+    if is_dynamo_wrapper(function.__code__) and _only_wraps(function):
+        return Role.COMPILED
     if function.__code__ is _DISABLED_CODE or function.__dict__.get("_torchdynamo_disable"):
         return Role.KEPT_OUT if str(function.__module__).startswith("torch.") else Role.DISABLED
     if function.__dict__.get("_dynamo_marked_constant"):

@@ -50,6 +50,8 @@ Value* trace_call_optimized(const Invocation& call) {
   const Values question = {trace.known(trace.settings.options), own_options,
                            trace.boolean(trace.settings.is_export)};
   if (!is_true(trace, call_stand_in(trace, "serves_for", question))) graph_break(Reason::OwnOptions);
+  if (PyObject* real = resolve(call[0])->real)
+    call_python(global<"torchtrace._capture.unused", "forget">(), attribute(real, "_owner"));
   Args args = call.args.without_first();
   const Values& prefix = items_of(trace, get_field(trace, call[0], "_args"_py));
   args.positional.insert(args.positional.begin(), prefix.begin(), prefix.end());
@@ -187,6 +189,14 @@ const BuiltinTable table = {
     {"functools", "partial", trace_partial, 1},
     {"functools", "partial.__call__", trace_call_partial, 1},
     {"torchtrace._C", "Optimized.__call__", trace_call_optimized, 1},
+    {"torchtrace._C", "call_reaching",
+     [](const Invocation& call) {
+       return torchtrace::call(call.trace, call[2], call.args.without_first().without_first().without_first(),
+                               call.is_direct);
+     },
+     3},
+    {"torchtrace._C", "is_traced", [](const Invocation& call) -> Value* { return call.trace.boolean(true); },
+     0, 0},
     {"functools", "partial.__get__",
      [](const Invocation& call) -> Value* { return is_none(call[1]) ? call[0] : nullptr; }, 2, 3},
     {"types", "FunctionType.__call__ MethodType.__call__ BuiltinFunctionType.__call__", trace_call_self, 1},

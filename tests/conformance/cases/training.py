@@ -418,7 +418,8 @@ def attention_kernels_chosen_inside(opt):
 
 
 def train(opt, make_optimizer):
-    # The gradient of a bias before a batch norm is rounding error alone, which Adam would scale up to its rate.
+    # The gradient of a bias before a batch norm is rounding error alone, which Adam would scale up to its
+    # rate.
     first = nn.Linear(4, 8, bias=False)
     model = nn.Sequential(first, nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.1), nn.Linear(8, 3))
     optimizer = make_optimizer(model.parameters())

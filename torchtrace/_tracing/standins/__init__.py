@@ -45,10 +45,15 @@ CAPTURE_CHECKS = _members(
     torch.optim.Optimizer, named="_accelerator_graph_capture_health_check _cuda_graph_capture_health_check"
 )
 _ELEMENTWISE = """abs add addcdiv addcmul clamp_max clamp_min div exp lerp log maximum minimum mul neg pow
-    reciprocal rsqrt sign sqrt sub""".split()
+    reciprocal rsqrt sign sqrt sub"""
 FOREACH = {
     name: getattr(torch, f"_foreach_{name}")
-    for name in (*_ELEMENTWISE, *(f"{each}_" for each in _ELEMENTWISE), "copy_", "norm", "zero_")
+    for name in (
+        *(each + end for each in _ELEMENTWISE.split() for end in ("", "_")),
+        "copy_",
+        "norm",
+        "zero_",
+    )
 }
 _DICTS = (dict, collections.OrderedDict, collections.defaultdict)
 _VIEWS = (intrinsics.Keys, intrinsics.Values, intrinsics.Items)

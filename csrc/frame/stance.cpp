@@ -1,0 +1,29 @@
+#include "frame/stance.h"
+
+#include "python/frame_hook.h"
+#include "python/native_function.h"
+
+namespace torchtrace {
+
+Stance current_stance() {
+  // Guarded by the GIL, and never released. Each call of set_stance makes a new object.
+  static PyObject* globals = nullptr;
+  static PyObject* last_seen = nullptr;
+  static Stance stance;
+  if (globals == nullptr) {
+    PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), "torch._dynamo.eval_frame"_py);
+    if (module == nullptr || !PyModule_Check(module)) return {};  // so nobody has set one
+    globals = Py_NewRef(PyModule_GetDict(module));
+  }
+  const Ref setting = Ref::create(PyDict_GetItem(globals, "_stance"_py));
+  if (setting && setting.get() != last_seen) {
+    const HookScope unhooked(nullptr);
+    const Ref read = call_python(global<"torchtrace._capture.stances", "read">(), setting);
+    stance = {static_cast<Stance::Kind>(PyLong_AsLong(tuple_items(read)[0])),
+              tuple_items(read)[1] == Py_True};
+    Py_XSETREF(last_seen, Py_NewRef(setting.get()));
+  }
+  return stance;
+}
+
+}  // namespace torchtrace
