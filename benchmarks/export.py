@@ -2,6 +2,7 @@
 
     python export.py llama bert resnet
     python export.py llama --require 5
+    python export.py llama bert --program    `export_program` instead, both with a free batch size
 
 Times are CPU seconds on one thread, with the tracer already imported. `first` is the first trace in the
 process, and `again` a second one. Ours includes generating the graph's code, which is otherwise left until
@@ -30,15 +31,31 @@ def timed(fn: Callable[[], Any]) -> tuple[float, Any]:
     return time.process_time() - start, result
 
 
-def measure(tracer: str, name: str) -> dict[str, float]:
+def measure(tracer: str, name: str, is_program: bool) -> dict[str, float]:
     torch.set_num_threads(1)
     torch.manual_seed(0)
     model, args, kwargs = WORKLOADS[name]()
     if getattr(getattr(model, "config", None), "use_cache", False):
         kwargs = {**kwargs, "use_cache": False}  # neither tracer can return a cache object
+    shapes = None
+    if is_program:
+        import torch.export._trace as _  # noqa: F401, F811
+
+        kwargs = {
+            key: torch.cat([each] * 2) if torch.is_tensor(each) else each for key, each in kwargs.items()
+        }
+        shapes = {
+            key: {0: torch.export.Dim.DYNAMIC} if torch.is_tensor(each) else None
+            for key, each in kwargs.items()
+        }
     want = tree_leaves(model(*args, **kwargs))
 
-    if tracer == "torchtrace":
+    if tracer == "torchtrace" and is_program:
+        from torchtrace import export_program
+
+        def trace() -> Any:
+            return export_program(model, args, kwargs, dynamic_shapes=shapes)
+    elif tracer == "torchtrace":
         import torchtrace
 
         def trace() -> Any:
@@ -49,13 +66,15 @@ def measure(tracer: str, name: str) -> dict[str, float]:
         import torch.export._trace as _  # noqa: F401
 
         def trace() -> Any:
-            return torch.export.export(model, args, kwargs)
+            return torch.export.export(model, args, kwargs, dynamic_shapes=shapes)
 
     gc.collect()
     gc.freeze()  # a full collection of the imported modules would swamp a short trace
     first, traced = timed(trace)
     figures = {"first": first, "again": timed(trace)[0]}
-    if tracer == "torchtrace":
+    if is_program:
+        got = traced.module()(*args, **kwargs)
+    elif tracer == "torchtrace":
         got = traced(*tree_leaves((args, kwargs)))
     else:
         figures["functional"] = first + timed(lambda: traced.run_decompositions({}))[0]
@@ -64,8 +83,10 @@ def measure(tracer: str, name: str) -> dict[str, float]:
     return figures
 
 
-def in_new_process(tracer: str, name: str) -> dict[str, float]:
-    output = subprocess.check_output([sys.executable, __file__, name, "--only", tracer], text=True)
+def in_new_process(tracer: str, name: str, is_program: bool) -> dict[str, float]:
+    output = subprocess.check_output(
+        [sys.executable, __file__, name, "--only", tracer, *["--program"] * is_program], text=True
+    )
     return json.loads(output.splitlines()[-1])
 
 
@@ -73,14 +94,15 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("workloads", nargs="+", choices=list(WORKLOADS))
     parser.add_argument("--only", choices=["torchtrace", "torch"], help="measure in this process; print JSON")
+    parser.add_argument("--program", action="store_true")
     parser.add_argument("--require", type=float, default=0, help="the least acceptable ratio")
     options = parser.parse_args()
     ratios = []
     for name in options.workloads:
         if options.only:
-            print(json.dumps(measure(options.only, name)))
+            print(json.dumps(measure(options.only, name, options.program)))
             continue
-        ours, peer = in_new_process("torchtrace", name), in_new_process("torch", name)
+        ours, peer = (in_new_process(each, name, options.program) for each in ("torchtrace", "torch"))
         cells = []
         for key, theirs in peer.items():
             own = ours.get(key, ours["first"])

@@ -34,6 +34,7 @@ _HOMES = {
     "draw": "_inspect.draw",
     "explain": "_report",
     "export": "_export.graphs",
+    "export_program": "_export.program",
     "find_nan": "_inspect.find_nan",
     "joint_graph": "_export.graphs",
     "passes": "passes",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from torchtrace._capture.record import record
     from torchtrace._capture.taps import tap
     from torchtrace._export.graphs import dispatch_trace, export, joint_graph
+    from torchtrace._export.program import export_program
     from torchtrace._inspect.draw import draw
     from torchtrace._inspect.find_nan import find_nan
     from torchtrace._inspect.networkx import to_networkx
@@ -78,6 +80,7 @@ __all__ = [
     "draw",
     "explain",
     "export",
+    "export_program",
     "find_nan",
     "graph_break",
     "install",

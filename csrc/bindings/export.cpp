@@ -3,6 +3,7 @@
 #include "frame/graph_call.h"
 #include "fx/fx.h"
 #include "python/native_function.h"
+#include "runtime/as_called.h"
 #include "runtime/functionalize.h"
 
 namespace torchtrace {
@@ -25,7 +26,26 @@ Ref functionalize_module(Positional args) {
                                .refuse = args[6]});
 }
 
-void bind_export(PyObject* module) { add_function<functionalize_module, 7>(module, "functionalize"); }
+// list_as_called(gm, inputs, for each input whether each size is free)
+Ref list_module_as_called(Positional args) {
+  const Ref inputs = steal_or_throw(PySequence_Tuple(args[1]));
+  const Ref free = steal_or_throw(PySequence_Tuple(args[2]));
+  std::vector<Openings> openings;
+  for (PyObject* dims : tuple_items(free)) {
+    Openings& opening = openings.emplace_back();
+    const Ref flags = steal_or_throw(PySequence_Tuple(dims));
+    for (PyObject* is_free : tuple_items(flags)) {
+      opening.sizes.push_back(is_free == Py_True);
+      opening.strides.push_back(false);
+    }
+  }
+  return list_as_called(Script(calls_from_fx(args[0]), args[0]), tuple_items(inputs), openings);
+}
+
+void bind_export(PyObject* module) {
+  add_function<functionalize_module, 7>(module, "functionalize");
+  add_function<list_module_as_called, 3>(module, "list_as_called");
+}
 
 const Binding binding(bind_export);
 

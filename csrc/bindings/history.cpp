@@ -5,42 +5,31 @@
 #include "frame/stubs.h"
 #include "python/collector.h"
 #include "python/native_function.h"
+#include "python/plain_data.h"
 
 namespace torchtrace {
 namespace {
 
-Ref make_dict(std::initializer_list<std::pair<const char*, Ref>> items) {
-  Ref dict = steal_or_throw(PyDict_New());
-  for (const auto& [key, value] : items) check(PyDict_SetItemString(dict, key, value ? value : none()));
-  return dict;
-}
-
-Ref list_of(const auto& items, const auto& convert) {
-  std::vector<Ref> converted(items.size());
-  std::ranges::transform(items, converted.begin(), convert);
-  return make_list(converted);
-}
-
 Ref line_data(const SourceLine& line) {
-  return make_dict(
+  return dict_with(
       {{"function", line.function}, {"filename", line.filename}, {"lineno", make_int(line.line)}});
 }
 
 Ref break_data(const std::optional<Break>& at) {
   if (!at) return none();
-  return make_dict({{"reason", make_str(at->cause.text())},
+  return dict_with({{"reason", make_str(at->cause.text())},
                     {"hint", make_str(hint_for(at->cause.reason))},
                     {"stack", list_of(at->stack, line_data)}});
 }
 
 Ref visits_data(const Visits& visits) {
-  return make_dict({{"count", make_int(visits.count)},
+  return dict_with({{"count", make_int(visits.count)},
                     {"last_call", make_int(visits.last_call)},
                     {"order", make_int(visits.order)}});
 }
 
 Ref difference_data(const Difference& difference) {
-  return make_dict({{"guard", make_str(difference.subject)},
+  return dict_with({{"guard", make_str(difference.subject)},
                     {"old", make_str(difference.expected)},
                     {"new", make_str(difference.found)}});
 }
@@ -52,7 +41,7 @@ Ref stub_of_site(const std::weak_ptr<const Site>& site) {
 
 Ref trace_data(const std::shared_ptr<TraceRecord>& trace) {
   const auto entry = trace->entry.lock();
-  return make_dict({{"function", line_data(trace->function)},
+  return dict_with({{"function", line_data(trace->function)},
                     {"is_recompile", make_bool(trace->is_recompile)},
                     {"differences", list_of(trace->differences, difference_data)},
                     {"stub", make_str(trace->stub)},
@@ -67,7 +56,7 @@ Ref trace_data(const std::shared_ptr<TraceRecord>& trace) {
 
 Ref site_data(const std::shared_ptr<Site>& site) {
   const std::vector<FrameShape>& frames = site->start.frames;
-  return make_dict({{"stub", site->stub},
+  return dict_with({{"stub", site->stub},
                     {"code", frames.empty() ? site->subject.code : frames.back().code},
                     {"offset", frames.empty() ? none() : make_int(frames.back().instruction().offset)},
                     {"traces", list_of(site->history.traces, trace_data)},
@@ -85,7 +74,7 @@ Ref history(Positional args) {
     std::erase_if(sites, [](const auto& site) {
       return !site->stub && site->history.traces.empty() && !site->history.obstacle;
     });
-    found.push_back(make_dict({{"is_ambient", make_bool(session->is_ambient())},
+    found.push_back(dict_with({{"is_ambient", make_bool(session->is_ambient())},
                                {"sites", list_of(sites, site_data)},
                                {"stubs", make_list(session->stubs)}}));
   }

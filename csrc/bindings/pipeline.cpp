@@ -17,8 +17,8 @@ Stub& compiled_stub(PyObject* object) {
 
 Ref as_tuple(PyObject* sequence) { return steal_or_throw(PySequence_Tuple(sequence)); }
 
-// trace_whole((function, *parameters), scratch, owner, options, reads_data). With options, the stub is listed
-// for as long as its owner lives.
+// trace_whole((function, *parameters), scratch, owner, options, reads_data, has_free_sizes). With options,
+// the stub is listed for as long as its owner lives.
 Ref trace_whole_call(Positional args) {
   const Ref call = as_tuple(args[0]);
   const auto arguments = tuple_items(call);
@@ -27,7 +27,8 @@ Ref trace_whole_call(Positional args) {
     throw_python(PyExc_TypeError, "expected a function and a value for each of its parameters");
   }
   const std::shared_ptr<Session> session = args[3] != Py_None ? Session::find(args[2], args[3]) : nullptr;
-  return trace_whole(arguments, tuple_items(as_tuple(args[1])), session.get(), args[4] == Py_True);
+  return trace_whole(arguments, tuple_items(as_tuple(args[1])), session.get(), args[4] == Py_True,
+                     args[5] == Py_True);
 }
 
 // traced_graph(stub, inputs): a new GraphModule, free of the edits made to the stub's own.
@@ -69,7 +70,7 @@ Ref call_holding(Positional args) {
 }
 
 void bind_pipeline(PyObject* module) {
-  add_function<trace_whole_call, 5>(module, "trace_whole");
+  add_function<trace_whole_call, 6>(module, "trace_whole");
   add_function<traced_graph, 2>(module, "traced_graph");
   add_function<set_graph, 2>(module, "set_graph");
   add_function<copy_tensor, 1>(module, "copy_of");

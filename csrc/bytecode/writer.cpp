@@ -152,6 +152,8 @@ void CodeWriter::set_handler(Label target, int depth, bool pushes_lasti) {
   state_->handler.target = entry.id;
 }
 
+std::span<const Instruction> CodeWriter::written() const { return state_->instructions; }
+
 void CodeWriter::clear_handler() { state_->handler = {}; }
 
 void CodeWriter::emit(Op op, int arg, PyObject* object) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <string>
 
 #include "bytecode/code.h"
@@ -51,6 +52,9 @@ class CodeWriter {
   // Until the next set_handler or clear_handler, uses the handler that the original's instruction at `index`
   // has in the body that copy_body emits.
   void use_handler_of(int index);
+
+  // What has been emitted so far.
+  std::span<const Instruction> written() const;
 
   Ref finish();
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cstdlib>
 #include <stdexcept>
 
 #include "log/log.h"
@@ -276,8 +277,9 @@ class Compilation {
     PyObject* globals = site_.start.frames.empty() ? PyFunction_GET_GLOBALS(arguments_[0])
                                                    : site_.start.frames[0].globals.get();
     Rewritten rewritten = rewrite(traced_, decode(site_.code), globals, exit_);
-    entry_.function = std::move(rewritten.function);
-    wanted_ = std::move(rewritten.sources);
+    entry_.function = rewritten.function;
+    wanted_ = rewritten.sources;
+    outline_ = std::make_unique<Outline>(site_, exit_, std::move(rewritten), trace.recording.inputs.size());
     entry_.resumes = !exit_.frames.empty();
   }
 
@@ -402,6 +404,7 @@ class Compilation {
     entry_.needs_recheck = compiled_ && traced_.trace->updates.are_any;
     std::vector<Ref> fresh;
     if (compiled_) {
+      stub_of(compiled_).outline = std::move(outline_);
       site_.has_graph = true;
       stub_of(compiled_).guards = entry_.guards;
       fresh.push_back(compiled_);
@@ -422,7 +425,11 @@ class Compilation {
     const auto installed = site_.entries.front();
     installed->record->entry = installed;
     announce_all(fresh);
-    log_compilation(site_, function_name(), *installed, compiled_ ? &stub_of(compiled_) : nullptr);
+    log_compilation(site_, function_name(), *installed, compiled_ ? &stub_of(compiled_) : nullptr,
+                    outline_.get());
+    if (compiled_ &&
+        std::getenv("TORCHTRACE_DUMP") != nullptr)  // NOLINT(concurrency-mt-unsafe): under the GIL
+      call_python(global<"torchtrace._inspect.dump", "save_stub">(), compiled_);
   }
 
   Session& session_;
@@ -442,6 +449,7 @@ class Compilation {
   Ref compiled_;
   Entry entry_;
   std::vector<SourceId> wanted_;
+  std::unique_ptr<Outline> outline_;
 };
 
 }  // namespace

@@ -92,7 +92,8 @@ void log_recompile(const Site& site, const std::string& function,
              {{"function", function}});
 }
 
-void log_compilation(const Site& site, const std::string& function, const Entry& entry, Stub* compiled) {
+void log_compilation(const Site& site, const std::string& function, const Entry& entry, Stub* compiled,
+                     const Outline* outline) {
   const std::string name =
       compiled != nullptr ? compiled->name + " of " + function : site_name(site, function);
   std::vector<log::Field> fields = {{"function", function}, {"stub", {}}};
@@ -104,11 +105,22 @@ void log_compilation(const Site& site, const std::string& function, const Entry&
     log::write(Topic::GraphSizes, name + ":" + indented(sizes_in(*compiled)), fields);
   if (log::enabled(Topic::Guards))
     log::write(Topic::Guards, name + ":" + indented(conditions(*entry.guards)), fields);
-  if (entry.function && log::enabled(Topic::Bytecode)) {
+  if (compiled != nullptr && log::enabled(Topic::Plan) && plan_of(*compiled).get() != Py_None)
+    log::write(Topic::Plan, name + ":\n" + str_of(plan_of(*compiled)), fields);
+  if (compiled != nullptr) outline = compiled->outline.get();
+  if (outline == nullptr || !(log::enabled(Topic::Source) || log::enabled(Topic::Bytecode))) return;
+  const Ref outlined = outline->to_python(*entry.guards, compiled != nullptr ? compiled->name : "");
+  if (log::enabled(Topic::Source)) {
+    log::write(
+        Topic::Source,
+        name + ":\n" + str_of(call_python(global<"torchtrace._capture.source", "source_of">(), outlined)),
+        fields);
+  }
+  if (log::enabled(Topic::Bytecode)) {
     log::write(Topic::Bytecode,
                name + ":\n" +
                    str_of(call_python(global<"torchtrace._capture.describe", "bytecode">(), site.code,
-                                      entry.function)),
+                                      entry.function, outlined)),
                fields);
   }
 }

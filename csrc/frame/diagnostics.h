@@ -17,7 +17,9 @@ void warn_of_limit(const Break& at);
 void report_internal_fault(const Site& site, const std::string& function, const std::string& what);
 
 void log_recompile(const Site& site, const std::string& function, const std::vector<Difference>& differences);
-void log_compilation(const Site& site, const std::string& function, const Entry& entry, Stub* compiled);
+// `outline` is for an entry that has no compiled stub to keep it.
+void log_compilation(const Site& site, const std::string& function, const Entry& entry, Stub* compiled,
+                     const Outline* outline);
 void log_timing(const Site& site, const std::string& function, const std::string& message);
 
 }  // namespace torchtrace

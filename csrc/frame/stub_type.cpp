@@ -89,12 +89,6 @@ Ref seconds_of(const Stub& stub) {
       PyFloat_FromDouble(*stub.seconds + (executor != nullptr ? executor->account().backward_seconds : 0)));
 }
 
-Ref plan_of(Stub& stub) {
-  if (executor_of(stub.compiled) == nullptr) return none();
-  return call_python(global<"torchtrace._capture.plans", "text_of">(), account_of(stub, "launches"),
-                     graph_module_of(stub));
-}
-
 template <auto Read>
 constexpr PyGetSetDef field(const char* name, const char* doc) {
   return {name, [](PyObject* self, void*) { return at_boundary([&] { return Read(stub_of(self)); }); },
@@ -122,6 +116,9 @@ PyGetSetDef fields[] = {
     field<[](Stub& stub) { return make_int(stub.calls); }>("calls", "How many times it has run."),
     field<[](Stub& stub) { return account_of(stub, "kernels_run"); }>(
         "kernels_run", "How many fused kernels its calls have run; None unless it is on the native backend."),
+    field<[](Stub& stub) { return stub.outline ? or_none(stub.outline->code()) : none(); }>(
+        "code", "The rewritten code that calls a compiled stub."),
+    field<source_of>("source", "That code as Python to read."),
     field<seconds_of>("seconds",
                       "How long the calls took that ran under config.time_graphs; None if none did."),
     field<[](Stub& stub) { return make_int(stub.timed_calls); }>("_timed_calls", "How many those were."),
@@ -177,6 +174,18 @@ PyTypeObject* stub_type() {
                              slots};
   static PyObject* const type = steal_or_throw(PyType_FromSpec(&spec)).release();
   return as_type(type);
+}
+
+Ref plan_of(Stub& stub) {
+  if (executor_of(stub.compiled) == nullptr) return none();
+  return call_python(global<"torchtrace._capture.plans", "text_of">(), account_of(stub, "launches"),
+                     graph_module_of(stub));
+}
+
+Ref source_of(const Stub& stub) {
+  if (!stub.outline || !stub.guards) return none();
+  return call_python(global<"torchtrace._capture.source", "source_of">(),
+                     stub.outline->to_python(*stub.guards, stub.name));
 }
 
 Ref make_stub(Stub stub) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "frame/graph_call.h"
+#include "frame/outline.h"
 #include "frame/session.h"
 
 namespace torchtrace {
@@ -32,6 +33,7 @@ struct Stub {
   std::shared_ptr<const GuardSet> guards;
   std::optional<GraphCall> call;
   Ref compiled;
+  std::unique_ptr<Outline> outline;
   bool returns_extras = false;  // see Exit
   long long timed_calls = 0;
   std::unique_ptr<std::atomic<double>> seconds = std::make_unique<std::atomic<double>>();  // of those
@@ -47,6 +49,10 @@ Ref make_stub(Stub stub);
 Stub& stub_of(PyObject* object);
 // Of `examples`, the graph's inputs, it keeps the numbers.
 PyObject* graph_module_of(Stub& stub, std::span<PyObject* const> examples = {});
+
+// Of a compiled stub; None if it has none.
+Ref source_of(const Stub& stub);
+Ref plan_of(Stub& stub);
 
 // Gives a stub the next number, and makes it one of the session's.
 void enroll(Session& session, PyObject* stub);

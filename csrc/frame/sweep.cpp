@@ -21,6 +21,7 @@ void add(References& into, const Argument& argument) {
 // A stub's references count as the cache's, whoever else has the stub: the globals must keep no model alive.
 void add(References& into, const Stub& stub) {
   into.insert(into.end(), {&stub.subject.code, &stub.subject.globals, &stub.graph_module, &stub.compiled});
+  if (stub.outline) stub.outline->list_references(into);
   if (stub.guards) stub.guards->list_references(into);
   for (const Node& node : stub.graph.nodes()) {
     if (PyObject_IS_GC(node.target) != 0 && !PyCFunction_Check(node.target.get()))

@@ -2,12 +2,15 @@
 
 #include <algorithm>
 #include <set>
+#include <unordered_map>
 
 #include "frame/compile.h"
 #include "frame/diagnostics.h"
+#include "python/c_stack.h"
 #include "python/collector.h"
 #include "python/frame_hook.h"
 #include "python/native_function.h"
+#include "python/plain_data.h"
 #include "rewrite/rebuild.h"
 #include "rewrite/rewrite.h"
 #include "rewrite/runtime.h"
@@ -90,6 +93,45 @@ Ref drop_effects(Trace& trace, std::span<PyObject* const> scratch) {
   return make_list(calls);
 }
 
+// A constant in a tuple, (tensor, "size" or "stride", dim), or a list of a function and its operands.
+Ref formula_of(Trace& trace, SourceId id, std::unordered_map<SourceId, Ref>& known) {
+  if (const auto found = known.find(id); found != known.end()) return found->second;
+  require_stack_room();
+  const Source source = trace.guards[id].source;
+  if (source.kind == Source::Kind::TensorSize || source.kind == Source::Kind::TensorStride) {
+    return make_tuple({trace.examples[source.base],
+                       make_str(source.kind == Source::Kind::TensorSize ? "size" : "stride"),
+                       make_int(source.index)});
+  }
+  const auto is_constant = [](const Ref& part) {
+    return PyTuple_Check(part.get()) && PyTuple_GET_SIZE(part.get()) == 1;
+  };
+  std::vector<Ref> operands;
+  if (source.kind == Source::Kind::Call) {
+    for (const SourceId operand : source.operands) operands.push_back(formula_of(trace, operand, known));
+  }
+  if (std::ranges::all_of(operands, is_constant))
+    return known[id] = make_tuple({trace.examples[id] ? trace.examples[id] : none()});
+  operands.insert(operands.begin(), trace.examples[source.base]);
+  return known[id] = make_list(operands);
+}
+
+// (formula, the value that it must have, the line that needs that)
+Ref size_guards(Trace& trace) {
+  std::vector<Ref> guards;
+  std::unordered_map<SourceId, Ref> known;
+  for (SourceId id = 0; id < trace.guards.size(); ++id) {
+    const Guard& guard = trace.guards[id];
+    if (!guard.constant || guard.source.kind == Source::Kind::Known) continue;
+    const Ref formula = formula_of(trace, id, known);
+    const auto cause = trace.guards.causes.find(id);
+    if (!PyTuple_Check(formula.get()) || PyTuple_GET_SIZE(formula.get()) > 1)
+      guards.push_back(make_tuple(
+          {formula, guard.constant, make_str(cause != trace.guards.causes.end() ? cause->second : "")}));
+  }
+  return make_list(guards);
+}
+
 Ref stub_for(Trace& trace, const Subject& subject, Session* session) {
   const auto* code = reinterpret_cast<PyCodeObject*>(subject.code.get());
   Ref object = make_stub({.name = "export",
@@ -108,7 +150,7 @@ Ref stub_for(Trace& trace, const Subject& subject, Session* session) {
 }  // namespace
 
 Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const> scratch, Session* session,
-                bool reads_data) {
+                bool reads_data, bool has_free_sizes) {
   const HookScope unhooked(nullptr);
   const CollectorPause pause;
   const Site site = {.subject = Subject::of(arguments[0])};
@@ -120,7 +162,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
                             .is_export = true,
                             .limits = read_limits(),
                             .may_break = false,
-                            .numbers_vary = Variation::Never,
+                            .numbers_vary = has_free_sizes ? Variation::OnceSeen : Variation::Never,
                             .reads_data = reads_data};
   Traced traced = trace_frames({}, arguments, settings, /*stop_at=*/-1);
   if (traced.cause) throw_graph_break_error(Break::in(site, *traced.cause, traced.frames));
@@ -137,6 +179,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
   if (traced.ending == Traced::Ending::Raised) return result;
 
   set("inputs", named(trace, trace.recording.inputs));
+  set("size_guards", has_free_sizes ? size_guards(trace) : make_list({}));
   set("modules", named_if(trace, is_module));
   set("compared", compared_tensors(trace));
   set("changed", named_if(trace, is_changed));
@@ -152,6 +195,9 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
     for (const SourceId source : rewritten.sources) operands.push_back(trace.examples[source]);
     set("rebuild", rewritten.function);
     set("operands", make_list(operands));
+    std::unordered_map<SourceId, Ref> known;
+    set("formulas", list_of(has_free_sizes ? rewritten.sources : std::vector<SourceId>(),
+                            [&](SourceId id) { return formula_of(trace, id, known); }));
   } catch (const CannotRebuild& obstacle) {
     throw_graph_break_error(Break::in(site, {Reason::CannotRebuild, obstacle.what}));
   } catch (const GraphBreak& cause) {

@@ -11,6 +11,6 @@ namespace torchtrace {
 // to `scratch`, the caller's own copies. The graph's stub belongs to `session`, which may be null.
 // Returns a torchtrace._export.capture.Trace. Throws GraphBreakError.
 Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const> scratch, Session* session,
-                bool reads_data);
+                bool reads_data, bool has_free_sizes);
 
 }  // namespace torchtrace

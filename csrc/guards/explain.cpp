@@ -17,7 +17,8 @@ std::string brief(PyObject* object) {
   if (object == nullptr) return "absent";
   PyTypeObject* type = Py_TYPE(object);
   if (PyType_Check(object)) return type_name(as_type(object));
-  if (PyFunction_Check(object) || PyCFunction_Check(object) || PyModule_Check(object)) {
+  if (PyFunction_Check(object) || PyCFunction_Check(object) || PyModule_Check(object) ||
+      Py_IS_TYPE(object, &PyWrapperDescr_Type)) {
     if (const Ref name = optional_attribute(object, "__name__")) return str_of(name);
   }
   if (PyCode_Check(object)) return "<code of " + str_of(attribute(object, "co_qualname")) + ">";
@@ -35,12 +36,16 @@ bool holds_attributes(const GuardSet& guards, const Source& dict) {
 
 class Namer {
  public:
-  explicit Namer(const GuardSet& guards) : guards_(guards), is_stale_(guards.is_stale()) {}
+  explicit Namer(const GuardSet& guards, std::span<const std::string> arguments = {})
+      : guards_(guards), arguments_(arguments), is_stale_(guards.is_stale()) {}
 
   std::string object(PyObject* watched) const { return is_stale_ ? "<an earlier object>" : brief(watched); }
 
   std::string name(SourceId id, int depth = 0) const {
     constexpr int kDeepest = 40;  // computed sources can chain without bound
+    if (const Source& own = guards_[id].source;
+        own.kind == Kind::Argument && own.index < std::ssize(arguments_) && arguments_[own.index] != "-")
+      return arguments_[own.index];
     if (const auto label = guards_.labels.find(id); label != guards_.labels.end()) return label->second;
     if (depth > kDeepest) return "...";
     const Source& source = guards_[id].source;
@@ -133,6 +138,7 @@ class Namer {
   }
 
   const GuardSet& guards_;
+  std::span<const std::string> arguments_;
   bool is_stale_;
 };
 
@@ -171,7 +177,9 @@ Difference difference(const Namer& namer, SourceId id, const Guard& guard, PyObj
 
 }  // namespace
 
-std::string source_name(const GuardSet& guards, SourceId id) { return Namer(guards).name(id); }
+std::string source_name(const GuardSet& guards, SourceId id, std::span<const std::string> arguments) {
+  return Namer(guards, arguments).name(id);
+}
 
 std::vector<std::string> conditions(const GuardSet& guards) {
   const Namer namer(guards);

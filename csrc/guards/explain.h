@@ -10,7 +10,8 @@
 namespace torchtrace {
 
 // As in "L['self'].layers.0.weight".
-std::string source_name(const GuardSet& guards, SourceId id);
+// `arguments` may give those their names.
+std::string source_name(const GuardSet& guards, SourceId id, std::span<const std::string> arguments = {});
 
 // As in "L['x'].size(0)".
 inline std::string dimension_name(const std::string& tensor, const char* part, int dim) {

@@ -22,6 +22,8 @@ enum class Topic : std::uint8_t {
   Timing,
   Dedup,
   Fallbacks,
+  Source,
+  Plan,
 };
 
 // A topic's own datum, for the JSON format. std::monostate is null.

@@ -24,6 +24,8 @@ constexpr TopicInfo kTopics[] = {
     {Topic::Timing, "timing", false, "how long each stage of a compilation took"},
     {Topic::Dedup, "dedup", false, "the regions that deduplication shared, and why others were not"},
     {Topic::Fallbacks, "fallbacks", false, "each reason for which a native graph ran through Python"},
+    {Topic::Source, "source", false, "the rewritten code as Python"},
+    {Topic::Plan, "plan", false, "the kernels and calls that each native graph runs"},
 };
 
 std::string normalized(std::string_view word) {

@@ -45,6 +45,7 @@ class Lowerer {
         graph_(script.graph),
         signature_(signature),
         stores_(options.stores),
+        has_stretches_(options.has_stretches),
         symbols_(symbols),
         tape_(function_, symbols, options.differentiates) {
     lowered_.places.resize(graph_.size());
@@ -524,7 +525,8 @@ class Lowerer {
     if (lowering == nullptr || !inference.changed.empty()) return std::nullopt;
     if (lowering->as_called.instructions.empty())
       return inline_call(function_, lowering->as_called, call.values, node_);
-    if (!lowering->decomposed || writes_unseen(inference, *lowering->decomposed)) return std::nullopt;
+    if (!has_stretches_ || !lowering->decomposed || writes_unseen(inference, *lowering->decomposed))
+      return std::nullopt;
     const std::optional<c10::Device> device = device_for_stretch(*lowering->decomposed);
     if (!device) return std::nullopt;
     move_to(*device);
@@ -617,6 +619,7 @@ class Lowerer {
   const Graph& graph_;
   const Signature& signature_;
   Stores stores_;
+  bool has_stretches_;
   Symbols& symbols_;
   const ModesKept modes_;  // lowering follows the graph's changes of mode
 

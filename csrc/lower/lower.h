@@ -52,6 +52,7 @@ enum class Stores : std::uint8_t { Anywhere, OnlyToOwn };
 struct LoweringOptions {
   Stores stores = Stores::Anywhere;
   bool differentiates = true;  // otherwise autograd itself sees each operation that needs a gradient
+  bool has_stretches = true;   // otherwise each operator is called as the program called it
 };
 
 // Under the current modes, which must not be intercepted.

@@ -33,17 +33,29 @@ int count_symbols(const Graph& graph) {
 Signature::Signature(const Script& script, std::span<PyObject* const> arguments, const Signature* earlier)
     : symbols_(count_symbols(script.graph)) {
   for (std::size_t i = 0; i < arguments.size(); ++i) {
-    const Input& input = inputs_.emplace_back(describe_input(
-        script.graph[script.inputs[i]], arguments[i], earlier != nullptr ? &earlier->inputs_[i] : nullptr));
-    std::vector<Binding>& bindings = bindings_.emplace_back();
-    if (input.size) symbols_.adopt(*input.size);
-    for (int dim = 0; input.tensor && input.tensor->has_symbols() && dim < input.tensor->rank(); ++dim) {
-      for (const bool is_stride : {false, true}) {
-        const Size size = is_stride ? input.tensor->stride(dim) : input.tensor->size(dim);
-        if (size.symbol() < 0) continue;
-        bindings.push_back({size.symbol(), dim, is_stride});
-        symbols_.adopt(size);
-      }
+    add_bindings(inputs_.emplace_back(describe_input(script.graph[script.inputs[i]], arguments[i],
+                                                     earlier != nullptr ? &earlier->inputs_[i] : nullptr)));
+  }
+}
+
+Signature::Signature(std::span<PyObject* const> arguments, std::span<const Openings> openings) {
+  for (std::size_t i = 0; i < arguments.size(); ++i) {
+    std::optional<TensorMeta> meta = is_plain_tensor(arguments[i]) ? describe(arguments[i]) : std::nullopt;
+    if (meta && std::ranges::count(openings[i].sizes, true) > 0)
+      meta = with_symbols(*meta, openings[i], symbols_);
+    add_bindings(inputs_.emplace_back(Input{.tensor = std::move(meta)}));
+  }
+}
+
+void Signature::add_bindings(const Input& input) {
+  std::vector<Binding>& bindings = bindings_.emplace_back();
+  if (input.size) symbols_.adopt(*input.size);
+  for (int dim = 0; input.tensor && input.tensor->has_symbols() && dim < input.tensor->rank(); ++dim) {
+    for (const bool is_stride : {false, true}) {
+      const Size size = is_stride ? input.tensor->stride(dim) : input.tensor->size(dim);
+      if (size.symbol() < 0) continue;
+      bindings.push_back({size.symbol(), dim, is_stride});
+      symbols_.adopt(size);
     }
   }
 }

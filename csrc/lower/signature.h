@@ -7,6 +7,7 @@
 
 #include "lower/script.h"
 #include "sizes/symbols.h"
+#include "torch/layout.h"
 
 namespace torchtrace {
 
@@ -23,6 +24,9 @@ class Signature {
   // has one in `earlier` or differs from it.
   Signature(const Script& script, std::span<PyObject* const> arguments, const Signature* earlier);
 
+  // Like the arguments, which are tensors, with a symbol for each size that is open.
+  Signature(std::span<PyObject* const> arguments, std::span<const Openings> openings);
+
   // Reads the value of each symbol from the arguments. False if they are not such inputs.
   bool bind(std::span<PyObject* const> arguments, std::span<std::int64_t> values) const;
 
@@ -38,6 +42,7 @@ class Signature {
     bool is_stride;
   };
 
+  void add_bindings(const Input& input);
   Input describe_input(const Node& node, PyObject* argument, const Input* earlier);
 
   std::vector<Input> inputs_;

@@ -44,6 +44,16 @@ void write_graph_call(CodeWriter& writer, int inputs, PyObject* stub, std::size_
   writer.emit(Op::CallUnpacked, 0);
 }
 
+std::vector<Rewritten::Step> steps_of(std::span<const Instruction> instructions, int inputs) {
+  std::vector<Rewritten::Step> steps;
+  for (const Instruction& each : instructions) {
+    if (each.op == Op::PushNull || each.op == Op::Swap || each.op == Op::Copy) continue;
+    const bool has_slot = each.op == Op::LoadLocal || each.op == Op::StoreLocal;
+    steps.push_back({each.op, has_slot ? each.arg - inputs : each.arg, Ref::create(each.object)});
+  }
+  return steps;
+}
+
 }  // namespace
 
 Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exit& exit) {
@@ -56,6 +66,7 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
   write_graph_call(writer, inputs, exit.compiled_stub, traced.trace->recording.inputs.size());
   writer.emit(Op::StoreLocal, outputs);
 
+  const std::size_t first_step = writer.written().size();
   const Values results = exit.frames.empty() ? Values{traced.result} : state_of(traced);
   Rebuilder rebuilder(*traced.trace, writer, inputs, outputs);
   rebuilder.apply_effects(results);
@@ -69,6 +80,7 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
     writer.emit(Op::LoadConst, 0, make_int(std::ssize(rebuilder.nodes())));
     writer.emit(Op::Call, 3);
   }
+  std::vector<Rewritten::Step> steps = steps_of(writer.written().subspan(first_step), inputs);
   if (exit.frames.empty()) {
     writer.emit(Op::Return);
   } else {
@@ -83,7 +95,8 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
   graph.add({.kind = Node::Kind::Output,
              .target = Ref::create("output"_py),
              .args = {Argument::of_items(Argument::Kind::Tuple, std::move(returned))}});
-  return {function_for(writer.finish(), globals), rebuilder.sources()};
+  return {function_for(writer.finish(), globals), rebuilder.sources(), std::move(steps),
+          rebuilder.nodes().size()};
 }
 
 }  // namespace torchtrace

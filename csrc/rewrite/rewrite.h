@@ -12,6 +12,15 @@ struct Rewritten {
   // Takes a tuple of the values of `sources`, the first of which are the graph's inputs.
   Ref function;
   std::vector<SourceId> sources;
+
+  // What it does between the graph and the result or the state. Slots count from that of the inputs.
+  struct Step {
+    Op op;
+    int arg;
+    Ref object;
+  };
+  std::vector<Step> steps{};
+  std::size_t output_count = 0;
 };
 
 struct Exit {

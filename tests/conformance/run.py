@@ -9,6 +9,7 @@ python run.py --impl dynamo          the same cases on torch.compile, for compar
 from __future__ import annotations
 
 import argparse
+import ast
 import contextlib
 import importlib
 import io
@@ -53,7 +54,21 @@ def torchtrace_optimizer(backend: str, whole: bool) -> tuple[Callable[..., Any],
     stubs: list[Any] = []
     torchtrace.on_stub(stubs.append)
     optimize = torchtrace.optimize(backend, nopython=whole)
-    return optimize, lambda: [(stub.graph, stub.calls) for stub in stubs if stub.kind == "compiled"]
+
+    def graphs() -> list[tuple[torch.fx.GraphModule, int]]:
+        compiled = [stub for stub in stubs if stub.kind == "compiled"]
+        for stub in compiled:
+            check_source(stub)
+        return [(stub.graph, stub.calls) for stub in compiled]
+
+    return optimize, graphs
+
+
+def check_source(stub: Any) -> None:
+    """It is Python, and names each stub that the code calls."""
+    names = {node.id for node in ast.walk(ast.parse(stub.source)) if isinstance(node, ast.Name)}
+    called = [each for each in (stub.code.co_consts if stub.code else ()) if type(each) is type(stub)]
+    assert {each.name for each in (stub, *stub.children, *called) if each.name} <= names, stub.source
 
 
 def observe(case: Case, opt: Callable[..., Any]) -> dict[str, Any]:

@@ -196,7 +196,11 @@ def in_loop(x):
         (lambda x: list(x[x > 0]), "a shape depends on a tensor's data", "a mask of fixed shape"),
         (lambda x: F.relu(x) if np.random.rand() < 0.5 else x, "a random number decides", "draw the number"),
         (lambda x: torch.optim.SGD([x], 0.1).zero_grad(), "torch.optim", "Move it out"),
-        (lambda x: OPTIMIZER.step(), "PyTorch keeps this call out of graphs: torch.optim", "Move it out"),
+        (
+            lambda x: OPTIMIZER.state_dict(),
+            "PyTorch keeps this call out of graphs: torch.optim",
+            "Move it out",
+        ),
     ],
 )
 def test_a_reason_names_the_call_on_the_users_line(function, reason, hint):

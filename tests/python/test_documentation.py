@@ -20,7 +20,7 @@ from torchtrace._backends import registry
 
 ROOT = Path(__file__).parents[2]
 # test_models.py and test_distributed.py run these, with a download and with torchrun.
-RUN_ELSEWHERE = {"sentences.py", "distilgpt2.py", "trainer.py", "distributed.py"}
+RUN_ELSEWHERE = {"sentences.py", "distilgpt2.py", "trainer.py", "onnx_export.py", "distributed.py"}
 
 
 def examples_in(page):

@@ -143,7 +143,11 @@ def test_dump_saves_each_graph_and_changes_nothing(tmp_path, monkeypatch):
     torch.testing.assert_close(got, fn(X))
     stems = ["__compiled_fn_1", "__compiled_fn_1.joint", "__compiled_fn_3"]
     files = {file.name: file.read_bytes() for file in (tmp_path / "rank0").iterdir()}
-    assert files.keys() == {stem + suffix for stem in stems for suffix in (".py", ".pickle")}
+    of_stubs = {stem + suffix for stem in stems[::2] for suffix in (".source.py", ".plan.txt")}
+    assert files.keys() == {stem + suffix for stem in stems for suffix in (".py", ".pickle")} | of_stubs
+    assert (
+        b"__resume_at_" in files["__compiled_fn_1.source.py"] and b"mul" in files["__compiled_fn_3.plan.txt"]
+    )
     assert b"version 1" in files["__compiled_fn_1.py"] and b"batch_norm" in files["__compiled_fn_1.py"]
     joint = pickle.loads(files["__compiled_fn_1.joint.pickle"])
     assert joint.graph["version"] == 1 and only(joint, "aten.native_batch_norm_backward.default")

@@ -182,3 +182,42 @@ def test_a_break_shows_its_statement_and_a_straight_chain_is_not_indented(tmp_pa
     seen = browse(page, steps, tmp_path)
     assert seen["statement"].splitlines()[::3] == ["x = torch.add(", ")"]
     assert len(seen["margins"]) == 5 and len(set(seen["margins"])) == 1
+
+
+def test_lines_stubs_nodes_and_kernels_highlight_each_other(tmp_path):
+    def forward(x, weight):
+        y = (x + 1).tanh()
+        return y @ weight
+
+    leaves = torch.randn(2, 8, 8, requires_grad=True).unbind()
+    page = torchtrace.explain(forward)(*leaves).to_html()
+    steps = """
+    const linked = (name) => see(name, {
+      lines: texts("#source .linked").map((line) => line.includes("tanh") ? "tanh" : "product"),
+      nodes: texts("#view .linked text:first-of-type"),
+      kernels: texts("#kernels .linked"),
+      stubs: all("#overview .chosen").length,
+    });
+    click("#source .captured", "tanh()"); linked("line");
+    click("#view g", "matmul"); linked("node");
+    click("#kernels .row", "tanh_backward"); linked("kernel");
+    click("#overview [data-stub]"); linked("stub");
+    click("[role=tab]", "Source"); see("source", texts("#view pre")[0]);"""
+    seen = browse(page, steps, tmp_path)
+    of_tanh = ["fused fused(add, tanh)", "backward, fused fused(tanh_backward)"]
+    assert seen["line"] == {"lines": ["tanh"], "nodes": ["add", "tanh"], "kernels": of_tanh, "stubs": 1}
+    assert seen["kernel"] == {**seen["line"], "nodes": ["tanh"]}
+    assert seen["node"]["lines"] == ["product"]
+    assert [each.startswith("backward") for each in seen["node"]["kernels"]] == [False, True, True]
+    assert (seen["stub"]["lines"], len(seen["stub"]["kernels"])) == (["tanh", "product"], 5)
+    assert "__compiled_fn_1(x, weight)" in seen["source"]
+
+
+def test_a_kernel_of_a_deep_model_opens_its_layer(tmp_path):
+    layers = (nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.GELU()) for _ in range(30))
+    page = torchtrace.explain(nn.Sequential(*layers))(torch.randn(4, 8)).to_html()
+    steps = """all("#kernels .row")[41].click();
+    see("path", texts(".crumbs button")); see("nodes", all("#view .linked").length);
+    see("kernels", all("#kernels .linked").length);"""
+    seen = browse(page, steps, tmp_path)
+    assert seen["path"][-1] == "20" and 1 <= seen["nodes"] <= 2 and seen["kernels"] >= 2

@@ -123,7 +123,7 @@ def test_a_stored_log_line_has_no_field_that_a_new_one_lacks(tmp_path, monkeypat
 )
 def test_a_later_format_asks_for_an_upgrade(make):
     restore, (version, *rest), *_ = make().__reduce__()
-    with pytest.raises(TorchTraceError, match="format 2; upgrade torchtrace"):
+    with pytest.raises(TorchTraceError, match=f"format {version + 1}; upgrade torchtrace"):
         restore(version + 1, *rest)
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator
 from typing import Any
 
 from torch import nn
+from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtrace import _C
@@ -18,6 +19,12 @@ _reached = WeakIdKeyDictionary()
 
 def call_anything(target: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Gives the tracer a frame to start in, for a callable that is not a Python function."""
+    return target(*args, **kwargs)
+
+
+def call_on_leaves(target: Callable[..., Any], leaves: list[Any], spec: pytree.TreeSpec) -> Any:
+    """The same, for arguments whose building is part of what is traced."""
+    args, kwargs = pytree.tree_unflatten(leaves, spec)
     return target(*args, **kwargs)
 
 

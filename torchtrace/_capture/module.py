@@ -15,7 +15,7 @@ from torchtrace._base.errors import require_known_format
 from torchtrace._capture.methods import call_anything, reaching, shown_for
 from torchtrace._capture.pipeline import Options
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 
 
 class _Twin(nn.Module):

@@ -52,6 +52,10 @@ class AtenNotes:
         self._origins.append(origin)
         node.meta = meta
 
+    def describe_like(self, node: fx.Node, other: fx.Node) -> None:
+        known: Any = other.meta
+        self.describe(node, self._layouts[known.node_id], self._origins[known.node_id], phase="backward")
+
     def stack_trace(self, node_id: int) -> str:
         return str(self._origins[node_id].get("stack_trace", ""))
 

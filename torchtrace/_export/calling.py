@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import enum
+import functools
 import inspect
 import re
 import sys
@@ -24,6 +25,7 @@ _POSITIONAL_REST = inspect.Parameter("args", inspect.Parameter.VAR_POSITIONAL)
 _ANY_ARGUMENTS = inspect.Signature(
     [_POSITIONAL_REST, inspect.Parameter("kwargs", inspect.Parameter.VAR_KEYWORD)]
 )
+_RESERVED_ARGUMENTS = inspect.signature(lambda *_args, **_kwargs: None)
 
 
 def is_plain_constant(value: object) -> bool:
@@ -43,9 +45,12 @@ def leaves_with_names(
 
 
 class TensorKind(NamedTuple):
-    """What a graph assumes of a tensor. Strides that lead nowhere are 0."""
+    """What a graph assumes of a tensor. Strides that lead nowhere are 0.
 
-    shape: tuple[int, ...]
+    A free size is None. The tensor is then dense, and `strides` only says in which order its dimensions lie.
+    """
+
+    shape: tuple[int | None, ...]
     dtype: torch.dtype
     device: torch.device
     strides: tuple[int, ...] | None
@@ -59,6 +64,17 @@ class TensorKind(NamedTuple):
                 step if size > 1 else 0 for size, step in zip(shape, tensor.stride(), strict=True)
             )
         return TensorKind(shape, tensor.dtype, tensor.device, strides)
+
+    def at_sizes_of(self, tensor: torch.Tensor) -> "TensorKind":
+        if None not in self.shape or len(self.shape) != tensor.dim():
+            return self
+        shape = tuple(
+            given if size is None else size for size, given in zip(self.shape, tensor.shape, strict=True)
+        )
+        strides, step = [0] * len(shape), 1
+        for _, dim in sorted((stride, dim) for dim, stride in enumerate(self.strides or ())):
+            strides[dim], step = step if shape[dim] > 1 else 0, step * shape[dim]
+        return self._replace(shape=shape, strides=tuple(strides) if step > 0 else None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,7 +101,9 @@ class Leaf:
             )
         if not isinstance(value, torch.Tensor):
             self._refuse("a tensor", f"{value!r:.80}")
-        for field, want, got in zip(expected._fields, expected, TensorKind.of(value), strict=True):
+        for field, want, got in zip(
+            expected._fields, expected.at_sizes_of(value), TensorKind.of(value), strict=True
+        ):
             if want is not None and want != got:
                 self._refuse(f"a tensor of {field} {want}", f"one of {field} {got}")
 
@@ -111,6 +129,8 @@ class Inputs:
     identities: dict[int, list[int]] = dataclasses.field(default_factory=dict)
     # The tensors that a functional graph updates at its end, too late for others that share their memory.
     updated: list[int] = dataclasses.field(default_factory=list)
+    # On the free sizes, each with its text; see free_sizes.py.
+    conditions: list[tuple[Any, str]] = dataclasses.field(default_factory=list)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Inputs":
         return self  # a copy of the graph is specialised on the same objects
@@ -120,6 +140,12 @@ class Inputs:
             return  # these tracers have no real sizes to check
         for leaf, value in zip(self.leaves, values, strict=True):
             leaf.check(value)
+        for condition, text in self.conditions:
+            holds = _evaluate(condition, values)
+            if isinstance(holds, bool) and not holds:  # torch.export keeps track of its own symbols
+                raise TorchTraceError(
+                    f"this graph was traced for {text}, which these arguments don't meet; trace it again"
+                )
         for place, twins in self.identities.items():
             if (found := _positions_of(values[place], values)) != twins:
                 other = self.leaves[min(set(found) ^ set(twins))].name
@@ -128,6 +154,21 @@ class Inputs:
                 )
         for place in self.updated:
             refuse_overlap(place, values, [leaf.name for leaf in self.leaves])
+
+
+def _evaluate(condition: Any, values: Sequence[Any]) -> Any:
+    from torchtrace._fx.sizes import FUNCTIONS  # which imports sympy
+
+    if type(condition) is not tuple:
+        return condition
+    if condition[0] == "size":
+        return values[condition[1]].size(condition[2])
+    operands = [_evaluate(part, values) for part in condition[1:]]
+    return (
+        functools.reduce(FUNCTIONS[condition[0]], operands)
+        if operands[1:]
+        else FUNCTIONS[condition[0]](*operands)
+    )
 
 
 def _positions_of(wanted: object, values: Sequence[Any]) -> list[int]:
@@ -173,14 +214,9 @@ class Arguments:
     def of(
         f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], compared: Collection[int]
     ) -> "Arguments":
-        signature = _ANY_ARGUMENTS
-        with contextlib.suppress(TypeError, ValueError):  # A builtin has none, and a decorator's may be off.
-            declared = inspect.signature(f.forward if isinstance(f, nn.Module) else f)
-            declared.bind(*args, **kwargs)
-            bare = [each.replace(annotation=each.empty) for each in declared.parameters.values()]
-            signature = inspect.Signature(bare)  # annotations may not pickle
+        signature = signature_of(f, args, kwargs)
         specs, named = {}, []
-        for name, argument in _by_name(signature, args, kwargs).items():
+        for name, argument in by_name(signature, args, kwargs).items():
             leaves, specs[name] = leaves_with_names(argument, name)
             named += leaves
         values = [value for _, value in named]
@@ -190,7 +226,7 @@ class Arguments:
         return Arguments(signature, specs, Inputs([Leaf.of(*pair) for pair in named], identities))
 
     def flatten(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
-        given = _by_name(self.signature, args, kwargs)
+        given = by_name(self.signature, args, kwargs)
         leaves = []
         for name, spec in self.specs.items():
             argument = given.pop(name) if name in given else self._default(name)
@@ -214,7 +250,16 @@ class Arguments:
         return inspect.Parameter.empty if parameter is None else parameter.default
 
 
-def _by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+def signature_of(f: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> inspect.Signature:
+    with contextlib.suppress(TypeError, ValueError):  # A builtin has none, and a decorator's may be off.
+        declared = inspect.signature(f.forward if isinstance(f, nn.Module) else f)
+        declared.bind(*args, **kwargs)
+        bare = [each.replace(annotation=each.empty) for each in declared.parameters.values()]
+        return inspect.Signature(bare)  # annotations may not pickle
+    return _ANY_ARGUMENTS
+
+
+def by_name(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     signature.bind(*args, **kwargs)
     parameters = signature.parameters.values()
     names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL]
@@ -257,6 +302,10 @@ def _keywords_of_torch_export(caller: types.FrameType | None) -> list[str]:
     return list(above.f_locals["kwargs"]) if above.f_globals.get("__name__") == "torch.export._trace" else []
 
 
+class _Code(str):
+    __repr__ = str.__str__
+
+
 class StructuredCall(fx.graph.CodeGen):
     """Generates a `forward` that takes and returns the function's own structures."""
 
@@ -267,12 +316,40 @@ class StructuredCall(fx.graph.CodeGen):
         self.autocast = _autocast_state()
 
     def additional_globals(self) -> list[tuple[str, Any]]:
-        return [("_flatten_arguments", self.process_inputs), ("_build_result", self.process_outputs)]
+        parameters = self.arguments.signature.parameters.values()
+        defaults = {each.name: each.default for each in parameters}
+        return [
+            ("_flatten_arguments", self.process_inputs),
+            ("_build_result", self.process_outputs),
+            ("_default", defaults.get),
+        ]
+
+    def _gen_python_code(self, *args: Any, **kwargs: Any) -> Any:
+        """The function's own signature, unless a parameter would hide a name that the code needs."""
+        self._signature = (
+            _RESERVED_ARGUMENTS if "self" in self.arguments.signature.parameters else self.arguments.signature
+        )
+        code = super()._gen_python_code(*args, **kwargs)
+        if self._signature.parameters.keys() & {*code.globals, "getattr", "slice", "range", "Ellipsis"}:
+            self._signature = _RESERVED_ARGUMENTS
+            code = super()._gen_python_code(*args, **kwargs)
+        return code
 
     def gen_fn_def(self, free_vars: list[str], maybe_return_annotation: str, **options: Any) -> str:
+        declared, passed = [inspect.Parameter("self", inspect.Parameter.POSITIONAL_ONLY)], []
+        for name, each in self._signature.parameters.items():
+            declared.append(
+                each if each.default is each.empty else each.replace(default=_Code(f"_default({name!r})"))
+            )
+            forms = {
+                each.VAR_POSITIONAL: f"*{name}",
+                each.KEYWORD_ONLY: f"{name}={name}",
+                each.VAR_KEYWORD: f"**{name}",
+            }
+            passed.append(forms.get(each.kind, name))
         return (
-            "def forward(self, /, *_args, **_kwargs):\n"
-            f"    {_variables(free_vars)} = _flatten_arguments(*_args, **_kwargs)"
+            f"def forward{inspect.Signature(declared)}:\n"
+            f"    {_variables(free_vars)} = _flatten_arguments({', '.join(passed)})"
         )
 
     def generate_output(self, output_args: Any, **options: Any) -> str:

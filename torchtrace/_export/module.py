@@ -7,7 +7,7 @@ from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from torchtrace._base.errors import require_known_format
 
-PICKLE_VERSION = 1
+PICKLE_VERSION = 2
 
 
 class ExportedModule(_LazyGraphModule):

@@ -26,7 +26,7 @@ from torchtrace._export.calling import Arguments, FlatCall, Inputs, Leaf, Struct
 from torchtrace._export.module import ExportedModule, keep
 from torchtrace._fx import data, targets, transforms
 
-_STORED_META = ("stack_trace", "tensor_meta", "phase", "parameter")
+_STORED_META = ("stack_trace", "tensor_meta", "phase", "parameter", "gradient_of")
 _KEPT = fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY
 _PLAIN_TYPES = (type(None), bool, int, float, complex, str, bytes)
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format, torch.qscheme)
@@ -80,6 +80,7 @@ def store_graph(gm: fx.GraphModule) -> dict[str, Any]:
             "calling": calling,
             "meta": _store(meta),
             "kept": kept,
+            "training": gm.training,
         }
 
 
@@ -94,7 +95,7 @@ def load_graph(stored: dict[str, Any]) -> ExportedModule:
     gm = ExportedModule({path: _load(value) for path, value in stored["attributes"].items()}, graph)
     gm.meta = _load(stored["meta"])
     keep(gm, **_load(stored["kept"]))
-    return gm
+    return gm.train(stored.get("training", True))  # version 1 lacks it
 
 
 def _meta_of(node: fx.Node) -> dict[str, Any]:
@@ -256,12 +257,17 @@ def _store_inputs(inputs: Inputs) -> dict[str, Any]:
     for leaf in inputs.leaves:
         with _blaming(f"the argument {leaf.name}"):
             leaves.append((leaf.name, _store(leaf.expected)))
-    return {"leaves": leaves, "identities": inputs.identities, "updated": inputs.updated}
+    return {
+        "leaves": leaves,
+        "identities": inputs.identities,
+        "updated": inputs.updated,
+        "conditions": inputs.conditions,
+    }
 
 
 def _load_inputs(stored: dict[str, Any]) -> Inputs:
     leaves = [Leaf(name, _load(expected)) for name, expected in stored["leaves"]]
-    return Inputs(leaves, stored["identities"], stored["updated"])
+    return Inputs(leaves, stored["identities"], stored["updated"], stored.get("conditions", []))
 
 
 def _store_parameter(parameter: inspect.Parameter) -> tuple[Any, ...]:

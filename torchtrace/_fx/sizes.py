@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 # What the guards can compute: a number, a symbol's index alone in a tuple, or a function and its operands.
 Formula = Any
 
-_FUNCTIONS: dict[str, Callable[..., Any]] = {
+FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": operator.add,
     "Mul": operator.mul,
     "Pow": operator.pow,
@@ -79,7 +79,7 @@ class Sizes:
             return int(expression) if expression.is_Integer else float(expression)
         if expression.is_Symbol:
             return (self._indices[expression],)
-        function = _FUNCTIONS[type(expression).__name__]
+        function = FUNCTIONS[type(expression).__name__]
         operands = [self._formula(operand) for operand in expression.args]
         if len(operands) == 1:
             return function, operands[0]

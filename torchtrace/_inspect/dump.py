@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import fx
 
+from torchtrace import _C
 from torchtrace._capture.pipeline import dump_folder
 from torchtrace._export.aten_graph import Input, lower
 from torchtrace._inspect.networkx import FORMAT_VERSION, to_networkx
@@ -26,6 +27,19 @@ def save(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
             _write(_joint_graph(gm, example_inputs), name)
     except Exception as error:
         warnings.warn(f"TORCHTRACE_DUMP could not save {name}: {type(error).__name__}: {error}", stacklevel=1)
+
+
+def save_stub(stub: _C.Stub) -> None:
+    """What only exists once the backend has run."""
+    try:
+        for suffix, text in (("source.py", stub.source), ("plan.txt", stub.plan)):
+            if text is not None and dump_folder():
+                header = f"# torchtrace {suffix.partition('.')[0]}, version {FORMAT_VERSION}: {stub.name}"
+                (Path(dump_folder()) / f"{stub.name}.{suffix}").write_text(
+                    f"{header}\n{text}\n", encoding="utf-8"
+                )
+    except OSError as error:
+        warnings.warn(f"TORCHTRACE_DUMP could not save {stub.name}: {error}", stacklevel=1)
 
 
 def _write(gm: fx.GraphModule, name: str) -> None:

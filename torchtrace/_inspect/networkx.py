@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from torchtrace._fx import gradients
 from torchtrace._fx.origins import line_of, module_of
 from torchtrace._fx.schemas import bound_arguments
 
@@ -21,8 +22,8 @@ FORMAT_VERSION = 1
 def to_networkx(gm: fx.GraphModule) -> networkx.MultiDiGraph:
     """The graph as a `MultiDiGraph` of plain data, keyed by node name, with one edge for each use of a value.
 
-    Nodes have `op`, `target`, `args`, `phase`, `module`, `source` and `parameter`; edges have `arg`,
-    `position`, `output`, `shape` and `dtype`. It can be unpickled without torch.
+    Nodes have `op`, `target`, `args`, `phase`, `module`, `source`, `parameter` and `gradient_of`; edges
+    have `arg`, `position`, `output`, `shape` and `dtype`. It can be unpickled without torch.
 
         graph = torchtrace.to_networkx(torchtrace.joint_graph(model, (x,)))
         saved = {u for u, v in graph.edges() if graph.nodes[u]["phase"] != graph.nodes[v]["phase"]}
@@ -40,15 +41,34 @@ def to_networkx(gm: fx.GraphModule) -> networkx.MultiDiGraph:
             op=node.op,
             target=_name_of(node.target),
             args={name: _plain(value) for name, value in arguments.items()},
-            phase=node.meta.get("phase", "forward"),
+            phase="backward" if _backward_pass_of(node) else node.meta.get("phase", "forward"),
             module=module_of(node),
             source=None if filename is None else f"{filename}:{line}",
             parameter=node.meta.get("parameter"),
+            gradient_of=_owner_of(node),
         )
         for name, value in arguments.items():
             for position, used in _uses(value):
                 graph.add_edge(used.name, node.name, arg=name, position=position, **_carried(used, node))
     return graph
+
+
+def _backward_pass_of(node: fx.Node) -> fx.Node | None:
+    """In a training step's graph: the pass that the node is, or of which it picks a gradient."""
+    source = node.args[0] if node.target is operator.getitem else node
+    return (
+        source
+        if isinstance(source, fx.Node) and source.target in (gradients.backward, gradients.grad)
+        else None
+    )
+
+
+def _owner_of(node: fx.Node) -> str | None:
+    source: Any = _backward_pass_of(node)
+    if source is None or source is node:
+        return node.meta.get("gradient_of")
+    leaf = source.args[2][node.args[1]]
+    return str(leaf.meta.get("parameter", leaf.name))
 
 
 def _uses(argument: Any) -> Iterator[tuple[int | None, fx.Node]]:

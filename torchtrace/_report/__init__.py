@@ -15,7 +15,7 @@ from torchtrace._report.collect import Snapshot, collect
 
 P = ParamSpec("P")
 
-PICKLE_VERSION = 1  # of all that a Snapshot holds, which is more than the JSON form
+PICKLE_VERSION = 2  # of all that a Snapshot holds, which is more than the JSON form
 
 
 class Report:

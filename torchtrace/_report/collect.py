@@ -165,6 +165,7 @@ class _Collector:
     def _add_compiled(self, stub: _C.Stub, trace: Data, site: Data, call: int) -> None:
         graph = details.of_graph(stub.graphs[0])
         launches = stub._launches
+        graph["source"] = stub.source
         graph["kernels"] = plans.rows_of(launches or [], stub.graphs[0])
         fields = {
             "calls": stub.calls,

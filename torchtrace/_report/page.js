@@ -6,7 +6,7 @@ const report = JSON.parse(byId("data").textContent);
 const stubs = new Map(report.stubs.map((stub) => [stub.name, { ...stub, ...report.details[stub.name] }]));
 const graphs = [...stubs.values()].filter((stub) => stub.kind === "compiled");
 const sources = new Map(report.sources);
-const chosen = { stub: null, tab: "Picture", node: null, groups: [] };
+const chosen = { stub: null, tab: "Picture", node: null, groups: [], linked: new Set() };
 
 function element(tag, className, ...children) {
   const made = Object.assign(document.createElement(tag), { className });
@@ -65,7 +65,7 @@ function treeRows() {
       const title = [stub.kind === "compiled" && badge(stub), element("b", "", ` ${name}`)];
       const isRepeat = shown.has(name);
       const row = isRepeat ? button("row", null, title, ", as above") : activityRow(stub, "stub", null, title);
-      row.onclick = () => chooseStub(stub);
+      row.onclick = () => (chooseStub(stub), link(stub.nodes?.keys() ?? []));
       const indent = Math.min(depth, DEEPEST) * 9;
       row.style.cssText = `margin-left: ${indent}px; width: calc(100% - ${indent}px)`;
       rows.push(row);
@@ -132,6 +132,7 @@ function sourceLine(filename, number, text, capturers) {
   const line = element("div", "line", element("span", "number", `${number}`), element("span", "marks", marks, more), text.trimEnd());
   line.dataset.line = number;
   if (shown.length) tinted(line, shown[0]).classList.add("captured");
+  if (shown.length) line.onclick = (event) => event.target.closest("button") || chooseLine(filename, number, shown);
   return line;
 }
 
@@ -153,6 +154,7 @@ function showFile(filename) {
 function showLine(filename, number) {
   showFile(filename);
   reveal("source", highlight("source", `[data-line="${number}"]`));
+  markLinked();
 }
 
 // `frames` are [filename, line, function], outermost first.
@@ -172,6 +174,7 @@ function chooseNode(at) {
   const located = node.stack.length ? node : nodes.find((user) => user.inputs.includes(at)) ?? node;
   const title = [node.name, node.value, ...node.modules.slice(-1).map((path) => `in ${path}`)].join(" ");
   showStack(title, located.stack.map((line) => lines[line]));
+  link([at]);
 }
 
 function pictureView(stub) {
@@ -200,6 +203,10 @@ function codeView(stub) {
   return [element("div", "listing", lines)];
 }
 
+function sourceView(stub) {
+  return [element("pre", "", stub.source ?? "This report has no source for it.")];
+}
+
 function guardsView(stub) {
   const list = element("pre", "");
   const filter = Object.assign(element("input", ""), { type: "search", placeholder: `Filter ${stub.guards.length} guards` });
@@ -224,7 +231,7 @@ function graphsView(stub) {
 }
 
 const VIEWS = {
-  compiled: { Picture: pictureView, Code: codeView, Guards: guardsView, Bytecode: bytecodeView },
+  compiled: { Picture: pictureView, Code: codeView, Source: sourceView, Guards: guardsView, Bytecode: bytecodeView },
   resume: { "Leads to": graphsView, Bytecode: bytecodeView },
 };
 
@@ -241,14 +248,17 @@ function showTab() {
   fill("view", views[current](chosen.stub));
   const pane = byId("view"), node = highlight("view", `[data-node="${chosen.node}"]`);
   pane.scrollTo(current === "Picture" ? (pane.scrollWidth - pane.clientWidth) / 2 : 0, 0);
-  if (current === "Code") reveal("view", node);
+  markLinked();
+  if (current === "Code") reveal("view", node ?? pane.querySelector(".linked"));
 }
 
 function chooseStub(stub, line = [stub.filename, stub.lineno]) {
-  Object.assign(chosen, { stub, node: null, groups: [] });
+  Object.assign(chosen, { stub, node: null, groups: [], linked: new Set() });
   highlight("overview", `[data-stub="${stub.name}"]`);
+  for (const row of byId("overview").querySelectorAll(".linked")) row.classList.remove("linked");
   fill("stub-title", [element("code", "", stub.name), element("small", "", `${stub.function}, ${placeOf(stub)}: ${stub.activity}`)]);
   fill("stack", []);
+  showKernels(stub);
   showTab();
   showLine(...line);
 }

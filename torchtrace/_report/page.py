@@ -40,7 +40,7 @@ def render(snapshot: Snapshot) -> str:
         style=_asset("page.css"),
         text=html.escape(text.render(summary)),
         data=json.dumps(data, separators=(",", ":")).replace("<", "\\u003c"),
-        script=_asset("picture.js") + _asset("page.js"),
+        script=_asset("picture.js") + _asset("links.js") + _asset("page.js"),
     )
     return page.encode("ascii", "xmlcharrefreplace").decode()  # so it can be written in any encoding
 

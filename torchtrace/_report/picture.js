@@ -142,6 +142,7 @@ function drawGroup(parent, nodes, group, choose) {
     const kind = box.part.members ? "group" : box.isOuter ? "outer" : "operation";
     const drawn = shape(svg, "g", { class: kind, role: "button", tabindex: 0, transform: `translate(${box.x} ${box.row * ROW_HEIGHT})` });
     if (!box.part.members) drawn.dataset.node = box.part;
+    drawn.members = box.part.members;
     shape(drawn, "title", {}, box.title);
     shape(drawn, "rect", { x: -box.width / 2, width: box.width, height: BOX_HEIGHT, rx: box.isOuter ? 14 : 4 });
     shape(drawn, "text", { y: box.lines[1] ? 14 : 20 }, box.lines[0]);

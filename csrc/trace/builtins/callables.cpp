@@ -195,6 +195,15 @@ const BuiltinTable table = {
                                call.is_direct);
      },
      3},
+    // A graph that froze weights itself could use the stale copy before the effect is applied.
+    {"torchtrace._C", "thaw",
+     [](const Invocation& call) -> Value* {
+       const Ref freezes = optional_attribute(call.trace.settings.options, "freezes_weights");
+       if (freezes.get() == Py_True) return nullptr;
+       call.trace.add_effect(call.callee, {call[0]});
+       return call.trace.none();
+     },
+     1, 1},
     {"torchtrace._C", "is_traced", [](const Invocation& call) -> Value* { return call.trace.boolean(true); },
      0, 0},
     {"functools", "partial.__get__",
