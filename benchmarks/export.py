@@ -39,7 +39,7 @@ def measure(tracer: str, name: str, is_program: bool) -> dict[str, float]:
         kwargs = {**kwargs, "use_cache": False}  # neither tracer can return a cache object
     shapes = None
     if is_program:
-        import torch.export._trace as _  # noqa: F401, F811
+        import torch.export._trace as _
 
         kwargs = {
             key: torch.cat([each] * 2) if torch.is_tensor(each) else each for key, each in kwargs.items()

@@ -1,4 +1,4 @@
-"""Export pretrained DistilGPT2 with its cache to ONNX, and generate with ONNX Runtime.
+"""Export pretrained DistilGPT2 with its cache to ONNX, and run it on ONNX Runtime at other sizes.
 
 Needs transformers, onnxscript and onnxruntime, and downloads 350 MB.
 """
@@ -11,20 +11,34 @@ import onnxruntime
 import torch
 from torch.export import Dim
 from torch.utils import _pytree as pytree
-from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache
+from transformers import AutoModelForCausalLM, AutoTokenizer, DynamicCache, DynamicLayer
 
 import torchtrace
 
 NAME = "distilbert/distilgpt2"
 
+
+def layers_of(cache: DynamicCache) -> list[list[torch.Tensor]]:
+    return [[layer.keys, layer.values] for layer in cache.layers]
+
+
+def cache_of(layers: list[list[torch.Tensor]], _: None) -> DynamicCache:
+    """It computes nothing, since PyTorch's own passes call it too."""
+    cache = DynamicCache()
+    for keys, values in layers:
+        cache.layers.append(layer := DynamicLayer())
+        layer.keys, layer.values, layer.is_initialized = keys, values, True
+    return cache
+
+
 # A graph takes tensors, so say which of them a cache is made of.
 pytree.register_pytree_node(
     DynamicCache,
-    lambda cache: ([[layer.keys, layer.values] for layer in cache.layers], None),
-    lambda layers, _: DynamicCache(layers),
+    lambda cache: (layers_of(cache), None),
+    cache_of,
     serialized_type_name="DynamicCache",
     flatten_with_keys_fn=lambda cache: (
-        [(pytree.SequenceKey(at), [layer.keys, layer.values]) for at, layer in enumerate(cache.layers)],
+        [(pytree.SequenceKey(at), each) for at, each in enumerate(layers_of(cache))],
         None,
     ),
 )

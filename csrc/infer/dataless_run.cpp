@@ -97,7 +97,8 @@ std::optional<std::vector<DatalessRun::Gradient>> DatalessRun::differentiate(con
   std::vector<Gradient> gradients;
   for (PyObject* result : tuple_items(results)) {
     Gradient& gradient = gradients.emplace_back(Gradient{Ref::create(result)});
-    if (result != Py_None && !(gradient.meta = describe(result))) {
+    if (result != Py_None) gradient.meta = describe(result);
+    if (result != Py_None && !gradient.meta) {
       obstacle_ = "a gradient is not an ordinary strided tensor";
       return std::nullopt;
     }

@@ -196,8 +196,8 @@ class SegmentWriter {
     std::set<std::vector<bool>> savers;
     for (const int member : members_) {
       const Tape::Entry& entry = tape_.entries()[member];
-      std::vector<bool> wanted;
-      for (const auto& source : entry.sources) wanted.push_back(source.has_value());
+      std::vector<bool> wanted(entry.sources.size());
+      for (std::size_t i = 0; i < wanted.size(); ++i) wanted[i] = entry.sources[i].has_value();
       sweep_.pass_through(member, wanted);
       if (!entry.derivative->saves) continue;
       // A second derivative may come in by a result that the first does not, and read more.

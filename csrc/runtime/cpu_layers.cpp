@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "fusion/recipe.h"
 #include "targets/cpu/layers.h"
 
 namespace torchtrace {

@@ -8,6 +8,7 @@
 
 #include "infer/dataless.h"
 #include "infer/probe.h"
+#include "infer/probe_keys.h"
 
 namespace torchtrace {
 namespace {

@@ -70,7 +70,10 @@ void Tallies::note_write(const std::string& name, const Args& args) {
   };
   Tally& tally = tallies_[tensor];
   if (tally.writes != tensor->writes || !std::ranges::all_of(args.keywords, is_one)) return;
-  if (tally.writes == 0 && !tensor->is_outside() && (tally.number = number_in(tensor)) == nullptr) return;
+  if (tally.writes == 0 && !tensor->is_outside()) {
+    tally.number = number_in(tensor);
+    if (tally.number == nullptr) return;
+  }
   Value* number = number_in(args.positional[1]);
   // A float64 tensor would make a float32 one's arithmetic wider.
   const Tensor* other = as<Tensor>(args.positional[1]);

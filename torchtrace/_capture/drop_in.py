@@ -4,6 +4,7 @@ import functools
 import inspect
 import os
 import sys
+import types
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar, overload
 
@@ -11,6 +12,7 @@ import torch
 
 from torchtrace._backends import registry
 from torchtrace._backends.registry import Backend
+from torchtrace._base.control import disabled_function
 from torchtrace._capture.module import OptimizedModule, with_original_name
 from torchtrace._capture.optimize import optimize
 from torchtrace._tracing.rules import is_left_to_pytorch, is_pytorch
@@ -18,7 +20,7 @@ from torchtrace._tracing.rules import is_left_to_pytorch, is_pytorch
 F = TypeVar("F", bound=Callable[..., Any])
 
 # These call torch.compile for the user.
-_RELAYS = (torch.nn.Module.compile.__code__, torch.compiler.compile.__code__)
+_RELAYS = ("Module.compile", "compile")
 
 
 @overload
@@ -85,18 +87,13 @@ class Installation:
         self._previous = torch.compile
         self._is_removed = False
 
+        @disabled_function
         @functools.wraps(self._previous)
         def redirected(*args: Any, **kwargs: Any) -> Any:
-            caller = sys._getframe(1).f_code
-            if (
-                self._is_removed
-                or (is_pytorch(caller.co_filename) and caller not in _RELAYS)
-                or caller is own_code
-            ):
+            if self._is_removed or _is_for_pytorch(sys._getframe(2).f_code):
                 return _call_previous(self._previous, args, kwargs)
             return self._compile(**inspect.signature(self._previous).bind(*args, **kwargs).arguments)
 
-        own_code = _call_previous.__code__
         vars(redirected)["_installation"] = self
         torch.compile = redirected
 
@@ -127,6 +124,12 @@ class Installation:
 
     def __exit__(self, *exception: object) -> None:
         self.remove()
+
+
+def _is_for_pytorch(caller: types.CodeType) -> bool:
+    """Or a later installation has found that it is."""
+    is_own_use = is_pytorch(caller.co_filename) and caller.co_qualname not in _RELAYS
+    return is_own_use or caller is _call_previous.__code__
 
 
 def _call_previous(previous: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -60,7 +60,7 @@ def _expression_of(source: str) -> ast.expr:
 class _Writer:
     def __init__(self, outline: Outline) -> None:
         self.outline = outline
-        self.at_break = outline.at_break and Break(**outline.at_break)
+        self.at_break = Break(**outline.at_break) if outline.at_break else None
         self.inputs = [_expression_of(source) for source in outline.sources]
         self.outputs = [name(f"_{place}") for place in range(outline.output_count)]
         self.body: list[ast.stmt] = []

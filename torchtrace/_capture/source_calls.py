@@ -70,7 +70,9 @@ def called(function: ast.expr, args: list[Any], names: tuple[str, ...] | None) -
         if isinstance(keywords, ast.Dict):
             pairs = zip(keywords.keys, keywords.values, strict=True)
             spread = [ast.keyword(identifier(str(getattr(key, "value", "_"))), value) for key, value in pairs]
-        given = positional.elts if isinstance(positional, ast.Tuple) else [ast.Starred(positional)]
+        given: list[ast.expr] = (
+            positional.elts if isinstance(positional, ast.Tuple) else [ast.Starred(positional)]
+        )
         return ast.Call(inner, given, spread) if spread else called(inner, given, None)
     if (
         isinstance(function, ast.Name)

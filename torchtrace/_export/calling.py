@@ -341,7 +341,7 @@ class StructuredCall(fx.graph.CodeGen):
             declared.append(
                 each if each.default is each.empty else each.replace(default=_Code(f"_default({name!r})"))
             )
-            forms = {
+            forms: dict[Any, str] = {
                 each.VAR_POSITIONAL: f"*{name}",
                 each.KEYWORD_ONLY: f"{name}={name}",
                 each.VAR_KEYWORD: f"**{name}",

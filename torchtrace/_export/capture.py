@@ -184,8 +184,8 @@ def _refuse_objects(arguments: Arguments, leaves: list[Any], gm: fx.GraphModule,
             map(line_of, users), (trace.stub and trace.stub.filename, trace.stub and trace.stub.lineno)
         )
         raise TorchTraceError(
-            f"{leaf.name} is a {type(value).__name__}, which {filename}:{line} uses and which can't be an input. "
-            "Pass its tensors instead, or register its class with torch.utils._pytree."
+            f"{leaf.name} is a {type(value).__name__}, which {filename}:{line} uses and which can't be an "
+            "input. Pass its tensors instead, or register its class with torch.utils._pytree."
         )
 
 

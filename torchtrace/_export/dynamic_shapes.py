@@ -35,7 +35,7 @@ def wishes_for(
         shapes = [shapes.get(key) for key in arguments]
     if not isinstance(shapes, (tuple, list)) or len(shapes) != len(arguments):
         raise TorchTraceError(
-            f"dynamic_shapes must be a dict by name, or a tuple with an entry for each of {', '.join(arguments)}"
+            f"dynamic_shapes must be a dict by name, or have an entry for each of {', '.join(arguments)}"
         )
     pairs = zip(arguments.items(), shapes, strict=True)
     return [wishes for (name, value), shape in pairs for wishes in _of_tree(name, value, shape)]
@@ -69,7 +69,7 @@ def _of_tensor(name: str, tensor: torch.Tensor, shape: Any) -> Wishes:
         shape = dict(enumerate(shape))
     if not isinstance(shape, Mapping):
         raise TorchTraceError(
-            f"dynamic_shapes must give {name} a dict from dimensions to Dims, or {tensor.dim()} entries, not {shape!r:.80}"
+            f"dynamic_shapes must give {name} a dict or {tensor.dim()} entries, not {shape!r:.80}"
         )
     wishes = {}
     for dim, wish in shape.items():

@@ -24,7 +24,7 @@ Place = tuple[int, int]  # a leaf of the arguments, and one of its dimensions
 Condition = Any
 _BOUNDS = (operator.ge, operator.le, operator.ne)  # a branch of the program asks for their truth instead
 _LARGE = sympy.Integer(1 << 30)
-_SYMBOLIC = {
+_SYMBOLIC: dict[Any, Any] = {
     builtins.min: torch.sym_min,
     builtins.max: torch.sym_max,
     float: torch.sym_float,
@@ -39,7 +39,7 @@ class FreeSizes:
         self._leaves, self._names = leaves, names
         self._places = {id(leaf): place for place, leaf in enumerate(leaves)}
         self._wishes = {(leaf, dim): wish for leaf, each in enumerate(wishes) for dim, wish in each.items()}
-        self._roots: dict[str, torch.SymInt] = {}  # by the name of their Dim
+        self._roots: dict[str, Any] = {}  # by the name of their Dim
         self._sizes = {place: self._make(place, wish) for place, wish in self._wishes.items()}
         self._symbols = {place: size.node.expr.free_symbols for place, size in self._sizes.items()}
         self._guards: list[tuple[Any, Any]] = []  # of the trace
@@ -193,7 +193,10 @@ class FreeSizes:
 
 
 def _without_skipped_slices(guards: Sequence[tuple[Any, Any, str]]) -> Iterator[tuple[Any, Any, str]]:
-    """PyTorch skips a slice that takes all, so `table[:, :n]` assumes n < 512 besides n <= 512. That changes no value."""
+    """PyTorch skips a slice that takes all, so `table[:, :n]` assumes n < 512 besides n <= 512.
+
+    That changes no value, so only the second counts.
+    """
     limits: dict[tuple[int, str], set[int]] = {}
 
     def is_limit(formula: Any) -> bool:

@@ -1,4 +1,7 @@
-"""`export_program`. Its operators are those that the program called, as in `torch.export`; see csrc/runtime/as_called.h."""
+"""`export_program`. As in `torch.export`, its operators are those that the program called.
+
+They come from csrc/runtime/as_called.h.
+"""
 
 import functools
 import operator
@@ -27,7 +30,8 @@ aten = torch.ops.aten
 
 _ARITHMETIC: dict[str, Any] = {
     **{name: getattr(operator, name) for name in ("add", "mul", "floordiv", "mod")},
-    **{"min": torch.sym_min, "max": torch.sym_max},
+    "min": torch.sym_min,
+    "max": torch.sym_max,
 }
 
 
@@ -39,7 +43,7 @@ def export_program(
     *,
     dynamic_shapes: Any = None,
 ) -> ExportedProgram:
-    """`f(*args, **kwargs)` as `torch.export.export` would give it: for `torch.export.save`, ONNX and ExecuTorch.
+    """`f(*args, **kwargs)` as an ExportedProgram, for `torch.export.save`, ONNX and ExecuTorch.
 
     rows = torch.export.Dim("rows")
     program = torchtrace.export_program(model, (x,), dynamic_shapes=({0: rows},))
@@ -57,7 +61,7 @@ def export_program(
 
 
 class _Notes(AtenNotes):
-    """Equal layouts share a fake tensor, since making one with symbols takes as long as the rest of its node."""
+    """Equal layouts share a fake tensor, since one with symbols is slow to make."""
 
     def __init__(self, free: FreeSizes, evaluate: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -141,13 +145,16 @@ class _Assembly(Builder):
             key: (name if key in program.module_state else paths[key], tensor)
             for key, (name, tensor) in program.state.items()
         }
+
+        def lift(tensor: torch.Tensor) -> torch.Tensor:
+            """A constant for each use, as torch.export has."""
+            own = tensor.clone()
+            held[id(own)] = f"lifted_tensor_{len(held) - len(program.state)}", own
+            return own
+
         for (_, _, args, kwargs, *_), _ in instructions:
-            for each in (*args, *kwargs.values()):
-                for tensor in each if type(each) is list else (each,):
-                    if isinstance(tensor, torch.Tensor):
-                        held.setdefault(
-                            id(tensor), (f"lifted_tensor_{len(held) - len(program.state)}", tensor)
-                        )
+            args[:] = _with_tensors(lift, args)
+            kwargs.update({key: _with_tensors(lift, value) for key, value in kwargs.items()})
         kinds = {key: self._kind_of(key, tensor) for key, (_, tensor) in held.items()}
         for key in sorted(held, key=lambda key: kinds[key].value):
             path, tensor = held[key]
@@ -245,6 +252,12 @@ class _Assembly(Builder):
             constants=self._held,
             verifiers=[TrainingIRVerifier],
         )
+
+
+def _with_tensors(convert: Callable[[torch.Tensor], torch.Tensor], argument: Any) -> Any:
+    if type(argument) is list:
+        return [_with_tensors(convert, item) for item in argument]
+    return convert(argument) if isinstance(argument, torch.Tensor) else argument
 
 
 def _argument_for(value: Any, name: str) -> Any:

@@ -1,4 +1,4 @@
-"""ATen graphs with free sizes or decompositions, for which PyTorch's own `make_fx` runs our torch-level graph."""
+"""ATen graphs with free sizes or decompositions, for which `make_fx` runs our torch-level graph."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
