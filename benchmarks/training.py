@@ -3,7 +3,7 @@
     python training.py [--threads 2] [NAME ...]
 
 Memory is the most that tensors hold at once, from building the model to the end of its fourth step.
-It fails if a peak is above eager's.
+It fails if a peak is above eager's by more than the few numbers that a plan keeps as tensors.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ import torchtrace
 LLAMA = {"hidden_size": 256, "intermediate_size": 704, "num_hidden_layers": 4, "num_attention_heads": 4}
 ENCODER = {"hidden_size": 128, "intermediate_size": 512, "num_hidden_layers": 4, "num_attention_heads": 4}
 RESNET = {"depths": [1, 1, 1], "hidden_sizes": [32, 64, 128], "embedding_size": 32, "layer_type": "basic"}
+PLAN_MEGABYTES = 1 / 1024
 Task = tuple[Any, dict[str, torch.Tensor]]
 
 
@@ -106,10 +107,10 @@ def main() -> int:
         torch.testing.assert_close(*(seeded_loss(step) for step in (ours, eager)), rtol=2e-3, atol=1e-4)
         slow, fast = medians(partial(eager, 5), partial(ours, 5), rounds=7)
         torchtrace.reset()
-        worst = max(worst, our_peak / eager_peak)
+        worst = max(worst, our_peak - eager_peak)
         memory = f"{eager_peak:9.1f} {our_peak / eager_peak:10.4f}"
         print(f"{name:28} {slow * 1e3:9.1f} {slow / fast:8.2f}x {memory}", flush=True)
-    return int(worst > 1)
+    return int(worst > PLAN_MEGABYTES)
 
 
 def seeded_loss(step: Step) -> torch.Tensor:

@@ -149,12 +149,12 @@ Hit look_up_or_compile(Session& session, Site& site, Arguments arguments, const 
   // Asked once, since a backend may take weak references to what it is given.
   const bool has_mortal = site.stub && has_plain_mortal(arguments);
   Hit hit = look_up(site, arguments, modes, has_mortal);
-  while (!hit.entry && is_worth_waiting_for(site)) {
+  if (hit.entry || site.is_closed || !may_compile(site, arguments, stance)) return hit;
+  do {  // another thread may have compiled meanwhile, or be at it
     while (is_worth_waiting_for(site)) pause_for_other_threads();
     hit = look_up(site, arguments, modes, has_mortal);
-  }
-  if (hit.entry || site.is_closed || is_being_compiled(site) || !may_compile(site, arguments, stance))
-    return hit;
+  } while (!hit.entry && is_worth_waiting_for(site));
+  if (hit.entry || site.is_closed || is_being_compiled(site)) return hit;
 
   struct Claim {
     Site& site;

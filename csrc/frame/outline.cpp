@@ -42,6 +42,11 @@ std::vector<std::string> arguments_of(const Code& code) {
   return names;
 }
 
+Ref name_of_way(const Ref& way) {
+  if (!way) return none();
+  return PyUnicode_Check(way.get()) || way.get() == Py_None ? way : make_str(stub_of(way).name);
+}
+
 }  // namespace
 
 Outline::Outline(const Site& site, const Exit& exit, Rewritten rewritten, std::size_t input_count)
@@ -68,7 +73,6 @@ Ref Outline::to_python(const GuardSet& guards, const std::string& stub) const {
   const auto step = [](const Rewritten::Step& each) {
     return make_tuple({make_str(op_name(each.op)), make_int(each.arg), each.object ? each.object : none()});
   };
-  const auto way = [](const Ref& next) { return next ? make_str(stub_of(next).name) : none(); };
   Ref at_break;
   if (broken_) {
     const Instruction& instruction = decode(broken_).instructions[index_];
@@ -84,7 +88,7 @@ Ref Outline::to_python(const GuardSet& guards, const std::string& stub) const {
          {"state", list_of(state_, text)},
          {"code", broken_},
          {"line", make_int(instruction.position.line)},
-         {"ways", list_of(ways_, way)}});
+         {"ways", list_of(ways_, name_of_way)}});
   }
   return dict_with({{"stub", make_str(stub)},
                     {"shown", shown_},
@@ -95,6 +99,11 @@ Ref Outline::to_python(const GuardSet& guards, const std::string& stub) const {
                     {"output_count", make_int(static_cast<long long>(output_count_))},
                     {"steps", list_of(steps_, step)},
                     {"at_break", at_break}});
+}
+
+void Outline::detach() {
+  code_ = {};
+  for (Ref& way : ways_) way = name_of_way(way);
 }
 
 void Outline::list_references(std::vector<const Ref*>& into) const {

@@ -18,8 +18,8 @@ class Outline {
   // The keywords of that module's `Outline`. `stub` is the name of the compiled stub, or empty.
   Ref to_python(const GuardSet& guards, const std::string& stub) const;
   const Ref& code() const { return code_; }
-  // The code holds its stub, so a stub that nothing else holds would never be freed.
-  void drop_code() { code_ = {}; }
+  // Lets go of the code and the resume stubs, which lead back to its stub where no collector can see.
+  void detach();
   void list_references(std::vector<const Ref*>& into) const;
 
  private:
@@ -38,7 +38,7 @@ class Outline {
   Ref broken_;  // the code of the innermost frame
   int index_ = -1;
   bool runs_instruction_;
-  ResumeStubs ways_;
+  ResumeStubs ways_;  // once it is detached, their names
 };
 
 }  // namespace torchtrace

@@ -90,7 +90,7 @@ void withdraw(PyObject* object) {
     check(PyDict_SetItem(globals, name, Py_None));
   }
   stub.parent = Ref();
-  if (stub.outline) stub.outline->drop_code();
+  if (stub.outline) stub.outline->detach();
   std::exchange(stub.children, {});
 }
 
