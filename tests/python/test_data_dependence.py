@@ -177,6 +177,11 @@ def in_loop(x):
     return any(each.numpy() for each in x)
 
 
+def test_a_step_that_pytorch_keeps_out_is_named():
+    with pytest.raises(torchtrace.GraphBreakError, match=r"keeps this call out of graphs: torch\.optim"):
+        torchtrace.optimize("aot_eager", nopython=True)(lambda: OPTIMIZER.step())()
+
+
 @pytest.mark.parametrize(
     ("function", "reason", "hint"),
     [
@@ -196,11 +201,6 @@ def in_loop(x):
         (lambda x: list(x[x > 0]), "a shape depends on a tensor's data", "a mask of fixed shape"),
         (lambda x: F.relu(x) if np.random.rand() < 0.5 else x, "a random number decides", "draw the number"),
         (lambda x: torch.optim.SGD([x], 0.1).zero_grad(), "torch.optim", "Move it out"),
-        (
-            lambda x: OPTIMIZER.state_dict(),
-            "PyTorch keeps this call out of graphs: torch.optim",
-            "Move it out",
-        ),
     ],
 )
 def test_a_reason_names_the_call_on_the_users_line(function, reason, hint):

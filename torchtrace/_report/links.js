@@ -37,14 +37,16 @@ function chooseKernel(at) {
     for (let inner; (inner = chosen.groups.at(-1).parts.find((part) => part.members?.includes(first))); ) chosen.groups.push(inner);
     showTab();
     chooseNode(first);
-    byId("view").scrollTop += offsetIn("view", byId("view").querySelector(".chosen"));
+    centre("view", byId("view").querySelector(".chosen"));
   }
   link(kernels[at].nodes, at);
 }
 
-// How far to scroll to have it a third of the way down. A picture's boxes have no offsetTop.
-function offsetIn(pane, target) {
-  return target ? target.getBoundingClientRect().top - byId(pane).getBoundingClientRect().top - byId(pane).clientHeight / 3 : 0;
+// A picture's boxes have no offsetTop for `reveal`.
+function centre(pane, target) {
+  if (!target) return;
+  const inner = target.getBoundingClientRect(), outer = byId(pane).getBoundingClientRect();
+  byId(pane).scrollBy(inner.x + inner.width / 2 - outer.x - outer.width / 2, inner.y - outer.y - outer.height / 2);
 }
 
 // `capturers` are the stubs that have the line, with the chosen one first if it is among them.
