@@ -1,5 +1,7 @@
-"""The Python in README.md and docs/ runs, and so do the scripts in examples/."""
+"""The Python in README.md and docs/ runs and prints what is shown. The scripts in examples/ run."""
 
+import contextlib
+import doctest
 import os
 import re
 import runpy
@@ -24,10 +26,23 @@ RUN_ELSEWHERE = {"sentences.py", "distilgpt2.py", "trainer.py", "onnx_export.py"
 
 
 def examples_in(page):
-    """Each block, padded so that a traceback has its line in the page."""
+    """Each block, padded so that a traceback has its line in the page, and the `text` block right after it."""
     text = page.read_text()
-    blocks = re.finditer(r"^```python\n(.*?)^```$", text, re.DOTALL | re.MULTILINE)
-    return ["\n" * text.count("\n", 0, block.start(1)) + block[1] for block in blocks]
+    pattern = r"^```python\n((?:(?!```).*\n)*)```\n(?:\n```text\n((?:(?!```).*\n)*)```$)?"
+    blocks = re.finditer(pattern, text, re.MULTILINE)
+    return [("\n" * text.count("\n", 0, block.start(1)) + block[1], block[2]) for block in blocks]
+
+
+def comparable(output):
+    """Without the places, which differ between a page and a script, and bytecode offsets."""
+    output = re.sub(r"[^\s(\"]*\.(py|md):\d+", "PLACE", output)
+    return re.sub(r"__resume_at_\d+_", "__resume_at_", output)
+
+
+def is_as_shown(shown, printed):
+    """`...` stands for any text."""
+    flags = doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE
+    return doctest.OutputChecker().check_output(comparable(shown), comparable(printed), flags)
 
 
 class Model(nn.Module):
@@ -119,17 +134,21 @@ SET_UP = {"distributed.md": "process_group", "logging.md": "json_log", "joint-gr
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_page(page, request):
+def test_page(page, request, capfd):
     # PyTorch keeps a sharded tensor's process group, and a child that a later test forks would hang on it.
     if page.name == "distributed.md" and "IN_OWN_PROCESS" not in os.environ:
         command = [sys.executable, "-m", "pytest", request.node.nodeid]
         subprocess.run(command, cwd=ROOT, env={**os.environ, "IN_OWN_PROCESS": "1"}, check=True)
         return
     names = request.getfixturevalue(SET_UP[page.name]) if page.name in SET_UP else {}
-    for index, example in enumerate(examples_in(page)):
+    for index, (example, shown) in enumerate(examples_in(page)):
         if (page.name, index) != ("README.md", 0):  # which must stand alone
             names = readers_names() | names | {"model": Model()}
-        exec(compile(example, page, "exec"), names)
+        with contextlib.redirect_stdout(sys.stderr):  # where the logs go, so that the order is kept
+            exec(compile(example, page, "exec"), names)
+        printed = capfd.readouterr().err
+        if shown is not None and not is_as_shown(shown, printed):
+            pytest.fail(f"{page.name} shows:\n{shown}\nbut the example prints:\n{printed}", pytrace=False)
 
 
 SCRIPTS = [path for path in sorted(ROOT.glob("examples/*.py")) if path.name not in RUN_ELSEWHERE]
