@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeVar, final
 
 import torch
 
-from torchtrace._capture.pipeline import Options
+from torchtrace._capture.options import Options
 from torchtrace._export.capture import Trace
 from torchtrace.passes._evidence import Evidence
 

@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "trace/breaks.h"
-#include "trace/frame.h"
+#include "trace/values/breaks.h"
+#include "trace/values/frame.h"
 
 namespace torchtrace {
 

@@ -12,7 +12,7 @@
 #include "rewrite/rewrite.h"
 #include "runtime/callable.h"
 #include "torch/function_modes.h"
-#include "trace/sizes.h"
+#include "trace/tensors/sizes.h"
 
 namespace torchtrace {
 namespace {

@@ -22,7 +22,7 @@
 #include "rewrite/resume.h"
 #include "torch/function_modes.h"
 #include "torch/profiler.h"
-#include "trace/lifetimes.h"
+#include "trace/effects/lifetimes.h"
 
 namespace torchtrace {
 namespace {

@@ -72,7 +72,7 @@ struct Site {
 
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  // `options` is a torchtrace._capture.pipeline.Options. The session ends with `owner`, which is None for
+  // `options` is a torchtrace._capture.options.Options. The session ends with `owner`, which is None for
   // `with`.
   static std::shared_ptr<Session> find(PyObject* owner, PyObject* options);
   static void reset_all();

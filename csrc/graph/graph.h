@@ -57,8 +57,8 @@ struct Effects {
   bool operator==(const Effects&) const = default;
 };
 
-// What it takes to leave a graph at a node; see trace/exits.h. Passes may move nodes, so these count in
-// turns: the places that the tensor operations had in the trace.
+// What it takes to leave a graph at a node; see trace/effects/exits.h. Passes may move nodes, so these count
+// in turns: the places that the tensor operations had in the trace.
 struct ExitNotes {
   int turn = -1;
   int kept_until = -1;         // an exit at this turn, or just after it, still needs the node's value

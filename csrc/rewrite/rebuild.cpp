@@ -9,10 +9,10 @@
 #include "python/native_function.h"
 #include "rewrite/list_edits.h"
 #include "rewrite/runtime.h"
-#include "trace/deferred.h"
-#include "trace/keys.h"
+#include "trace/effects/deferred.h"
+#include "trace/effects/states.h"
+#include "trace/protocols/keys.h"
 #include "trace/rules.h"
-#include "trace/states.h"
 
 namespace torchtrace {
 namespace {

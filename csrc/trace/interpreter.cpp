@@ -5,10 +5,10 @@
 #include "python/c_stack.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
-#include "trace/checks.h"
-#include "trace/class_statements.h"
-#include "trace/lifetimes.h"
-#include "trace/names.h"
+#include "trace/effects/lifetimes.h"
+#include "trace/protocols/class_statements.h"
+#include "trace/protocols/names.h"
+#include "trace/tensors/checks.h"
 
 namespace torchtrace {
 namespace {

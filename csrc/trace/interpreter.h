@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "trace/protocols.h"
+#include "trace/protocols/protocols.h"
 
 namespace torchtrace {
 

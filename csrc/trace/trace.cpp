@@ -7,7 +7,7 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "torch/leaves.h"
-#include "trace/sizes.h"
+#include "trace/tensors/sizes.h"
 
 namespace torchtrace {
 namespace {

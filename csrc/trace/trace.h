@@ -13,14 +13,14 @@
 
 #include "guards/guard_set.h"
 #include "infer/dataless_run.h"
-#include "trace/breaks.h"
-#include "trace/budget.h"
-#include "trace/examples.h"
-#include "trace/exits.h"
-#include "trace/frame.h"
-#include "trace/tallies.h"
-#include "trace/updates.h"
-#include "trace/values.h"
+#include "trace/effects/exits.h"
+#include "trace/effects/updates.h"
+#include "trace/tensors/examples.h"
+#include "trace/tensors/tallies.h"
+#include "trace/values/breaks.h"
+#include "trace/values/budget.h"
+#include "trace/values/frame.h"
+#include "trace/values/values.h"
 
 namespace torchtrace {
 
@@ -28,7 +28,7 @@ namespace torchtrace {
 enum class Variation : std::uint8_t { Never, OnceSeen, Always };
 
 struct TraceSettings {
-  PyObject* options = Py_None;  // a torchtrace._capture.pipeline.Options, which an export need not have
+  PyObject* options = Py_None;  // a torchtrace._capture.options.Options, which an export need not have
   bool is_export = false;
   Limits limits;
   bool may_break = true;

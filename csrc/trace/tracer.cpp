@@ -3,12 +3,12 @@
 #include <algorithm>
 
 #include "trace/builtins/context_variables.h"
-#include "trace/deferred.h"
+#include "trace/effects/deferred.h"
+#include "trace/effects/lifetimes.h"
 #include "trace/interpreter.h"
-#include "trace/lifetimes.h"
-#include "trace/names.h"
+#include "trace/protocols/names.h"
 #include "trace/rules.h"
-#include "trace/torch_function.h"
+#include "trace/tensors/torch_function.h"
 
 namespace torchtrace {
 namespace {

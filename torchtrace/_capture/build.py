@@ -10,7 +10,7 @@ from torch import fx
 from torchtrace import _C
 from torchtrace._backends import aot_foreign
 from torchtrace._base.errors import BackendError, is_from_signal_handler
-from torchtrace._capture.pipeline import Options, dump_folder, name_of
+from torchtrace._capture.options import Options, dump_folder, name_of
 from torchtrace._fx import outputs, symbols
 
 if TYPE_CHECKING:

@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 from torch.utils.weak import WeakIdKeyDictionary
 
 from torchtrace import _C
-from torchtrace._capture.pipeline import Options
+from torchtrace._capture.options import Options
 
 # For each module, the modules within it that its methods have called.
 _reached = WeakIdKeyDictionary()

@@ -13,7 +13,7 @@ from torchtrace import _C
 from torchtrace._base.control import disable, disabled_function
 from torchtrace._base.errors import require_known_format
 from torchtrace._capture.methods import call_anything, reaching, shown_for
-from torchtrace._capture.pipeline import Options
+from torchtrace._capture.options import Options
 
 PICKLE_VERSION = 2
 

@@ -17,7 +17,7 @@ from torchtrace._base.control import becomes_method, refuse_class, require_calla
 from torchtrace._capture import unused
 from torchtrace._capture.methods import call_anything, plain_function, shown_for
 from torchtrace._capture.module import PICKLE_VERSION, OptimizedModule, restore
-from torchtrace._capture.pipeline import Options, Pass
+from torchtrace._capture.options import Options, Pass
 from torchtrace._tracing.rules import is_dynamo_wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])

@@ -8,7 +8,7 @@ import torch
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 from torchtrace._backends.registry import backend_for_compile
-from torchtrace._capture.pipeline import Options
+from torchtrace._capture.options import Options
 
 KINDS = ("default", "force_eager", "eager_on_recompile", "fail_on_recompile", "eager_then_compile")
 

@@ -9,7 +9,7 @@ from torch import fx
 from torchtrace import _C
 from torchtrace._capture import record
 from torchtrace._capture.build import Build, harmless_inputs, stub_of
-from torchtrace._capture.pipeline import Options
+from torchtrace._capture.options import Options
 from torchtrace._capture.taps import Taps
 
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass
 class Symbols:
-    """What `csrc/trace/sizes.cpp` knows. The formulas are by node id."""
+    """What `csrc/trace/tensors/sizes.cpp` knows. The formulas are by node id."""
 
     module: weakref.ref[fx.GraphModule]
     hints: list[tuple[int, bool]]  # of each symbol, and whether it is a size

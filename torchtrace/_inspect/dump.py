@@ -10,7 +10,7 @@ import torch
 from torch import fx
 
 from torchtrace import _C
-from torchtrace._capture.pipeline import dump_folder
+from torchtrace._capture.options import dump_folder
 from torchtrace._export.aten_graph import Input, lower
 from torchtrace._inspect.networkx import FORMAT_VERSION, to_networkx
 

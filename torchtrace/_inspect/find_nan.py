@@ -17,7 +17,7 @@ from torch.utils import _pytree as pytree
 
 from torchtrace._base.control import require_callable, require_keywords
 from torchtrace._capture.optimize import with_options
-from torchtrace._capture.pipeline import Options, name_of
+from torchtrace._capture.options import Options, name_of
 from torchtrace._capture.record import Entry, Label
 
 NAN, INFINITY = "nan", "infinity"

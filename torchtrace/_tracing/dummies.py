@@ -1,4 +1,4 @@
-"""Tensors without data, whose `__torch_function__` only takes note. See csrc/trace/torch_function.cpp."""
+"""Tensors without data, whose `__torch_function__` only takes note. See csrc/trace/tensors/torch_function.cpp."""
 
 import contextlib
 import functools

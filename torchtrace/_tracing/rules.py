@@ -17,7 +17,7 @@ from torchtrace._fx import data, transforms
 
 
 class Owner(enum.IntEnum):
-    """Whose code a file is; see csrc/trace/frame.h."""
+    """Whose code a file is; see csrc/trace/values/frame.h."""
 
     USER = 0
     PLUMBING = 1

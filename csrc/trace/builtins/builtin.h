@@ -3,7 +3,7 @@
 
 #include <initializer_list>
 
-#include "trace/protocols.h"
+#include "trace/protocols/protocols.h"
 
 namespace torchtrace {
 

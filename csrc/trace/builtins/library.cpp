@@ -2,7 +2,7 @@
 #include "python/native_function.h"
 #include "torch/profiler.h"
 #include "trace/builtins/builtin.h"
-#include "trace/names.h"
+#include "trace/protocols/names.h"
 
 namespace torchtrace {
 namespace {

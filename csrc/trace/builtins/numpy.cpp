@@ -5,7 +5,7 @@
 #include "python/native_function.h"
 #include "torch/warnings.h"
 #include "trace/builtins/builtin.h"
-#include "trace/protocols.h"
+#include "trace/protocols/protocols.h"
 
 namespace torchtrace {
 namespace {

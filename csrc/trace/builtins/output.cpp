@@ -4,8 +4,8 @@
 
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
-#include "trace/deferred.h"
-#include "trace/handlers.h"
+#include "trace/effects/deferred.h"
+#include "trace/effects/handlers.h"
 
 namespace torchtrace {
 namespace {

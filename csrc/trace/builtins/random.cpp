@@ -5,8 +5,8 @@
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
 #include "trace/builtins/numpy.h"
-#include "trace/protocols.h"
-#include "trace/updates.h"
+#include "trace/effects/updates.h"
+#include "trace/protocols/protocols.h"
 
 namespace torchtrace {
 namespace {

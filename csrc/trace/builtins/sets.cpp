@@ -4,8 +4,8 @@
 #include "python/introspection.h"
 #include "python/native_function.h"
 #include "trace/builtins/builtin.h"
-#include "trace/keys.h"
-#include "trace/lifetimes.h"
+#include "trace/effects/lifetimes.h"
+#include "trace/protocols/keys.h"
 
 namespace torchtrace {
 namespace {

@@ -1,0 +1,36 @@
+// In CPython no other thread comes between the read and the write of `count += 1` or `jobs.pop()`. Rewritten
+// code reads before its graph and writes after it, so frame/recheck.h reads again. That can't help a graph
+// that has already done something for good with what it read, and these keep such graphs from being made.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "trace/values/values.h"
+
+namespace torchtrace {
+
+struct Updates {
+  bool are_any = false;
+  std::vector<SourceId> counters;  // the numbers that were read and then replaced
+  Step first_counter = 0;          // where the first was replaced, if that was before any tensor operation
+  Step first_operation = 0;
+  // The backward passes that add to a `.grad` from outside, each with one such leaf.
+  std::vector<std::pair<Step, const Tensor*>> accumulations;
+};
+
+// An item is about to be taken out of the container or iterator. Beside other threads, CPython does that.
+void note_removal(Trace& trace, Value* container);
+// `old` was read from outside, or is null.
+void note_replacement(Trace& trace, Value* old);
+
+// Where to stop, so that counters are raised before the graph starts; 0 if there is no need.
+Step step_after_counters(Trace& trace);
+// Autograd locks a `.grad` to add to it, so threads can share one, unless they also update its parameter.
+// This is where to leave such a pass to autograd; 0 if there is no need.
+Step step_of_shared_backward(Trace& trace);
+// The names of the counters that must be variables, for a recheck to pass after they have changed.
+std::vector<std::string> counters_to_vary(Trace& trace);
+
+}  // namespace torchtrace
