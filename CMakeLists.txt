@@ -2,6 +2,7 @@ cmake_minimum_required(VERSION 3.24)
 project(torchtrace LANGUAGES NONE)
 
 option(TORCHTRACE_TESTS "Define the unit_tests target, which needs Catch2" ON)
+option(TORCHTRACE_TEST_BINDINGS "Give the extension the entry points that only tests call" ON)
 set(TORCHTRACE_OUTPUT_DIR "${PROJECT_SOURCE_DIR}/torchtrace" CACHE PATH "Where the extension module goes")
 
 include(cmake/compiler.cmake)
@@ -44,6 +45,13 @@ target_link_libraries(_C PRIVATE $<LINK_LIBRARY:WHOLE_ARCHIVE,core>)
 set_target_properties(_C PROPERTIES LIBRARY_OUTPUT_DIRECTORY "${TORCHTRACE_OUTPUT_DIR}" SKIP_BUILD_RPATH ON)
 stamp_with_torch_version(_C)
 include(cmake/shared_parsing.cmake)
+
+if(TORCHTRACE_TEST_BINDINGS)
+  file(GLOB test_binding_sources CONFIGURE_DEPENDS tests/bindings/*.cpp)
+  add_library(test_bindings OBJECT ${test_binding_sources})
+  target_link_libraries(test_bindings PRIVATE Python::Module torch_headers)
+  target_link_libraries(_C PRIVATE test_bindings)
+endif()
 
 if(TORCHTRACE_TESTS)
   include(cmake/unit_tests.cmake)

@@ -12,11 +12,15 @@ VERSIONS := 3.12 3.13 3.14
 TORCH_FOR_3.12 := 2.13
 TORCH_FOR_3.13 := 2.14.1
 TORCH_FOR_3.14 := 2.10
+# Each runs the tests that can tell it from .venv; tests/python/conftest.py has the marks.
+OTHER_TESTS = not slow and not (any_python $(if $(filter-out 2.13,$(TORCH_FOR_$(VERSION))),and any_torch))
 
 BIN := $(CURDIR)/.venv/bin
 VENV := .venv/.complete
+# A worker for each core. Their idle threads must sleep, not spin.
+PYTEST = OMP_WAIT_POLICY=passive $(1) -m pytest --numprocesses $(JOBS) --dist worksteal
 CONDA_ENV = $(CACHE)/python$(VERSION)
-CXX_FILES = $(shell find csrc tests/cpp tests/fuzz -name '*.cpp' -o -name '*.h' -o -name '*.cuh' | sort)
+CXX_FILES = $(shell find csrc tests -name '*.cpp' -o -name '*.h' -o -name '*.cuh' | sort)
 
 export PATH := $(BIN):$(PATH)
 
@@ -39,7 +43,7 @@ build: configure ## Build the extension into torchtrace/
 test: configure ## Run the C++ and the Python tests
 	$(call compile,build/dev,_C unit_tests)
 	build/dev/unit_tests
-	$(BIN)/python -m pytest $(PYTEST_ARGS)
+	$(call PYTEST,$(BIN)/python) $(PYTEST_ARGS)
 
 test-slow: build .venv/.slow ## Run the tests that take minutes or download a model
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
@@ -47,7 +51,7 @@ test-slow: build .venv/.slow ## Run the tests that take minutes or download a mo
 test-python: build-python ## Run the tests on VERSION=3.12, 3.13 or 3.14
 	$(call compile,build/python$(VERSION),unit_tests)
 	build/python$(VERSION)/unit_tests
-	$(CONDA_ENV)/bin/python -m pytest $(PYTEST_ARGS)
+	$(call PYTEST,$(CONDA_ENV)/bin/python) -m "$(OTHER_TESTS)" $(PYTEST_ARGS)
 
 test-pythons: ## Run the tests on each of those versions
 	for version in $(VERSIONS); do $(MAKE) test-python VERSION=$$version || exit; done
@@ -108,7 +112,7 @@ system-packages:
 	@bash tools/install_system_packages.sh
 
 # The .pth file lets .venv's Python import the checkout from any folder.
-$(VENV): requirements-dev.txt
+$(VENV): requirements-dev.txt requirements-test.txt
 	@$(PYTHON) -c 'import runpy, sys; sys.exit(runpy.run_path("torchtrace/_base/compatibility.py")["python_problem"]())'
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt
@@ -119,10 +123,11 @@ $(VENV): requirements-dev.txt
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -r requirements-slow.txt
 	touch $@
 
-$(CONDA_ENV)/.complete:
+$(CONDA_ENV)/.complete: requirements-test.txt
 	$(if $(TORCH_FOR_$(VERSION)),,$(error Set VERSION to one of $(VERSIONS)))
 	$(if $(shell command -v $(CONDA)),,$(error $(CONDA) is not installed. Install it, or set CONDA=conda))
 	rm -rf "$(CONDA_ENV)"
 	$(CONDA) create --quiet --yes --prefix "$(CONDA_ENV)" --override-channels --channel conda-forge \
-	  python=$(VERSION) "pytorch=$(TORCH_FOR_$(VERSION))=cpu_*" numpy pip pytest
+	  python=$(VERSION) "pytorch=$(TORCH_FOR_$(VERSION))=cpu_*" numpy pip
+	$(CONDA_ENV)/bin/python -m pip install --quiet -r requirements-test.txt
 	touch $@

@@ -32,6 +32,7 @@ class CMakeBuild(build_ext):
             f"-DPython_EXECUTABLE={sys.executable}",
             f"-DTORCHTRACE_OUTPUT_DIR={package}",
             "-DTORCHTRACE_TESTS=OFF",
+            "-DTORCHTRACE_TEST_BINDINGS=OFF",
             *shlex.split(os.environ.get("CMAKE_ARGS", "")),
         )
         # Ninja's default, two more jobs than cores, only costs memory on LibTorch's headers.

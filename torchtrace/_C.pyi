@@ -1,4 +1,4 @@
-"""The extension module. Its other names, which start with an underscore, serve the tests."""
+"""The extension module. A development build has more names, from tests/bindings/."""
 
 import threading
 import types

@@ -19,11 +19,12 @@ from torchtrace._tracing import standins as _standins  # noqa: F401
 from torchtrace._backends import dynamo as _dynamo  # noqa: F401
 from torchtrace._backends.registry import list_backends, lookup_backend, register_backend
 from torchtrace._base.config import config
-from torchtrace._base.control import allow_in_graph, disable, graph_break, mark_dynamic, set_logs
+from torchtrace._base.control import allow_in_graph, graph_break, mark_dynamic, set_logs
 from torchtrace._base.errors import BackendError, GraphBreakError, TorchTraceError
 from torchtrace._base.version import __version__ as __version__
 from torchtrace._C import Stub
 from torchtrace._capture import stances as _stances  # noqa: F401
+from torchtrace._capture.disable import disable
 from torchtrace._capture.drop_in import compile, install
 from torchtrace._capture.optimize import optimize
 from torchtrace._capture.stubs import on_stub, reset, stub, stubs
@@ -40,14 +41,14 @@ _HOMES = {
     "passes": "passes",
     "record": "_capture.record",
     "report": "_report",
-    "tap": "_capture.taps",
+    "tap": "_capture.tap",
     "to_networkx": "_inspect.networkx",
 }
 
 if TYPE_CHECKING:
     from torchtrace import passes
     from torchtrace._capture.record import record
-    from torchtrace._capture.taps import tap
+    from torchtrace._capture.tap import tap
     from torchtrace._export.graphs import dispatch_trace, export, joint_graph
     from torchtrace._export.program import export_program
     from torchtrace._inspect.draw import draw

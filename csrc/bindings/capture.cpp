@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "bindings/bindings.h"
-#include "frame/dispatch.h"
+#include "frame/hook.h"
 #include "frame/stubs.h"
 #include "log/log.h"
 #include "python/frame_hook.h"

@@ -7,8 +7,8 @@
 #include "python/finalization.h"
 #include "python/frame_hook.h"
 #include "python/members.h"
-#include "python/native_function.h"
 #include "python/objects.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -45,8 +45,7 @@ PyObject* call(PyObject* object, PyObject* const* args, std::size_t nargsf, PyOb
     std::shared_ptr<Session> session = *self.session;
     if (current_stance().forces_backend) {
       const HookScope unhooked(nullptr);
-      session = Session::find(self.owner,
-                              call_python(global<"torchtrace._capture.stances", "forced">(), self.options));
+      session = Session::find(self.owner, call_python(package::forced_options(), self.options));
     }
     const std::span given(
         args, PyVectorcall_NARGS(nargsf) + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0));
@@ -109,13 +108,11 @@ PyObject* represent(PyObject* object) {
 }
 
 PyObject* reduce(PyObject* object, PyObject* /*unused*/) {
-  return at_boundary(
-      [&] { return call_python(global<"torchtrace._capture.optimize", "reduce_optimized">(), object); });
+  return at_boundary([&] { return call_python(package::reduce_optimized(), object); });
 }
 
 PyObject* get_function(PyObject* object, void* /*closure*/) {
-  return at_boundary(
-      [&] { return call_python(global<"torchtrace._capture.optimize", "unbound">(), object); });
+  return at_boundary([&] { return call_python(package::unbound(), object); });
 }
 
 // torch.export asks a `forward` for it.

@@ -10,6 +10,7 @@
 #include "passes/deduplicate.h"
 #include "passes/effect_order.h"
 #include "passes/survey.h"
+#include "python/native_function.h"
 #include "python/objects.h"
 
 namespace torchtrace {
@@ -148,62 +149,49 @@ void log_obstacles(const FxWitness& witness, const std::vector<Obstacle>& obstac
   }
 }
 
-PyObject* find_shared_regions(PyObject* /*module*/, PyObject* args) {
-  PyObject* evidence = nullptr;
-  int first_number = 0;
-  if (PyArg_ParseTuple(args, "Oi:find_shared_regions", &evidence, &first_number) == 0) return nullptr;
-  return at_boundary([&] {
-    FxWitness witness(evidence);
-    try {
-      verify(witness.graph());
-    } catch (const InvalidGraph& flaw) {
-      throw_python(PyExc_ValueError, std::string("cannot deduplicate: ") + flaw.what());
-    }
-    const Sharing sharing = deduplicate(witness.graph(), survey(witness.graph(), witness));
-    if (log::enabled(log::Topic::Dedup)) {
-      std::int64_t number = first_number;
-      for (const SharedRegion& shared : sharing.regions)
-        log_shared(witness, shared, "subgraph_" + std::to_string(number++));
-      if (sharing.regions.empty()) log::write(log::Topic::Dedup, "no region is shared");
-      log_obstacles(witness, sharing.obstacles);
-    }
-    return make_tuple({to_python(sharing.regions), to_python(sharing.moves)});
-  });
+// find_shared_regions(evidence, first_number): each region's copies, inputs and output slots, and the moves
+// to make first.
+Ref find_shared_regions(Positional args) {
+  std::int64_t number = PyLong_AsLongLong(args[1]);
+  if (PyErr_Occurred() != nullptr) throw PythonError();
+  FxWitness witness(args[0]);
+  try {
+    verify(witness.graph());
+  } catch (const InvalidGraph& flaw) {
+    throw_python(PyExc_ValueError, std::string("cannot deduplicate: ") + flaw.what());
+  }
+  const Sharing sharing = deduplicate(witness.graph(), survey(witness.graph(), witness));
+  if (log::enabled(log::Topic::Dedup)) {
+    for (const SharedRegion& shared : sharing.regions)
+      log_shared(witness, shared, "subgraph_" + std::to_string(number++));
+    if (sharing.regions.empty()) log::write(log::Topic::Dedup, "no region is shared");
+    log_obstacles(witness, sharing.obstacles);
+  }
+  return make_tuple({to_python(sharing.regions), to_python(sharing.moves)});
 }
 
-PyObject* find_effect_order(PyObject* /*module*/, PyObject* evidence) {
-  return at_boundary([&] {
-    FxWitness witness(evidence);
-    const Behaviors behaviors = survey(witness.graph(), witness);
-    return to_python(effect_order(witness.graph(), behaviors, Memory(witness.graph(), behaviors)));
-  });
+// effect_order(evidence): for each node, those that its effects must follow.
+Ref find_effect_order(Positional args) {
+  FxWitness witness(args[0]);
+  const Behaviors behaviors = survey(witness.graph(), witness);
+  return to_python(effect_order(witness.graph(), behaviors, Memory(witness.graph(), behaviors)));
 }
 
-PyObject* find_cycle_among(PyObject* /*module*/, PyObject* dependencies) {
-  return at_boundary([&] { return to_python(find_cycle(read_dependencies(dependencies))); });
+// find_cycle(dependencies): the nodes of a cycle; empty if there is none.
+Ref find_cycle_among(Positional args) { return to_python(find_cycle(read_dependencies(args[0]))); }
+
+// sorting_moves(dependencies): pairs of a node and the one to put it after, or None if there is a cycle.
+Ref find_sorting_moves(Positional args) {
+  const std::optional<std::vector<Move>> moves = stable_topological_sort(read_dependencies(args[0]));
+  return moves ? to_python(*moves) : none();
 }
 
-PyObject* find_sorting_moves(PyObject* /*module*/, PyObject* dependencies) {
-  return at_boundary([&] {
-    const std::optional<std::vector<Move>> moves = stable_topological_sort(read_dependencies(dependencies));
-    return moves ? to_python(*moves) : none();
-  });
-}
-
-PyMethodDef functions[] = {
-    {"find_shared_regions", find_shared_regions, METH_VARARGS,
-     "find_shared_regions(evidence, first_number)\n--\n\nEach region's copies, inputs and output slots, and "
-     "the moves to make first."},
-    {"effect_order", find_effect_order, METH_O,
-     "effect_order(evidence)\n--\n\nFor each node, those that its effects must follow."},
-    {"find_cycle", find_cycle_among, METH_O,
-     "find_cycle(dependencies)\n--\n\nThe nodes of a cycle; empty if there is none."},
-    {"sorting_moves", find_sorting_moves, METH_O,
-     "sorting_moves(dependencies)\n--\n\nPairs of a node and the one to put it after, or None if there is a "
-     "cycle."},
-    {}};
-
-const Binding binding([](PyObject* module) { check(PyModule_AddFunctions(module, functions)); });
+const Binding binding([](PyObject* module) {
+  add_function<find_shared_regions, 2>(module, "find_shared_regions");
+  add_function<find_effect_order, 1>(module, "effect_order");
+  add_function<find_cycle_among, 1>(module, "find_cycle");
+  add_function<find_sorting_moves, 1>(module, "sorting_moves");
+});
 
 }  // namespace
 }  // namespace torchtrace

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "frame/stubs.h"
-#include "python/native_function.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -13,8 +13,8 @@ GraphBreak in_users_terms(GraphBreak cause, const std::vector<Frame*>& frames) {
   const auto last_user = std::ranges::find(frames.rbegin(), frames.rend(), Owner::User, &Frame::owner);
   const auto called = std::ranges::find(last_user.base(), frames.end(), Owner::Library, &Frame::owner);
   if (called == frames.end() || cause.reason == Reason::Limit) return cause;
-  const Ref name = call_python(global<"torchtrace._tracing.rules", "name_of_library_call">(),
-                               as_object((*called)->code->object), (*called)->globals);
+  const Ref name =
+      call_python(package::name_of_library_call(), as_object((*called)->code->object), (*called)->globals);
   if (cause.reason == Reason::Disabled || cause.reason == Reason::Requested) cause.reason = Reason::KeptOut;
   if (cause.reason == Reason::DataDependentShape) {
     cause.detail = "and " + str_of(name) + " needs to know it";

@@ -1,7 +1,7 @@
 #include "frame/diagnostics.h"
 
 #include "log/log.h"
-#include "python/native_function.h"
+#include "python/package.h"
 #include "torch/function_modes.h"
 
 namespace torchtrace {
@@ -24,8 +24,7 @@ std::string indented(const std::vector<std::string>& lines) {
 }
 
 std::vector<std::string> sizes_in(Stub& stub) {
-  const Ref lines =
-      call_python(global<"torchtrace._capture.describe", "tensor_sizes">(), graph_module_of(stub));
+  const Ref lines = call_python(package::tensor_sizes(), graph_module_of(stub));
   std::vector<std::string> sizes;
   for (PyObject* line : tuple_items(lines)) sizes.push_back(str_of(line));
   return sizes;
@@ -38,9 +37,8 @@ void throw_graph_break_error(const Break& at) {
   stack.reserve(at.stack.size());
   for (const SourceLine& line : at.stack)
     stack.push_back(make_tuple({line.filename, make_int(line.line), line.function}));
-  throw PythonError(call_python(global<"torchtrace._base.errors", "graph_break_error">(),
-                                make_str(at.cause.text()), make_str(hint_for(at.cause.reason)),
-                                make_list(stack)));
+  throw PythonError(call_python(package::graph_break_error(), make_str(at.cause.text()),
+                                make_str(hint_for(at.cause.reason)), make_list(stack)));
 }
 
 void throw_recompile_error(const Site& site, std::span<PyObject* const> arguments) {
@@ -78,8 +76,7 @@ void warn_of_limit(const Break& at) {
 }
 
 void report_internal_fault(const Site& site, const std::string& function, const std::string& what) {
-  call_python(global<"torchtrace._base.errors", "report_internal_fault">(),
-              make_str(site_name(site, function)), make_str(what));
+  call_python(package::report_internal_fault(), make_str(site_name(site, function)), make_str(what));
 }
 
 void log_recompile(const Site& site, const std::string& function,
@@ -111,17 +108,13 @@ void log_compilation(const Site& site, const std::string& function, const Entry&
   if (outline == nullptr || !(log::enabled(Topic::Source) || log::enabled(Topic::Bytecode))) return;
   const Ref outlined = outline->to_python(*entry.guards, compiled != nullptr ? compiled->name : "");
   if (log::enabled(Topic::Source)) {
-    log::write(
-        Topic::Source,
-        name + ":\n" + str_of(call_python(global<"torchtrace._capture.source", "source_of">(), outlined)),
-        fields);
+    log::write(Topic::Source, name + ":\n" + str_of(call_python(package::source_of(), outlined)), fields);
   }
   if (log::enabled(Topic::Bytecode)) {
-    log::write(Topic::Bytecode,
-               name + ":\n" +
-                   str_of(call_python(global<"torchtrace._capture.describe", "bytecode">(), site.code,
-                                      entry.function, outlined)),
-               fields);
+    log::write(
+        Topic::Bytecode,
+        name + ":\n" + str_of(call_python(package::describe_bytecode(), site.code, entry.function, outlined)),
+        fields);
   }
 }
 

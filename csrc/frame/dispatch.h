@@ -13,16 +13,8 @@ namespace torchtrace {
 Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, PyObject* shown,
                    std::span<PyObject* const> args, PyObject* keywords);
 
-// Calls a method of an optimized module; see frame/reach.h.
-Ref call_reaching(PyObject* module, PyObject* options, PyObject* function, PyObject* args,
-                  PyObject* keywords);
-
-// Meanwhile the hook leaves the frames of the `skipped` functions, a tuple, to CPython, but not their
-// callees.
-Ref call_skipping(PyObject* skipped, PyObject* function, PyObject* args, PyObject* keywords);
-
-// `with optimize(...)`: captures the functions that this thread calls until the matching end_capture.
-void begin_capture(PyObject* options);
-void end_capture(PyObject* options);
+// `arguments` are the function and its bound parameters. Null if the frame is to run in CPython.
+Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site,
+              std::span<PyObject* const> arguments);
 
 }  // namespace torchtrace

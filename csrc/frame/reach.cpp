@@ -3,6 +3,7 @@
 #include "python/frame_hook.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -28,10 +29,10 @@ const Reach::Target* Reach::target_of(PyObject* function, std::span<PyObject* co
 
   const HookScope unhooked(nullptr);
   if (module != root_) {
-    if (!parts_) parts_ = call_python(global<"torchtrace._capture.methods", "parts_of">(), root_);
+    if (!parts_) parts_ = call_python(package::parts_of(), root_);
     if (PyDict_GetItem(parts_, steal_or_throw(PyLong_FromVoidPtr(module))) == nullptr) return nullptr;
   }
-  Ref shown = call_python(global<"torchtrace._capture.methods", "note_reached">(), root_, module);
+  Ref shown = call_python(package::note_reached(), root_, module);
   return &(targets_[module] = {Session::find(module, options_), std::move(shown)});
 }
 

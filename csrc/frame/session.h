@@ -30,6 +30,13 @@ struct Entry {
   // For a side exit.
   PyObject* compiled = nullptr;  // the stub, which the function holds
   TraceSettings settings;
+
+  // The members that can lead back to the session's owner; see sweep.h.
+  void list_references(std::vector<const Ref*>& into) const {
+    into.push_back(&function);
+    guards->list_references(into);
+    for (const GuardSet& each : preconditions) each.list_references(into);
+  }
 };
 
 // The function that users think of a site as part of. For a module, that is its forward.
@@ -68,6 +75,12 @@ struct Site {
   std::thread::id compiler;
   int compiler_process = 0;
   std::chrono::steady_clock::time_point compile_start;
+
+  void list_references(std::vector<const Ref*>& into) const {
+    into.insert(into.end(), {&subject.code, &subject.globals, &code, &continuation});
+    for (const FrameShape& frame : start.frames) into.insert(into.end(), {&frame.code, &frame.globals});
+    for (const auto& entry : entries) entry->list_references(into);
+  }
 };
 
 class Session : public std::enable_shared_from_this<Session> {

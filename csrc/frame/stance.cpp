@@ -1,7 +1,7 @@
 #include "frame/stance.h"
 
 #include "python/frame_hook.h"
-#include "python/native_function.h"
+#include "python/package.h"
 
 namespace torchtrace {
 
@@ -18,7 +18,7 @@ Stance current_stance() {
   const Ref setting = Ref::create(PyDict_GetItem(globals, "_stance"_py));
   if (setting && setting.get() != last_seen) {
     const HookScope unhooked(nullptr);
-    const Ref read = call_python(global<"torchtrace._capture.stances", "read">(), setting);
+    const Ref read = call_python(package::read_stance(), setting);
     stance = {static_cast<Stance::Kind>(PyLong_AsLong(tuple_items(read)[0])),
               tuple_items(read)[1] == Py_True};
     Py_XSETREF(last_seen, Py_NewRef(setting.get()));

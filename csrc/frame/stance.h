@@ -9,7 +9,7 @@ namespace torchtrace {
 
 struct Stance {
   // In the order of torchtrace._capture.stances.KINDS.
-  enum class Kind : std::uint8_t { Default, ForceEager, EagerOnRecompile, FailOnRecompile, EagerAtFirst };
+  enum class Kind : std::uint8_t { Default, ForceEager, EagerOnRecompile, FailOnRecompile, EagerThenCompile };
   Kind kind = Kind::Default;
   bool forces_backend = false;
 };

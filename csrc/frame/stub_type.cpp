@@ -5,7 +5,7 @@
 #include "guards/explain.h"
 #include "python/frame_hook.h"
 #include "python/members.h"
-#include "python/native_function.h"
+#include "python/package.h"
 #include "runtime/callable.h"
 #include "torch/profiler.h"
 
@@ -24,8 +24,7 @@ void check_outputs(const Stub& stub, PyObject* outputs) {
   const Py_ssize_t expected = std::ssize(stub.graph.nodes().back().args[0].items);
   const Py_ssize_t count = PyTuple_Check(outputs) || PyList_Check(outputs) ? Py_SIZE(outputs) : -1;
   if (count == expected || (count > expected && stub.returns_extras)) return;
-  throw PythonError(call_python(global<"torchtrace._fx.outputs", "wrong_outputs">(), make_str(stub.name),
-                                outputs, make_int(expected)));
+  throw PythonError(call_python(package::wrong_outputs(), make_str(stub.name), outputs, make_int(expected)));
 }
 
 Ref run_graph(Stub& stub, std::span<PyObject* const> inputs) {
@@ -178,14 +177,12 @@ PyTypeObject* stub_type() {
 
 Ref plan_of(Stub& stub) {
   if (executor_of(stub.compiled) == nullptr) return none();
-  return call_python(global<"torchtrace._capture.plans", "text_of">(), account_of(stub, "launches"),
-                     graph_module_of(stub));
+  return call_python(package::text_of_plan(), account_of(stub, "launches"), graph_module_of(stub));
 }
 
 Ref source_of(const Stub& stub) {
   if (!stub.outline || !stub.guards) return none();
-  return call_python(global<"torchtrace._capture.source", "source_of">(),
-                     stub.outline->to_python(*stub.guards, stub.name));
+  return call_python(package::source_of(), stub.outline->to_python(*stub.guards, stub.name));
 }
 
 Ref make_stub(Stub stub) {

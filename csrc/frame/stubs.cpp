@@ -2,7 +2,7 @@
 
 #include "fx/fx.h"
 #include "log/log.h"
-#include "python/native_function.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -78,7 +78,7 @@ void announce(PyObject* object) {
   if (stub.subject.globals && PyDict_SetDefault(stub.subject.globals, make_str(stub.name), object) == nullptr)
     throw PythonError();
   log_stub(stub);
-  call_python(global<"torchtrace._capture.stubs", "notify">(), object);
+  call_python(package::notify_of_stub(), object);
 }
 
 void withdraw(PyObject* object) {

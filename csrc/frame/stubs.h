@@ -41,6 +41,14 @@ struct Stub {
   // Of a resume stub.
   std::shared_ptr<Site> site;
   std::string reason;
+
+  // These count as the cache's, whoever else has the stub: the globals must keep no model alive.
+  void list_references(std::vector<const Ref*>& into) const {
+    into.insert(into.end(), {&subject.code, &subject.globals, &graph_module, &compiled});
+    if (outline) outline->list_references(into);
+    if (guards) guards->list_references(into);
+    torchtrace::list_references(graph, into);
+  }
 };
 
 // torchtrace.Stub

@@ -1,4 +1,4 @@
-// A member that is left out here can only cause a leak, and a wrong verdict only a recompile.
+// A member that a list_references leaves out can only cause a leak, and a wrong verdict only a recompile.
 #include "frame/sweep.h"
 
 #include "frame/stubs.h"
@@ -13,35 +13,6 @@ constexpr std::size_t kSitesWorthASweep = 256;
 
 using References = std::vector<const Ref*>;
 
-void add(References& into, const Argument& argument) {
-  if (argument.constant) into.push_back(&argument.constant);
-  for (const Argument& item : argument.items) add(into, item);
-}
-
-// A stub's references count as the cache's, whoever else has the stub: the globals must keep no model alive.
-void add(References& into, const Stub& stub) {
-  into.insert(into.end(), {&stub.subject.code, &stub.subject.globals, &stub.graph_module, &stub.compiled});
-  if (stub.outline) stub.outline->list_references(into);
-  if (stub.guards) stub.guards->list_references(into);
-  for (const Node& node : stub.graph.nodes()) {
-    if (PyObject_IS_GC(node.target) != 0 && !PyCFunction_Check(node.target.get()))
-      into.push_back(&node.target);
-    for (const Argument& argument : node.args) add(into, argument);
-    for (const Keyword& keyword : node.kwargs) add(into, keyword.value);
-  }
-}
-
-void add(References& into, const Site& site) {
-  into.insert(into.end(), {&site.subject.code, &site.subject.globals, &site.code, &site.continuation});
-  for (const FrameShape& frame : site.start.frames) into.insert(into.end(), {&frame.code, &frame.globals});
-  if (site.stub) add(into, stub_of(site.stub));
-  for (const auto& entry : site.entries) {
-    into.push_back(&entry->function);
-    entry->guards->list_references(into);
-    for (const GuardSet& guards : entry->preconditions) guards.list_references(into);
-  }
-}
-
 // A session is wanted while its owner is, and its part for one function while that function's code is too.
 struct Part {
   std::shared_ptr<Session> session;
@@ -53,8 +24,11 @@ void list_parts(const std::shared_ptr<Session>& session, std::vector<Part>& part
   parts.push_back({session, nullptr});
   holdings.push_back({{session->owner()}, {&session->options, &session->owner_watch()}});
   std::unordered_map<PyObject*, References> by_code;
-  for (const auto& site : session->sites()) add(by_code[site->subject.code], *site);
-  for (const Ref& stub : session->stubs) add(by_code[stub_of(stub).subject.code], stub_of(stub));
+  for (const auto& site : session->sites()) {
+    site->list_references(by_code[site->subject.code]);
+    if (site->stub) stub_of(site->stub).list_references(by_code[site->subject.code]);
+  }
+  for (const Ref& stub : session->stubs) stub_of(stub).list_references(by_code[stub_of(stub).subject.code]);
   // NOLINTNEXTLINE(bugprone-nondeterministic-pointer-iteration-order): the verdicts are the same in any order
   for (auto& [code, references] : by_code) {
     parts.push_back({session, code});

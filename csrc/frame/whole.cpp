@@ -4,12 +4,13 @@
 #include <set>
 #include <unordered_map>
 
-#include "frame/compile.h"
 #include "frame/diagnostics.h"
+#include "frame/policy.h"
 #include "python/c_stack.h"
 #include "python/collector.h"
 #include "python/frame_hook.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "python/plain_data.h"
 #include "rewrite/rebuild.h"
 #include "rewrite/rewrite.h"
@@ -82,7 +83,7 @@ Ref drop_effects(Trace& trace, std::span<PyObject* const> scratch) {
     return std::ranges::find(scratch, value->real.get()) != scratch.end();
   };
   std::vector<Ref> calls;
-  std::erase_if(trace.effects, [&](const Effect& effect) {
+  std::erase_if(trace.journal.effects, [&](const Effect& effect) {
     const Values& args = effect.call.args.positional;
     const auto target = std::ranges::find_if(args, &Value::is_written);
     if (target == args.end()) calls.push_back(effect.call.function);
@@ -168,7 +169,7 @@ Ref trace_whole(std::span<PyObject* const> arguments, std::span<PyObject* const>
   if (traced.cause) throw_graph_break_error(Break::in(site, *traced.cause, traced.frames));
   Trace& trace = *traced.trace;
 
-  Ref result = call_python(global<"torchtrace._export.capture", "Trace">());
+  Ref result = call_python(package::whole_trace());
   const auto set = [&](const char* name, const Ref& value) {
     check(PyObject_SetAttrString(result, name, value));
   };

@@ -3,6 +3,7 @@
 #include "fx/fx.h"
 #include "fx/notes.h"
 #include "python/objects.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -36,7 +37,7 @@ class Reader {
   }
 
   void read_notes(Graph& graph) const {
-    const Ref edited_facts = imported("torchtrace._fx.meta", "edited_facts");
+    PyObject* edited_facts = package::edited_facts();
     for (NodeId id = 0; id < graph.size(); ++id) {
       const Ref meta = get(fx_nodes()[id], "meta"_py);
       if (const Note* note = note_of(meta)) {
@@ -132,9 +133,9 @@ class Reader {
   PyObject* graph_module_;
   Ref nodes_ = steal_or_throw(PySequence_Tuple(attribute(attribute(graph_module_, "graph"), "nodes")));
   Ref node_type_ = imported("torch.fx", "Node");
-  Ref meta_type_ = imported("torchtrace._fx.meta", "LazyMeta");
-  Ref unalias_ = imported("torchtrace._fx.targets", "unalias");
-  Ref is_held_constant_ = imported("torchtrace._fx.builder", "is_held_constant");
+  PyObject* meta_type_ = package::lazy_meta();
+  PyObject* unalias_ = package::unalias();
+  PyObject* is_held_constant_ = package::is_held_constant();
   std::unordered_map<PyObject*, Argument> values_;  // what a use of each FX node reads
 };
 
@@ -151,7 +152,7 @@ Graph from_fx(PyObject* graph_module) {
 
 std::unique_ptr<Stoppage> stoppage_in_generated_code(PyObject* exception) {
   if (!Ref::steal(PyException_GetTraceback(exception))) return nullptr;
-  const Ref found = call_python(imported("torchtrace._fx.failure", "stoppage_of"), exception);
+  const Ref found = call_python(package::stoppage_of(), exception);
   if (found.get() == Py_None) return nullptr;
   auto stoppage = std::make_unique<Stoppage>();
   stoppage->turn = static_cast<int>(PyLong_AsLong(tuple_items(found)[0]));

@@ -8,6 +8,7 @@
 #include "fx/spelling.h"
 #include "python/collector.h"
 #include "python/objects.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -237,8 +238,7 @@ class Converter {
 Ref to_fx(const Graph& graph, std::span<PyObject* const> examples) {
   const CollectorPause pause;
   const NoteReaders readers = make_note_readers(graph);
-  Ref builder = call_python(imported("torchtrace._fx.builder", "Builder"), readers.tensor, readers.frames,
-                            readers.exit);
+  Ref builder = call_python(package::fx_builder(), readers.tensor, readers.frames, readers.exit);
   return Converter(graph, std::move(builder)).convert(examples);
 }
 

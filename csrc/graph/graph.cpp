@@ -49,4 +49,17 @@ Ref make_structure(const Argument& structure, std::span<const Ref> values) {
   throw std::logic_error("malformed structure in a graph");
 }
 
+void list_references(const Graph& graph, std::vector<const Ref*>& into) {
+  const auto add = [&](const auto& again, const Argument& argument) -> void {
+    if (argument.constant) into.push_back(&argument.constant);
+    for (const Argument& item : argument.items) again(again, item);
+  };
+  for (const Node& node : graph.nodes()) {
+    if (PyObject_IS_GC(node.target) != 0 && !PyCFunction_Check(node.target.get()))
+      into.push_back(&node.target);
+    for (const Argument& argument : node.args) add(add, argument);
+    for (const Keyword& keyword : node.kwargs) add(add, keyword.value);
+  }
+}
+
 }  // namespace torchtrace

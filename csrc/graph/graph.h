@@ -105,6 +105,9 @@ class Graph {
 // The Python tuple, list, slice or dict that `structure` describes, given the values of its items.
 Ref make_structure(const Argument& structure, std::span<const Ref> values);
 
+// Its targets and constants, for the search for cycles that the collector can't see.
+void list_references(const Graph& graph, std::vector<const Ref*>& into);
+
 // The node as it is in another graph, where those that it uses have these numbers.
 Node renumbered(Node node, const std::unordered_map<NodeId, NodeId>& numbers);
 

@@ -19,67 +19,16 @@ bool is_word_character(char c) {
          c == '-' || c == '+';
 }
 
-// Splits the text into words, quoted strings and single characters.
-class Scanner {
- public:
-  explicit Scanner(std::string_view text) : text_(text) {}
-
-  // The next token; empty at the end.
-  std::string_view peek() {
-    position_ = std::min(text_.find_first_not_of(" \t\r", position_), text_.size());
-    const std::string_view rest = text_.substr(position_);
-    if (const std::size_t length = quoted_length(rest)) return rest.substr(0, length);
-    const auto length = std::ranges::find_if_not(rest, is_word_character) - rest.begin();
-    return rest.substr(0, std::max<std::size_t>(length, 1));
+// Of a word, or of a str or bytes literal.
+std::size_t token_length(std::string_view text) {
+  const std::size_t start = text.starts_with('b') ? 1 : 0;
+  if (text.size() <= start || (text[start] != '\'' && text[start] != '"'))
+    return std::ranges::find_if_not(text, is_word_character) - text.begin();
+  for (std::size_t i = start + 1; i < text.size(); i += text[i] == '\\' ? 2 : 1) {
+    if (text[i] == text[start]) return i + 1;
   }
-
-  std::string_view next() {
-    const std::string_view token = peek();
-    position_ += token.size();
-    return token;
-  }
-
-  bool accept(std::string_view token) { return peek() == token && !next().empty(); }
-
-  void expect(std::string_view token) {
-    if (!accept(token)) fail("expected '" + std::string(token) + "'");
-  }
-
-  std::string_view word(const char* what) {
-    if (peek().empty() || !is_word_character(peek().front())) fail(std::string("expected ") + what);
-    return next();
-  }
-
-  std::int64_t integer() {
-    const std::string_view token = peek();
-    std::int64_t value = 0;
-    const auto parsed = std::from_chars(token.data(), token.data() + token.size(), value);
-    if (parsed.ec != std::errc() || parsed.ptr != token.data() + token.size()) fail("expected an integer");
-    next();
-    return value;
-  }
-
-  [[noreturn]] void fail(const std::string& problem) const {
-    const std::string_view before = text_.substr(0, position_);
-    const std::size_t line_start = before.rfind('\n') + 1;
-    throw ParseError(problem + " at line " + std::to_string(std::ranges::count(before, '\n') + 1) +
-                     ", column " + std::to_string(position_ - line_start + 1));
-  }
-
- private:
-  // Zero unless `text` starts with a str or bytes literal.
-  std::size_t quoted_length(std::string_view text) const {
-    const std::size_t start = text.starts_with('b') ? 1 : 0;
-    if (text.size() <= start || (text[start] != '\'' && text[start] != '"')) return 0;
-    for (std::size_t i = start + 1; i < text.size(); i += text[i] == '\\' ? 2 : 1) {
-      if (text[i] == text[start]) return i + 1;
-    }
-    fail("unterminated string");
-  }
-
-  std::string_view text_;
-  std::size_t position_ = 0;
-};
+  return std::string_view::npos;
+}
 
 std::vector<std::int64_t> contiguous_strides(const std::vector<std::int64_t>& sizes) {
   std::vector<std::int64_t> strides(sizes.size());
@@ -93,14 +42,14 @@ std::vector<std::int64_t> contiguous_strides(const std::vector<std::int64_t>& si
 
 class Parser {
  public:
-  Parser(std::string_view text, PyObject* names) : in_(text), names_(names) {}
+  Parser(std::string_view text, PyObject* names) : in_(text, token_length), names_(names) {}
 
   Graph parse() {
     try {
       while (!in_.peek().empty()) {
         if (in_.accept(";") || in_.accept("\n")) continue;
         graph_.add(in_.peek() == "%" ? definition() : output());
-        if (!at_end_of_statement()) in_.fail("expected the end of the statement");
+        if (!in_.is_at_end_of_statement()) in_.fail("expected the end of the statement");
       }
     } catch (const PythonError& error) {
       in_.fail(error.what());
@@ -109,7 +58,10 @@ class Parser {
   }
 
  private:
-  bool at_end_of_statement() { return in_.peek().empty() || in_.peek() == ";" || in_.peek() == "\n"; }
+  std::string_view next_word(const char* what) {
+    in_.require(!in_.peek().empty() && is_word_character(in_.peek().front()), what);
+    return in_.next();
+  }
 
   NodeId node_id() {
     in_.expect("%");
@@ -145,22 +97,22 @@ class Parser {
   }
 
   Node head() {
-    const std::string_view word = in_.word("an operation");
-    if (word == "input") return {.kind = Node::Kind::Input, .target = make_str(in_.word("a name"))};
-    if (word == "get_attr") return {.kind = Node::Kind::GetAttr, .target = make_str(in_.word("a path"))};
+    const std::string_view word = next_word("an operation");
+    if (word == "input") return {.kind = Node::Kind::Input, .target = make_str(next_word("a name"))};
+    if (word == "get_attr") return {.kind = Node::Kind::GetAttr, .target = make_str(next_word("a path"))};
     if (word == "call_module")
-      return {.kind = Node::Kind::CallModule, .target = make_str(in_.word("a path"))};
+      return {.kind = Node::Kind::CallModule, .target = make_str(next_word("a path"))};
     if (word.starts_with('.')) return {.kind = Node::Kind::CallMethod, .target = make_str(word.substr(1))};
     return {.kind = Node::Kind::CallFunction, .target = resolve(word)};
   }
 
   void arguments(Node& node) {
-    if (at_end_of_statement() || in_.peek() == ":" || in_.peek() == "!") return;
+    if (in_.is_at_end_of_statement() || in_.peek() == ":" || in_.peek() == "!") return;
     do {
       Scanner ahead = in_;
       const std::string_view name = ahead.next();
       if (ahead.accept("=")) {
-        in_.word("a keyword");
+        next_word("a keyword");
         in_ = ahead;
         node.kwargs.push_back({make_str(name), argument(0)});
       } else {
@@ -198,7 +150,7 @@ class Parser {
     if (in_.peek().ends_with('\'') || in_.peek().ends_with('"')) {
       return Argument::of_constant(call_python(imported("ast", "literal_eval"), make_str(in_.next())));
     }
-    const std::string_view word = in_.word("an argument");
+    const std::string_view word = next_word("an argument");
     Ref value = constant(word);
     if (!in_.accept("(")) return Argument::of_constant(std::move(value));
     if (word == "slice") return structure(Argument::Kind::Slice, ")", depth);

@@ -1,17 +1,12 @@
 // Reads the text form of the IR, which printer.h describes.
 #pragma once
 
-#include <stdexcept>
 #include <string_view>
 
 #include "graph/graph.h"
+#include "text/scanner.h"
 
 namespace torchtrace {
-
-// Says what was expected, and at which line and column.
-struct ParseError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // Statements end with a semicolon or a newline, and are numbered consecutively. A name is looked up in the
 // dict `names`, in torch, in builtins and as a module, in that order. Strides may be left out of metadata,

@@ -5,7 +5,7 @@
 #include "graph/evaluation.h"
 #include "infer/dataless.h"
 #include "infer/probe.h"
-#include "python/native_function.h"
+#include "python/package.h"
 #include "torch/warnings.h"
 
 namespace torchtrace {
@@ -45,7 +45,7 @@ void DatalessRun::settle(NodeId id, Ref value) {
 
 Ref DatalessRun::run(const Node& node) {
   if (node.effects.sets_mode) return call_node(node, nullptr);
-  if (node.exit.turn < 0 && node.target.get() == global<"torchtrace._fx.gradients", "drop">()) return none();
+  if (node.exit.turn < 0 && node.target.get() == package::drop_gradient()) return none();
   bool has_operands = true;
   for_each_use(node, [&](NodeId used) { has_operands &= static_cast<bool>(values_[used]); });
   Ref result;
@@ -54,7 +54,7 @@ Ref DatalessRun::run(const Node& node) {
   } else if (has_operands) {
     result = simulate([&] { return call_node(node, [&](NodeId used) { return values_[used]; }); });
   }
-  const bool replaces_data = node.target.get() == global<"torchtrace._fx.data", "replace">();
+  const bool replaces_data = node.target.get() == package::replace_data();
   is_lost_ |= !result && node.effects.mutates && (c10::GradMode::is_enabled() || replaces_data);
   return result;
 }
@@ -88,8 +88,8 @@ std::optional<std::vector<DatalessRun::Gradient>> DatalessRun::differentiate(con
   const Ref tangents = tuple_of(pass.tangents);
   const Ref inputs = tuple_of(pass.inputs);
   const Ref results = !has_all ? Ref() : simulate([&] {
-    return call_python(global<"torchtrace._fx.gradients", "grad">(), outputs, tangents, inputs,
-                       make_bool(pass.retains), make_bool(pass.creates_graph));
+    return call_python(package::grad(), outputs, tangents, inputs, make_bool(pass.retains),
+                       make_bool(pass.creates_graph));
   });
   if (!results) return std::nullopt;
 

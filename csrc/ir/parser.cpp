@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <cctype>
-#include <charconv>
 #include <map>
 
 #include "ir/text.h"
@@ -10,78 +9,28 @@
 namespace torchtrace::ir {
 namespace {
 
-// Splits the text into words, numbers, quoted strings and signs.
-class Tokens {
- public:
-  explicit Tokens(std::string_view text) : text_(text) {}
-
-  // Empty at the end.
-  std::string_view peek() {
-    position_ = std::min(text_.find_first_not_of(" \t\r", position_), text_.size());
-    const std::string_view rest = text_.substr(position_);
-    if (rest.starts_with('"')) return rest.substr(0, std::max<std::size_t>(rest.find('"', 1) + 1, 1));
-    if (rest.starts_with("//")) return "//";
-    const bool is_number = !rest.empty() && std::isdigit(static_cast<unsigned char>(rest[0])) != 0;
-    std::size_t length = 0;
-    for (; length < rest.size(); ++length) {
-      const auto letter = static_cast<unsigned char>(rest[length]);
-      if (!is_number && length > 0 && rest.substr(length, 2) == "::") {
-        ++length;
-      } else if (std::isalnum(letter) == 0 && letter != '_' && letter != '.' &&
-                 !(is_number && rest[length - 1] == 'e' && (letter == '-' || letter == '+'))) {
-        break;
-      }
+// Of a word, a number, a quoted string or `//`.
+std::size_t token_length(std::string_view rest) {
+  if (rest.starts_with('"'))
+    return rest.find('"', 1) == std::string_view::npos ? std::string_view::npos : rest.find('"', 1) + 1;
+  if (rest.starts_with("//")) return 2;
+  const bool is_number = !rest.empty() && std::isdigit(static_cast<unsigned char>(rest[0])) != 0;
+  std::size_t length = 0;
+  for (; length < rest.size(); ++length) {
+    const auto letter = static_cast<unsigned char>(rest[length]);
+    if (!is_number && length > 0 && rest.substr(length, 2) == "::") {
+      ++length;
+    } else if (std::isalnum(letter) == 0 && letter != '_' && letter != '.' &&
+               !(is_number && rest[length - 1] == 'e' && (letter == '-' || letter == '+'))) {
+      break;
     }
-    return rest.substr(0, std::max<std::size_t>(length, 1));
   }
-
-  std::string_view next() {
-    const std::string_view token = peek();
-    position_ += token.size();
-    return token;
-  }
-
-  bool accept(std::string_view token) { return peek() == token && !next().empty(); }
-  void expect(std::string_view token) { require(accept(token), "'" + std::string(token) + "'"); }
-  bool is_at_end_of_statement() { return peek().empty() || peek() == ";" || peek() == "\n"; }
-
-  // Nothing, with the token left, unless the next is a number of this type.
-  template <typename Number>
-  std::optional<Number> accept_number() {
-    const std::string_view token = peek();
-    Number value{};
-    const auto [end, error] = std::from_chars(token.data(), token.data() + token.size(), value);
-    if (error != std::errc() || end != token.data() + token.size()) return std::nullopt;
-    next();
-    return value;
-  }
-
-  int index() {
-    const std::optional<int> value = accept_number<int>();
-    require(value.has_value(), "an index");
-    return *value;
-  }
-
-  std::string quoted() {
-    require(peek().size() > 1 && peek()[0] == '"', "a string");
-    const std::string_view token = next();
-    return std::string(token.substr(1, token.size() - 2));
-  }
-
-  void require(bool is_there, const std::string& what) const {
-    if (is_there) return;
-    const auto line = std::ranges::count(text_.substr(0, position_), '\n') + 1;
-    throw SyntaxError("expected " + what + " at line " + std::to_string(line));
-  }
-
- private:
-  std::string_view text_;
-  std::size_t position_ = 0;
-};
+  return length;
+}
 
 class Parser {
  public:
-  explicit Parser(std::string_view text) : in_(text) {}
+  explicit Parser(std::string_view text) : in_(text, token_length) {}
 
   Function parse() {
     while (!in_.peek().empty()) {
@@ -115,10 +64,18 @@ class Parser {
     in_.expect("]");
   }
 
+  std::string quoted() {
+    in_.require(in_.peek().starts_with('"'), "a string");
+    const std::string_view token = in_.next();
+    return std::string(token.substr(1, token.size() - 2));
+  }
+
   void declare_symbol() {
     const std::string name(in_.next());
     const int index =
-        name.empty() ? -1 : Tokens(std::string_view(name).substr(1)).accept_number<int>().value_or(-1);
+        name.empty()
+            ? -1
+            : Scanner(std::string_view(name).substr(1), token_length).accept_number<int>().value_or(-1);
     in_.require(index >= 0 && index < kMostSymbols && (name[0] == 's' || name[0] == 'n'), "a symbol");
     in_.expect("=");
     if (index >= std::ssize(function_.symbols)) function_.symbols.resize(index + 1);
@@ -174,7 +131,7 @@ class Parser {
     const Sizes strides = in_.accept("strides") ? sizes() : contiguous_strides(lengths);
     in_.require(strides.size() == lengths.size(), "a stride for each size");
     meta.set_layout(lengths, strides);
-    if (in_.accept("on")) in_.require(set_device(meta, in_.quoted()), "a device");
+    if (in_.accept("on")) in_.require(set_device(meta, quoted()), "a device");
     for (const Flag& flag : kFlags) meta.*flag.member = in_.accept(flag.name) == flag.value;
     return {.meta = std::make_shared<TensorMeta>(std::move(meta)), .offset = in_.accept("at") ? size() : 0};
   }
@@ -182,14 +139,14 @@ class Parser {
   ValueId definition() {
     if (in_.accept("_")) return -1;
     in_.expect("%");
-    in_.require(in_.index() == std::ssize(function_.values), "the next value's number");
+    in_.require(in_.integer<int>() == std::ssize(function_.values), "the next value's number");
     in_.expect(":");
     return function_.add(type());
   }
 
   ValueId use() {
     in_.expect("%");
-    const ValueId id = in_.index();
+    const ValueId id = in_.integer<int>();
     in_.require(id < std::ssize(function_.values), "a value that is defined");
     return id;
   }
@@ -205,13 +162,13 @@ class Parser {
     if (in_.peek() == "True" || in_.peek() == "False") return {.constant = in_.next() == "True"};
     if (in_.peek().starts_with('"')) {
       TensorMeta meta;
-      if (type.kind() != c10::TypeKind::DeviceObjType) return {.constant = in_.quoted()};
-      in_.require(set_device(meta, in_.quoted()), "a device");
+      if (type.kind() != c10::TypeKind::DeviceObjType) return {.constant = quoted()};
+      in_.require(set_device(meta, quoted()), "a device");
       return {.constant = device_of(meta)};
     }
-    Tokens ahead = in_;
+    Scanner ahead = in_;
     const double sign = ahead.accept("-") ? -1 : 1;
-    if (!Tokens(ahead).accept_number<std::uint64_t>()) {
+    if (!Scanner(ahead).accept_number<std::uint64_t>()) {
       if (const std::optional<double> number = ahead.accept_number<double>()) {
         in_ = ahead;
         return {.constant = sign * *number};
@@ -268,7 +225,8 @@ class Parser {
     for (std::size_t kind = 1; kind < std::size(kKeywords) && instruction.kind == Kind::Compute; ++kind) {
       if (in_.accept(kKeywords[kind])) instruction.kind = static_cast<Kind>(kind);
     }
-    if (instruction.kind == Kind::Python || instruction.kind == Kind::Exit) instruction.node = in_.index();
+    if (instruction.kind == Kind::Python || instruction.kind == Kind::Exit)
+      instruction.node = in_.integer<int>();
     if (instruction.calls_operator()) {
       instruction.call = call(instruction.operands);
     } else {
@@ -282,7 +240,7 @@ class Parser {
     function_.instructions.push_back(std::move(instruction));
   }
 
-  Tokens in_;
+  Scanner in_;
   Function function_;
   std::map<std::string, Size, std::less<>> symbols_;
   std::map<std::string, std::shared_ptr<const Call>> calls_;

@@ -11,11 +11,11 @@
 // instruction that has one. Only Python and Exit instructions show their nodes.
 #pragma once
 
-#include <stdexcept>
 #include <string>
 #include <string_view>
 
 #include "ir/function.h"
+#include "text/scanner.h"
 
 namespace torchtrace::ir {
 
@@ -23,10 +23,6 @@ namespace torchtrace::ir {
 std::string to_string(const Function& function);
 // With a blank for each operand, as in "aten::mul.Tensor _, 2.0".
 std::string to_string(const Call& call);
-
-struct SyntaxError : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
 
 // The inverse of to_string, but for constants that have no text, such as generators and literal tensors.
 // Semicolons may stand for line breaks. Calls with the same text share their Call, as memoised ones do.

@@ -3,6 +3,7 @@
 #include <new>
 
 #include "python/objects.h"
+#include "python/package.h"
 
 namespace torchtrace {
 
@@ -28,8 +29,7 @@ bool PythonError::matches(PyObject* type) const {
   if (type != PyExc_Exception || !Ref::steal(PyException_GetTraceback(exception_))) return true;
   // There is no depth left to ask in, and a handler would have had none to run in.
   if (PyErr_GivenExceptionMatches(exception_, PyExc_RecursionError) != 0) return true;
-  return call_python(imported("torchtrace._base.errors", "is_from_signal_handler"), exception_).get() !=
-         Py_True;
+  return call_python(package::is_from_signal_handler(), exception_).get() != Py_True;
 }
 
 void PythonError::restore() const {

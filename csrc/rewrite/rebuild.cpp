@@ -325,10 +325,10 @@ std::vector<Effect> Rebuilder::gather_effects() {
     std::ranges::move(edits_of(trace_, list, state, items), std::back_inserter(effects));
     state = std::move(items);
   };
-  for (const Effect& effect : trace_.effects)
+  for (const Effect& effect : trace_.journal.effects)
     effect.list != nullptr ? update(effect.list, effect.items, effect.is_list_loaded)
                            : effects.push_back(effect);
-  for (List* list : trace_.written_lists) {
+  for (List* list : trace_.journal.written_lists) {
     if (list->is_written) update(list, list->items, list->is_loaded);
   }
   if (Value* handled = trace_.handled_exceptions.front(); handled != trace_.initially_handled) {

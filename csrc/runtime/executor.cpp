@@ -8,8 +8,8 @@
 
 #include "ir/text.h"
 #include "log/log.h"
-#include "python/native_function.h"
 #include "python/objects.h"
+#include "python/package.h"
 #include "runtime/run.h"
 #include "runtime/stages.h"
 
@@ -182,8 +182,7 @@ void Executor::note(const Fallback& fallback) {
   has_met_overlap_ |= fallback.cause == Fallback::Cause::Overlap;
   if (fallback.cause != Fallback::Cause::Fault) return;
   fault_ = fallback.reason;
-  call_python(global<"torchtrace._base.errors", "report_internal_fault">(), make_str(name_),
-              make_str(fault_));
+  call_python(package::report_internal_fault(), make_str(name_), make_str(fault_));
 }
 
 }  // namespace torchtrace

@@ -44,7 +44,7 @@ Launch launch_of(const ir::Function& function, const ir::Instruction& instructio
   const bool is_recorded = std::ranges::any_of(
       instruction.results.empty() || instruction.results[0] < 0 ? instruction.operands : instruction.results,
       has_history);
-  return {is_recorded ? Launch::Kind::Recorded : Launch::Kind::AsCalled, instruction.call->facts->name,
+  return {is_recorded ? Launch::Kind::Autograd : Launch::Kind::Dispatcher, instruction.call->facts->name,
           turns};
 }
 

@@ -16,10 +16,10 @@ struct Launch {
     Fused,
     Layer,       // a kernel of ours, at the sizes at which it beats the library's
     Library,     // a call below autograd
-    Recorded,    // a call as the program made it, which autograd records
-    AsCalled,    // any other call as the program made it
+    Autograd,    // a call as the program made it, which autograd records
+    Dispatcher,  // any other call as the program made it
     Python,      // an operation that has no ATen form
-    Unforeseen,  // one whose result depends on data
+    Data,        // one whose result depends on data
   };
   Kind kind;
   std::string name{};        // empty if it is that of its node

@@ -152,7 +152,7 @@ std::vector<Launch> Stages::launches(const Script& script) const {
   for (const Stage& stage : stages_) {
     if (stage.executor) std::ranges::move(stage.executor->launches(), std::back_inserter(launches));
     for (const NodeId id : stage.is_unforeseen ? std::span(stage.nodes) : std::span<const NodeId>())
-      launches.push_back({.kind = Launch::Kind::Unforeseen, .turns = {script.graph[id].exit.turn}});
+      launches.push_back({.kind = Launch::Kind::Data, .turns = {script.graph[id].exit.turn}});
   }
   return launches;
 }

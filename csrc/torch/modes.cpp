@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "python/objects.h"
+#include "python/package.h"
 #include "torch/autocast.h"
 
 namespace torchtrace {
@@ -214,7 +215,7 @@ bool is_mode_setter(PyObject* callable) {
           "_set_sdp_use_overrideable"}) {
       found.push_back(imported("torch._C", name).release());
     }
-    found.push_back(imported("torchtrace._C", "set_inference_mode").release());
+    found.push_back(package::set_inference_mode());
     return found;
   }();
   return std::ranges::find(setters, callable) != setters.end();

@@ -102,9 +102,9 @@ Frame* Trace::make_frame(const Code& code) {
 
 void Trace::add_effect(Effect effect) {
   // Each is a call in the rewritten code, as a node is in the graph's.
-  if (std::ssize(effects) >= settings.limits.nodes)
+  if (std::ssize(journal.effects) >= settings.limits.nodes)
     graph_break(Reason::Limit, "node_limit (" + std::to_string(settings.limits.nodes) + "), by side effects");
-  effects.push_back(std::move(effect));
+  journal.effects.push_back(std::move(effect));
 }
 
 Constant* Trace::constant(Ref object) {

@@ -55,10 +55,10 @@ TEST_CASE("the IR's parser says where the text is wrong") {
   for (const char* text :
        {"%1: float32[4] = input", "%0: float33[4] = input", "%0: float32[s0] = input", "return %0",
         "%0: float32[4] = aten::nothing", "%0: float32[4] = aten::sin", "symbols x = 1"}) {
-    CHECK_THROWS_AS(parse(text), SyntaxError);
+    CHECK_THROWS_AS(parse(text), ParseError);
   }
   CHECK_THROWS_WITH(parse("%0: float32[4] = input\nreturn %0 %0"),
-                    "expected the end of the statement at line 2");
+                    "expected the end of the statement at line 2, column 11");
 }
 
 TEST_CASE("the IR's verifier names the rule that is broken") {

@@ -17,6 +17,22 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
+# The files that need not run again on another Python, and those that need not with another torch either.
+ANY_PYTHON = """aot cpu_layers deduplicate distributed export_graphs free_sizes freezing fusion fx inference models
+    native networkx operators segments size_rules stores"""
+ANY_VERSION = "cuda_sources deduplicate_limits deduplicate_random layers node_order report_page"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        subject = item.path.stem.removeprefix("test_")
+        if subject in ANY_PYTHON.split() + ANY_VERSION.split():
+            item.add_marker("any_python")
+        if subject in ANY_VERSION.split():
+            item.add_marker("any_torch")
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("transformers"):
         pytest.importorskip("transformers")

@@ -13,8 +13,7 @@ from torch import fx
 from torch._functorch import config as aot_config
 from torch._guards import TracingContext, tracing
 
-from torchtrace._backends import aot_cache, aot_inputs, aot_limits, aot_modes
-from torchtrace._backends.registry import Backend
+from torchtrace._backends import Backend, aot_cache, aot_inputs, aot_limits, aot_modes
 from torchtrace._fx.builder import copy_graph
 from torchtrace._fx.subgraphs import with_direct_calls
 

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtrace._backends import aot_limits, aot_modes
-from torchtrace._backends.registry import BUILT_IN, Backend
+from torchtrace._backends import Backend, aot_limits, aot_modes
+from torchtrace._backends.registry import BUILT_IN
 from torchtrace._fx.builder import copy_graph
 
 _AOT_MODULES = ("torch._inductor", "torch._dynamo.backends.common", "torch._dynamo.backends.inductor")

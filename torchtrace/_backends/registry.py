@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 import torch
 
 from torchtrace import _C
+from torchtrace._backends import Backend
 from torchtrace._base.control import require_callable
 from torchtrace._fx.subgraphs import inductor_settings, with_direct_calls
 
 if TYPE_CHECKING:
     from importlib.metadata import EntryPoint
 
-Backend = Callable[[torch.fx.GraphModule, list[Any]], Callable[..., Any]]
 B = TypeVar("B", bound=Backend)
 
 

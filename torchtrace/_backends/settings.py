@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from torchtrace._backends import registry
+from torchtrace._backends import Backend, registry
 
 MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
 _NATIVE_DEFAULTS = {"cuda_graphs": True, "freezing": False}
@@ -30,9 +30,7 @@ def _inductor(mode: str | None, options: Mapping[str, Any]) -> dict[str, Any]:
     return {"options": {**_inductor.list_mode_options(mode or "default"), **patches}}
 
 
-def fields_for(
-    backend: registry.Backend, mode: str | None, options: Mapping[str, Any] | None
-) -> dict[str, Any]:
+def fields_for(backend: Backend, mode: str | None, options: Mapping[str, Any] | None) -> dict[str, Any]:
     """Of `Options`. A backend of the user's own gets the two as keywords, if they are given."""
     if options is not None and not isinstance(options, Mapping):
         raise TypeError(f"options must be a dict, not {options!r:.80}")

@@ -7,7 +7,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar, cast, overload
+from typing import Any, ParamSpec, TypeVar, cast
 
 import torch
 
@@ -16,8 +16,6 @@ from torchtrace import _C
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
-
-_NOT_GIVEN = object()
 
 # By id, since a callable need not be hashable. An entry goes when its callable does.
 allowed_in_graph: dict[int, object] = {}
@@ -73,52 +71,6 @@ def disabled_function(fn: Callable[P, R], recursive: bool = True) -> Callable[P,
         return call(fn, args, kwargs)
 
     return disabled
-
-
-class _DisabledCallable:
-    """Unlike a closure, it is copied and pickled with what it calls, such as the object of a bound method."""
-
-    __slots__ = ("__call__", "__dict__", "__weakref__")
-    __wrapped__: Callable[..., Any]
-
-    def __init__(self, target: Callable[..., Any], recursive: bool) -> None:
-        functools.update_wrapper(self, target, updated=())
-        self.__call__ = disabled_function(target, recursive)
-        self._is_recursive = recursive
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return disable, (self.__wrapped__, self._is_recursive)
-
-
-@overload
-def disable(fn: F, recursive: bool = True, *, reason: str | None = None) -> F: ...
-@overload
-def disable(*, recursive: bool = True, reason: str | None = None) -> Callable[[F], F]: ...
-def disable(fn: Any = _NOT_GIVEN, recursive: bool = True, *, reason: str | None = None) -> Any:
-    """Keep `fn` out of capture, and unless `recursive=False` all that it calls. Calling it breaks the graph.
-
-    For a module, the result is a module that shares all its state with the original. `reason` is a note for
-    the reader, as in `torch.compiler.disable`.
-
-        @torchtrace.disable
-        def plot(x): ...
-
-        model.head = torchtrace.disable(model.head)
-    """
-    if fn is _NOT_GIVEN:
-        return functools.partial(disable, recursive=recursive)
-    if isinstance(fn, (staticmethod, classmethod)):
-        return type(fn)(disable(fn.__func__, recursive))
-    require_callable(fn, "disable")
-    refuse_class(fn, "torchtrace.disable")
-    if isinstance(fn, torch.nn.Module):
-        from torchtrace._capture.module import DisabledModule  # it imports this module
-
-        return DisabledModule(fn, recursive)
-    return disabled_function(fn, recursive) if becomes_method(fn) else _DisabledCallable(fn, recursive)
-
-
-disable.__module__ = "torchtrace"  # pickles name it
 
 
 def graph_break() -> None:

@@ -10,32 +10,16 @@ from torch import fx
 from torchtrace import _C
 from torchtrace._backends import aot_foreign
 from torchtrace._base.errors import BackendError, is_from_signal_handler
-from torchtrace._capture.options import Options, dump_folder, name_of
-from torchtrace._fx import outputs, symbols
+from torchtrace._capture.options import Options, name_of
+from torchtrace._fx import outputs
 
 if TYPE_CHECKING:
     from torchtrace._capture.taps import Taps
 
+Watcher = Callable[[fx.GraphModule, list[Any]], None]  # is shown a graph between its passes and the backend
+
 # The one whose pass or backend is running, if a stub is going to take the taps' outputs off its graph.
 current_build: contextvars.ContextVar["Build | None"] = contextvars.ContextVar("build", default=None)
-
-
-def compile_graph(options: Options, gm: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-    if not options.only_runs_graphs:
-        symbols.annotate(gm)
-    traced_meta = dict(gm.meta)
-    symbolic_metas = [node.meta for node in gm.graph.nodes] if "fake_mode" in gm.meta else []
-    build = Build(options, gm)
-    compiled = build.run(example_inputs, is_first=True)
-    if build.taps is None:
-        return compiled
-
-    from torchtrace._capture.tap_switch import TapSwitch
-
-    switch = TapSwitch(options, build.gm, traced_meta, {build.taps.takes_snapshots: compiled})
-    if symbolic_metas:  # What a backend assumes of the sizes is only guarded if it does so now.
-        switch.add_version(not build.taps.takes_snapshots, example_inputs, symbolic_metas)
-    return switch
 
 
 class Build:
@@ -49,17 +33,15 @@ class Build:
         self.stub: str = gm.meta["stub"]
         self._output_count = len(outputs.outputs_of(gm.graph))
 
-    def run(self, example_inputs: list[Any], *, is_first: bool) -> Callable[..., Any]:
+    def run(self, example_inputs: list[Any], watcher: Watcher | None = None) -> Callable[..., Any]:
         reference = None
         if self.options.verify:
             from torchtrace._capture.verify import Reference
 
             reference = Reference(self.gm, harmless_inputs(self.gm, example_inputs))
         self.apply_passes()
-        if is_first and dump_folder():
-            from torchtrace._inspect import dump
-
-            dump.save(self.gm, example_inputs)
+        if watcher is not None:
+            watcher(self.gm, example_inputs)
         compiled = self.apply_backend(example_inputs)
         if reference is not None:
             reference.check(compiled, name_of(self.options.backend))

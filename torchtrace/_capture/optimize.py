@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Mapping
@@ -11,14 +10,12 @@ from typing import Any, TypeVar, cast
 from torch import nn
 
 from torchtrace import _C
-from torchtrace._backends.registry import Backend, lookup_backend
+from torchtrace._backends import Backend
+from torchtrace._backends.registry import lookup_backend
 from torchtrace._backends.settings import fields_for
-from torchtrace._base.control import becomes_method, refuse_class, require_callable
-from torchtrace._capture import unused
-from torchtrace._capture.methods import call_anything, plain_function, shown_for
-from torchtrace._capture.module import PICKLE_VERSION, OptimizedModule, restore
+from torchtrace._base.control import refuse_class, require_callable
+from torchtrace._capture.module import PICKLE_VERSION, is_switched_off, optimized_for_user, restore
 from torchtrace._capture.options import Options, Pass
-from torchtrace._tracing.rules import is_dynamo_wrapper
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,7 +30,7 @@ class Optimizer:
 
     def __init__(self, options: Options, is_disabled: bool = False) -> None:
         self._options = options
-        self._is_disabled = is_disabled or os.environ.get("TORCHTRACE_DISABLE") == "1"
+        self._is_disabled = is_disabled or is_switched_off()
 
     def __call__(self, target: F | None = None, /, *extras: object, **keywords: object) -> F:
         if isinstance(target, (staticmethod, classmethod)) and not (extras or keywords):
@@ -42,11 +39,7 @@ class Optimizer:
             given = "nothing" if target is None else f"an object of type {type(target).__name__}"
             raise TypeError(f"expected one function or module, not {given}. {_MISSING_PARENTHESES}")
         refuse_class(target, "torchtrace.optimize()")
-        if self._is_disabled:
-            return target
-        optimized = with_options(target, self._options)
-        unused.remember(cast(_C.Optimized, unwrap(optimized)[1]), target)
-        return cast(F, optimized)
+        return target if self._is_disabled else cast(F, optimized_for_user(target, self._options))
 
     def __enter__(self) -> None:
         if not self._is_disabled:
@@ -55,57 +48,6 @@ class Optimizer:
     def __exit__(self, *exception: object) -> None:
         if not self._is_disabled:
             _C.end_capture(self._options)
-
-
-def with_options(target: Callable[..., Any], options: Options) -> Callable[..., Any]:
-    if isinstance(target, nn.Module):
-        return OptimizedModule(target, options)
-    return _optimize_callable(target, options)
-
-
-def _optimize_callable(target: Callable[..., Any], options: Options) -> _C.Optimized:
-    if isinstance(target, _C.Optimized):
-        target = target.__wrapped__
-    function: Any = target
-    prefix: tuple[object, ...] = ()
-    if isinstance(target, types.MethodType):
-        function, prefix = plain_function(target.__func__), (target.__self__,)
-        target = types.MethodType(function, target.__self__)
-    owner = prefix[0] if prefix else target  # a bound method is made anew on each access
-    if not isinstance(function, types.FunctionType) or is_dynamo_wrapper(function.__code__):
-        function, prefix = call_anything, (target,)
-    shown = inspect.unwrap(target.func if isinstance(target, functools.partial) else target)
-    shown = getattr(shown, "__func__", shown)
-    shown = shown if inspect.isfunction(shown) else function
-    if function in (nn.Module._call_impl, nn.Module._wrapped_call_impl) and prefix:  # as in Module.compile
-        shown = shown_for(cast(nn.Module, prefix[0]))
-    optimized = _C.Optimized(function, prefix, shown, owner, options, becomes_method(target))
-    functools.update_wrapper(optimized, target, updated=("__dict__",) if function is target else ())
-    return optimized
-
-
-def unwrap(fn: Callable[..., Any]) -> tuple[Callable[..., Any], _C.Optimized | None]:
-    """The original of `fn`, and what captures a call of `fn`, if anything does.
-
-    A module whose `forward` is optimized, by decorator or by assignment, is its own original.
-    """
-    if isinstance(fn, OptimizedModule):
-        return fn.__wrapped__, fn.__call__
-    if isinstance(fn, _C.Optimized):
-        return fn.__wrapped__, fn
-    if isinstance(fn, types.MethodType) and isinstance(fn.__func__, _C.Optimized):
-        return types.MethodType(fn.__func__.__wrapped__, fn.__self__), fn.__func__
-    if isinstance(fn, nn.Module) and (forward := getattr(fn, "forward", None)) is not None:
-        return fn, unwrap(forward)[1]
-    return fn, None
-
-
-def unbound(optimized: _C.Optimized) -> _C.Optimized:
-    """Its `__func__`, if it was made from a bound method. A scheduler binds that of `step` anew."""
-    method = vars(optimized).get("__wrapped__")
-    if not isinstance(method, types.MethodType):
-        raise AttributeError("only an optimized method has a __func__")
-    return _optimize_callable(method.__func__, optimized._options)
 
 
 def reduce_optimized(optimized: _C.Optimized) -> object:

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import fx
 
-from torchtrace._backends import registry
+from torchtrace._backends import Backend, registry
 
 Pass = Callable[[fx.GraphModule], fx.GraphModule | None]
 
@@ -38,7 +38,7 @@ class _StoredOptions(dict[str, Any]):
 class Options:
     """The arguments of one `optimize`. Calls with equal options share a cache."""
 
-    backend: registry.Backend
+    backend: Backend
     nopython: bool
     dynamic: bool | None
     passes: tuple[Pass, ...]
@@ -85,7 +85,7 @@ class Options:
         return self.backend in registry.BUILT_IN.values()
 
     @property
-    def configured_backend(self) -> registry.Backend:
+    def configured_backend(self) -> Backend:
         if self.backend_settings:
             return functools.partial(self.backend, **self.backend_settings)
         if self.uses_cuda_graphs and not self.freezes_weights:
@@ -105,9 +105,3 @@ class Options:
         return Options(
             **{**stored, "backend": registry.BUILT_IN[backend] if isinstance(backend, str) else backend}
         )
-
-    def compile(self, gm: fx.GraphModule, example_inputs: list[Any]) -> Callable[..., Any]:
-        """The callable for a new stub."""
-        from torchtrace._capture import build  # which the plain native backend never needs
-
-        return build.compile_graph(self, gm, example_inputs)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from torch import fx
 
-from torchtrace._base.control import disable
+from torchtrace._capture.disable import disable
 from torchtrace._fx.origins import line_of, module_of
 
 

@@ -12,7 +12,7 @@ from torchtrace._base.control import require_callable
 from torchtrace._C import Stub
 from torchtrace._capture import dynamo_names, unused
 from torchtrace._capture.methods import forward_of, plain_function, reached_from
-from torchtrace._capture.optimize import unwrap
+from torchtrace._capture.module import unwrap
 
 
 class CallbackHandle:

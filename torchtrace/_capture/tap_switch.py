@@ -41,4 +41,4 @@ class TapSwitch:
             node.meta = meta.copy()
         build = Build(self.options, gm)
         build.taps = Taps(stub.name, takes_snapshots=takes_snapshots)
-        self.versions[takes_snapshots] = build.run(harmless_inputs(gm, inputs), is_first=False)
+        self.versions[takes_snapshots] = build.run(harmless_inputs(gm, inputs))

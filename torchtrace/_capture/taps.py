@@ -5,7 +5,6 @@ is recording, `tap` leaves the graph alone.
 """
 
 import dataclasses
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,6 @@ from torch.utils import _pytree as pytree
 
 from torchtrace._base.errors import BackendError
 from torchtrace._capture import record
-from torchtrace._capture.build import current_build
 from torchtrace._capture.record import Label
 from torchtrace._fx.builder import recompile_later
 from torchtrace._fx.outputs import append_outputs, outputs_of
@@ -89,27 +87,8 @@ class Taps:
         return sorted(self._taps, key=lambda tap: ranks.get(tap.snapshots[0].name, 0))
 
 
-def tap(node: fx.Node, name: str | None = None) -> None:
-    """Ask for a snapshot of `node`'s value, as it is just after that node. `record` collects it.
-
-    Call it in a pass or a backend, before the graph is compiled. The function's result stays as it is.
-
-        def watch_softmax(gm):
-            for node in gm.graph.find_nodes(op="call_method", target="softmax"):
-                torchtrace.tap(node, "attention")
-    """
-    if not isinstance(node, fx.Node):
-        raise TypeError(f"tap takes a node of an FX graph, not a {type(node).__name__}")
-    if name is not None and not isinstance(name, str):
-        raise TypeError(f"a tap's name must be a string, not {name!r}")
-    if not has_value(node):
-        raise ValueError(f"the node {node.name} has no value to tap")
-    value = _value_of(node)
-    if (build := current_build.get()) is not None:
-        if build.taps is None:
-            build.taps = Taps(build.stub, takes_snapshots=bool(record.open_logs.get()))
-        return build.taps.add(node, value, name)
-    # No stub is going to take outputs off this graph, as after export, so it has to log for itself.
+def log_in_place(node: fx.Node, value: Any, name: str | None) -> None:
+    """For a graph from which no stub is going to take outputs, as after export: it has to log for itself."""
     stub = getattr(node.graph.owning_module, "meta", {}).get("stub")
     with node.graph.inserting_before(_place_after(max([node, *pytree.tree_leaves(value)]))):
         node.graph.call_function(log_snapshot, (value, *Label.of(node, name, stub))).meta[_MARK] = True
@@ -128,26 +107,6 @@ def log_snapshot(value: Any, *label: Any) -> None:
 
 def is_snapshot(node: fx.Node) -> bool:
     return _MARK in node.meta
-
-
-def has_value(node: fx.Node) -> bool:
-    """False for the output, and for a call that only changes a mode."""
-    is_mode_setter = not node.all_input_nodes and node.target in fx.node._side_effectful_functions
-    return node.op != "output" and not (is_mode_setter and "tensor_meta" not in node.meta)
-
-
-def _value_of(node: fx.Node) -> Any:
-    """The node that holds `node`'s value, or a tuple of them for an operation with several results."""
-    if node.target is operator.setitem:
-        return node.args[0]
-    items = {
-        user.args[1]: user
-        for user in node.users
-        if user.target is operator.getitem and isinstance(user.args[1], int)
-    }
-    if items and "tensor_meta" not in node.meta and isinstance(node.meta.get("example_value"), (tuple, list)):
-        return tuple(items.values())
-    return node
 
 
 def _place_after(node: fx.Node) -> fx.Node:

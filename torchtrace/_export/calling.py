@@ -382,3 +382,9 @@ def with_extras(result: Any, extras: Sequence[Any]) -> Any:
 def _autocast_state() -> dict[str, torch.dtype]:
     devices = ("cpu", "cuda", "xpu", "mps")
     return {kind: torch.get_autocast_dtype(kind) for kind in devices if torch.is_autocast_enabled(kind)}
+
+
+def keep(gm: fx.GraphModule, /, **attributes: Any) -> None:
+    """Sets attributes that copies and pickles have too."""
+    vars(gm).update(attributes)
+    gm.meta[fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY] = attributes

@@ -21,7 +21,7 @@ from torchtrace._base.control import require_callable, require_keywords
 from torchtrace._base.errors import TorchTraceError
 from torchtrace._capture.build import Build, harmless_inputs
 from torchtrace._capture.methods import call_anything, call_on_leaves
-from torchtrace._capture.optimize import unwrap
+from torchtrace._capture.module import unwrap
 from torchtrace._capture.options import Options, name_of
 from torchtrace._export.calling import Arguments, Inputs, is_plain_constant, leaves_with_names, with_extras
 from torchtrace._export.formulas import Computations, placeholder_for

@@ -10,11 +10,19 @@ import torch
 from torch import fx, nn
 from torch.utils import _pytree as pytree
 
-from torchtrace._base.control import disable
+from torchtrace._capture.disable import disable
 from torchtrace._export.aten_graph import Input, Lowered, lower
-from torchtrace._export.calling import FlatCall, Inputs, Leaf, StructuredCall, TensorKind, refuse_overlap
+from torchtrace._export.calling import (
+    FlatCall,
+    Inputs,
+    Leaf,
+    StructuredCall,
+    TensorKind,
+    keep,
+    refuse_overlap,
+)
 from torchtrace._export.capture import Program, capture
-from torchtrace._export.module import ExportedModule, keep
+from torchtrace._export.module import ExportedModule
 
 # What every GraphModule has, and so no parameter or submodule of one can be called.
 _RESERVED = {*dir(ExportedModule), *vars(nn.Module()), "meta", "in_spec", "out_spec", "_graph", "_code"}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from torch import fx
 from torch.fx._lazy_graph_module import _LazyGraphModule
 
 from torchtrace._base.errors import require_known_format
@@ -17,16 +16,12 @@ class ExportedModule(_LazyGraphModule):
     and turn `torch.rand(3)` into a constant. So this pickles the nodes.
     """
 
+    _pickles_meta = True
+
     def __reduce__(self) -> tuple[Any, ...]:
-        from torchtrace._export.stored import store_graph  # it imports this module
+        from torchtrace._export.stored import store_graph  # slow to import
 
         return restore, (PICKLE_VERSION, store_graph(self))
-
-
-def keep(gm: fx.GraphModule, /, **attributes: Any) -> None:
-    """Sets attributes that copies and pickles have too."""
-    vars(gm).update(attributes)
-    gm.meta[fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY] = attributes
 
 
 def restore(version: int, stored: dict[str, Any]) -> ExportedModule:
@@ -34,4 +29,4 @@ def restore(version: int, stored: dict[str, Any]) -> ExportedModule:
     from torchtrace._export.stored import load_graph
 
     require_known_format(version, PICKLE_VERSION, "graph")
-    return load_graph(stored)
+    return load_graph(stored, ExportedModule)

@@ -17,7 +17,7 @@ from torch.export import graph_signature as specs
 from torch.utils import _pytree as pytree
 
 from torchtrace import _C
-from torchtrace._base.control import disable
+from torchtrace._capture.disable import disable
 from torchtrace._export.aten_graph import Builder, origins_of
 from torchtrace._export.aten_meta import AtenNotes, Layout
 from torchtrace._export.capture import Program, capture

@@ -6,13 +6,14 @@ may be added; one that goes or changes its meaning needs a new `PICKLE_VERSION`.
 """
 
 import contextlib
+import functools
 import importlib
 import inspect
 import operator
 import pickle
 import sys
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import fx
@@ -22,9 +23,10 @@ from torch.utils import _pytree as pytree
 from torchtrace import _C
 from torchtrace._base.errors import TorchTraceError
 from torchtrace._capture import taps
-from torchtrace._export.calling import Arguments, FlatCall, Inputs, Leaf, StructuredCall, TensorKind
-from torchtrace._export.module import ExportedModule, keep
+from torchtrace._export.calling import Arguments, FlatCall, Inputs, Leaf, StructuredCall, TensorKind, keep
 from torchtrace._fx import data, targets, transforms
+
+M = TypeVar("M", bound=fx.GraphModule)
 
 _STORED_META = ("stack_trace", "tensor_meta", "phase", "parameter", "gradient_of")
 _KEPT = fx.graph_module._USER_PRESERVED_ATTRIBUTES_KEY
@@ -72,7 +74,7 @@ def store_graph(gm: fx.GraphModule) -> dict[str, Any]:
         calling = _store_calling(gm.graph._codegen)
     with _blaming("its meta"):
         # A subgraph's own meta is the tracer's, and may hold its fake tensor mode.
-        meta = dict(gm.meta) if isinstance(gm, ExportedModule) else {}
+        meta = dict(gm.meta) if getattr(gm, "_pickles_meta", False) else {}
         kept = _store(meta.pop(_KEPT, {}))
         return {
             "nodes": nodes,
@@ -84,17 +86,18 @@ def store_graph(gm: fx.GraphModule) -> dict[str, Any]:
         }
 
 
-def load_graph(stored: dict[str, Any]) -> ExportedModule:
+def load_graph(stored: dict[str, Any], module_class: type[M]) -> M:
     graph = fx.Graph()
     made: dict[str, fx.Node] = {}
+    load = functools.partial(_load, nodes=made, module_class=module_class)
     for name, op, *parts in stored["nodes"]:
-        target, args, kwargs, meta = (_load(part, made) for part in parts)
+        target, args, kwargs, meta = map(load, parts)
         made[name] = graph.create_node(op, target, args, kwargs, name)
         made[name].meta = meta
     graph.set_codegen(_load_calling(stored["calling"]))
-    gm = ExportedModule({path: _load(value) for path, value in stored["attributes"].items()}, graph)
-    gm.meta = _load(stored["meta"])
-    keep(gm, **_load(stored["kept"]))
+    gm = module_class({path: load(value) for path, value in stored["attributes"].items()}, graph)
+    gm.meta = load(stored["meta"])
+    keep(gm, **load(stored["kept"]))
     return gm.train(stored.get("training", True))  # version 1 lacks it
 
 
@@ -169,13 +172,15 @@ def _store_object(value: Any) -> tuple[Any, ...]:
     return "object", value
 
 
-def _load(stored: Any, nodes: dict[str, fx.Node] | None = None) -> Any:
+def _load(
+    stored: Any, nodes: dict[str, fx.Node] | None = None, module_class: type[fx.GraphModule] = fx.GraphModule
+) -> Any:
     if type(stored) is not tuple:
         return stored
     kind, *parts = stored
     if kind == "object":
         return parts[0]
-    items = [_load(part, nodes) for part in parts]
+    items = [_load(part, nodes, module_class) for part in parts]
     match kind:
         case "node" if nodes is not None:
             return nodes[items[0]]
@@ -204,7 +209,7 @@ def _load(stored: Any, nodes: dict[str, fx.Node] | None = None) -> Any:
         case "tree":
             return pytree.TreeSpec(items[0], items[1], items[2:])
         case "graph":
-            return load_graph(items[0])
+            return load_graph(items[0], module_class)
         case "operator":
             return operator.attrgetter(items[0])(torch.ops)
         case "alias_of":

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import operator
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import fx
@@ -13,8 +13,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 
-if TYPE_CHECKING:
-    from torchtrace._fx.meta import Notes, TensorFacts
+from torchtrace._fx import TensorFacts, TensorReader
 
 
 class Examples:
@@ -25,9 +24,14 @@ class Examples:
     """
 
     def __init__(
-        self, notes: Notes, mode: FakeTensorMode | None = None, layouts: dict[int, Any] | None = None
+        self,
+        read_tensor: TensorReader,
+        nodes: list[fx.Node],
+        mode: FakeTensorMode | None = None,
+        layouts: dict[int, Any] | None = None,
     ) -> None:
-        self.notes = notes
+        self.read_tensor = read_tensor
+        self.nodes = nodes
         self.mode = mode or FakeTensorMode(
             shape_env=ShapeEnv(), allow_non_fake_inputs=True, static_shapes=True
         )
@@ -36,10 +40,10 @@ class Examples:
 
     def value(self, node_id: int) -> Any:
         if node_id not in self.values:
-            facts = self.notes.read_tensor(node_id)
+            facts = self.read_tensor(node_id)
             if facts and node_id in self.layouts:
                 facts = self.layouts[node_id] + facts[2:]
-            self.values[node_id] = self._tensor(facts) if facts else self._result(self.notes.nodes[node_id])
+            self.values[node_id] = self._tensor(facts) if facts else self._result(self.nodes[node_id])
         return self.values[node_id]
 
     @contextlib.contextmanager

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import linecache
 import re
+import weakref
 from collections.abc import Callable, ItemsView, Iterator, KeysView, ValuesView
 from copy import deepcopy
 from typing import TYPE_CHECKING, Any
@@ -14,17 +15,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import fx
 
+from torchtrace._fx import TensorFacts, TensorReader
+
 if TYPE_CHECKING:
     from torch.fx.passes.shape_prop import TensorMetadata
 
     from torchtrace._fx.examples import Examples
     from torchtrace._fx.symbols import Symbols
 
-# Sizes, strides, dtype, device, requires_grad, is_leaf, is_inference, is_conj, is_neg.
-TensorFacts = tuple[tuple[int, ...], tuple[int, ...], str, str, bool, bool, bool, bool, bool]
 # File, line and function; for the call of a module, its path, its class's name and a weak reference to that.
 Frame = tuple[str, int, str, str, str, Callable[[], type | None] | None]
-TensorReader = Callable[[int], TensorFacts | None]
 FramesReader = Callable[[int], tuple[Frame, ...]]
 ExitReader = Callable[[int], tuple[int, int]]
 
@@ -73,13 +73,16 @@ class Notes:
             torch.Size(sizes), getattr(torch, dtype), requires_grad, strides, layout, False, {}
         )
 
+    def annotate_symbols(self) -> None:
+        if self.symbols is not None and self.symbols.sizes is None:
+            self.examples = self.symbols.annotate(self.read_tensor, self.nodes)
+
     def example_value(self, node_id: int) -> Any:
-        if self.symbols is not None:
-            self.symbols.annotate(self)
+        self.annotate_symbols()
         if self.examples is None:
             from torchtrace._fx.examples import Examples
 
-            self.examples = Examples(self)
+            self.examples = Examples(self.read_tensor, self.nodes)
         return self.examples.value(node_id)
 
 
@@ -203,6 +206,25 @@ class LazyMeta(dict[str, Any]):
 
     def __repr__(self) -> str:
         return repr(dict(self))
+
+
+def _notes_of(gm: fx.GraphModule) -> Notes | None:
+    return next((node.meta.notes for node in gm.graph.nodes if isinstance(node.meta, LazyMeta)), None)
+
+
+def attach_symbols(gm: fx.GraphModule, *known: Any) -> Symbols:
+    from torchtrace._fx.symbols import Symbols
+
+    notes = _notes_of(gm)
+    assert notes is not None
+    notes.symbols = Symbols(weakref.ref(gm), *known)
+    return notes.symbols
+
+
+def annotate_symbols(gm: fx.GraphModule) -> None:
+    """For a graph that other code is about to see."""
+    if (notes := _notes_of(gm)) is not None:
+        notes.annotate_symbols()
 
 
 def edited_facts(meta: dict[str, Any]) -> TensorFacts | tuple[()] | None:

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from torchtrace._fx.meta import LazyMeta, Notes
+from torchtrace._fx import TensorReader
 
 if TYPE_CHECKING:
+    from torchtrace._fx.examples import Examples
     from torchtrace._fx.sizes import Formula, Sizes
 
 
@@ -24,10 +25,8 @@ class Symbols:
     numbers: dict[int, Formula]
     sizes: Sizes | None = None
 
-    def annotate(self, notes: Notes) -> None:
+    def annotate(self, read_tensor: TensorReader, nodes: list[fx.Node]) -> Examples:
         """Makes the graph's example values symbolic."""
-        if self.sizes is not None:
-            return
         from torchtrace._fx.examples import Examples
         from torchtrace._fx.sizes import Sizes
 
@@ -36,28 +35,11 @@ class Symbols:
             node: tuple(tuple(map(sizes.evaluate, part)) for part in layout)
             for node, layout in self.layouts.items()
         }
-        notes.examples = Examples(notes, sizes.mode, layouts)
         for node, formula in self.numbers.items():
-            notes.nodes[node].meta["example_value"] = sizes.evaluate(formula)
+            nodes[node].meta["example_value"] = sizes.evaluate(formula)
         if (gm := self.module()) is not None:
             gm.meta["fake_mode"] = sizes.mode
+        return Examples(read_tensor, nodes, sizes.mode, layouts)
 
     def conditions(self) -> tuple[Formula, ...]:
         return self.sizes.conditions() if self.sizes is not None else ()
-
-
-def _notes_of(gm: fx.GraphModule) -> Notes | None:
-    return next((node.meta.notes for node in gm.graph.nodes if isinstance(node.meta, LazyMeta)), None)
-
-
-def attach(gm: fx.GraphModule, *known: Any) -> Symbols:
-    notes = _notes_of(gm)
-    assert notes is not None
-    notes.symbols = Symbols(weakref.ref(gm), *known)
-    return notes.symbols
-
-
-def annotate(gm: fx.GraphModule) -> None:
-    """For a graph that other code is about to see."""
-    if (notes := _notes_of(gm)) is not None and notes.symbols is not None:
-        notes.symbols.annotate(notes)

@@ -17,8 +17,10 @@ from torchtrace._inspect.networkx import FORMAT_VERSION, to_networkx
 _PICKLE_PROTOCOL = 5
 
 
-def save(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
+def save_graph(gm: fx.GraphModule, example_inputs: Sequence[Any]) -> None:
     """Looking at a program must not stop it, so a failure is a warning."""
+    if not dump_folder():
+        return
     name = gm.meta["stub"]
     try:
         _write(gm, name)

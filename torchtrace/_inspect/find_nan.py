@@ -16,7 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils import _pytree as pytree
 
 from torchtrace._base.control import require_callable, require_keywords
-from torchtrace._capture.optimize import with_options
+from torchtrace._capture.module import with_options
 from torchtrace._capture.options import Options, name_of
 from torchtrace._capture.record import Entry, Label
 

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, ParamSpec
 
 from torchtrace._base.config import config
-from torchtrace._base.control import disable, require_callable
+from torchtrace._base.control import require_callable
 from torchtrace._base.errors import require_known_format
-from torchtrace._capture.optimize import optimize, unwrap
+from torchtrace._capture.disable import disable
+from torchtrace._capture.module import unwrap
+from torchtrace._capture.optimize import optimize
 from torchtrace._report import page, text
 from torchtrace._report.collect import Snapshot, collect
 

@@ -1,4 +1,4 @@
-"""Tensors without data, whose `__torch_function__` only takes note. See csrc/trace/tensors/torch_function.cpp."""
+"""Tensors without data, whose `__torch_function__` only takes note. See torch_function.cpp in csrc/."""
 
 import contextlib
 import functools

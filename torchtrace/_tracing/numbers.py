@@ -1,4 +1,4 @@
-"""The functions that a graph may call on the numbers that it reads from tensors. See csrc/trace/tensors/late.h."""
+"""What a graph may call on the numbers that it reads from tensors. See csrc/trace/tensors/late.h."""
 
 import math
 import operator

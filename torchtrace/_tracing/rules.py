@@ -52,11 +52,12 @@ def _folder(file: str | None, *parts: str) -> str:
 _PACKAGE = os.path.dirname(_folder(__file__))
 _PYTORCH = _folder(torch.__file__, "")
 
+_PLUMBING = ("module", "methods", "twin")  # between the call of an optimized module and the original
+
 # The first prefix that matches decides.
 _OWNERS = (
     (_folder(__file__, "standins", ""), Owner.STAND_IN),
-    (os.path.join(_PACKAGE, "_capture", "module.py"), Owner.PLUMBING),
-    (os.path.join(_PACKAGE, "_capture", "methods.py"), Owner.PLUMBING),
+    *((os.path.join(_PACKAGE, "_capture", f"{name}.py"), Owner.PLUMBING) for name in _PLUMBING),
     (os.path.join(_PACKAGE, ""), Owner.LIBRARY),
     (_folder(torch.__file__, "nn", "modules", "module.py"), Owner.PLUMBING),
     (_folder(torch.__file__, "nn", "modules", ""), Owner.USER),

@@ -11,8 +11,9 @@ from torch import fx
 from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 
+from torchtrace._fx import TensorFacts
 from torchtrace._fx.builder import is_held_constant
-from torchtrace._fx.meta import LazyMeta, TensorFacts
+from torchtrace._fx.meta import LazyMeta
 from torchtrace.passes import _schemas
 
 _ORDINARY_TENSORS = (torch.Tensor, torch.nn.Parameter, FakeTensor, FunctionalTensor)

@@ -9,7 +9,8 @@ import torch
 from torch import fx
 
 from torchtrace._base.control import require_callable
-from torchtrace._capture.taps import has_value, is_snapshot, tap
+from torchtrace._capture.tap import has_value, tap
+from torchtrace._capture.taps import is_snapshot
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "python/native_function.h"
+#include "python/package.h"
 
 namespace torchtrace::cuda {
 
@@ -94,7 +95,7 @@ void GraphMemory::lend(std::int64_t bytes, c10::function_ref<void(Handle)> recor
     if (!Ref::steal(PyObject_CallFunctionObjArgs(end, index.get(), pool_.get(), nullptr))) PyErr_Clear();
   });
   const Ref sample = steal_or_throw(PyLong_FromVoidPtr(allocator()->allocate(1).get()));
-  const Ref held = call_python(global<"torchtrace._base.cuda", "size_of_pool">(), pool_, sample);
+  const Ref held = call_python(package::size_of_pool(), pool_, sample);
   if (held.get() == Py_None || PyLong_AsLongLong(held) + (bytes > largest_loan_ ? bytes : 0) > limit_) return;
   largest_loan_ = std::max(largest_loan_, bytes);
   record(recording_stream_);

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "python/introspection.h"
-#include "python/native_function.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -44,7 +44,7 @@ Treatments* gather_treatments() {
         (*treatments)[callable.release()].row = &row;
     }
   }
-  PyObject* listed = global<"torchtrace._tracing.standins", "FILES">();
+  PyObject* listed = package::stand_in_files();
   PyObject* original = nullptr;
   for (Py_ssize_t at = 0; PyDict_Next(listed, &at, &original, nullptr) != 0;)
     (*treatments)[original].is_listed = true;
@@ -53,7 +53,7 @@ Treatments* gather_treatments() {
 
 PyObject* stand_in_for(PyObject* original, Treatment& treatment) {
   if (treatment.is_listed) {
-    Ref found = call_python(global<"torchtrace._tracing.standins", "stand_in_for">(), original);
+    Ref found = call_python(package::stand_in_for(), original);
     if (found.get() != Py_None) treatment.stand_in = found.release();
     treatment.is_listed = false;
   }

@@ -4,6 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 
 namespace torchtrace {
@@ -51,7 +52,7 @@ Value* trace_call_optimized(const Invocation& call) {
                            trace.boolean(trace.settings.is_export)};
   if (!is_true(trace, call_stand_in(trace, "serves_for", question))) graph_break(Reason::OwnOptions);
   if (PyObject* real = resolve(call[0])->real)
-    call_python(global<"torchtrace._capture.unused", "forget">(), attribute(real, "_owner"));
+    call_python(package::forget_unused(), attribute(real, "_owner"));
   Args args = call.args.without_first();
   const Values& prefix = items_of(trace, get_field(trace, call[0], "_args"_py));
   args.positional.insert(args.positional.begin(), prefix.begin(), prefix.end());
@@ -212,10 +213,10 @@ const BuiltinTable table = {
     {"operator", "itemgetter", trace_getter, 1, kMostArguments, 0},
     {"operator", "attrgetter", trace_getter, 1, kMostArguments, kMostArguments},
     {"operator", "methodcaller", trace_getter, 1, Builtin::kAnyArguments, 1},
-    {"torchtrace._tracing.standins.intrinsics", "made_from", trace_made_from, 1, 1},
+    {package::kIntrinsics, "made_from", trace_made_from, 1, 1},
     {"builtins", "staticmethod.__call__", trace_call_wrapped, 1},
     {"functools", "_lru_cache_wrapper.__call__", trace_lru_cache, 1},
-    {"torchtrace._tracing.standins.intrinsics", "InstanceMethod.__get__", trace_instance_method_get, 2, 3},
+    {package::kIntrinsics, "InstanceMethod.__get__", trace_instance_method_get, 2, 3},
     {"builtins", "callable",
      [](const Invocation& call) {
        return call.trace.boolean(type_attribute(call.trace, type_of(call[0]), "__call__"_py) != nullptr);

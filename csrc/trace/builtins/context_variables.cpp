@@ -7,11 +7,14 @@
 namespace torchtrace {
 namespace {
 
+// For each variable, the newest token that leads back to the outside's value.
+struct OutermostTokens : std::map<Value*, Value*> {};
+
 Value* trace_get(const Invocation& call) {
   Value* variable = resolve(call[0]);
   variable->identity_matters = true;
-  const auto found = call.trace.context_values.find(variable);
-  return found != call.trace.context_values.end() ? found->second : trace_reading(call);
+  const auto found = call.trace.journal.context_values.find(variable);
+  return found != call.trace.journal.context_values.end() ? found->second : trace_reading(call);
 }
 
 // The arguments of a token's recipe. The last is what the trace had set the variable to before, if anything.
@@ -35,9 +38,9 @@ Value* trace_set(const Invocation& call) {
   Recipe& recipe = token->attributes().recipe;
   recipe = {Ref::create(native_function<remake_token, kPrevious>("remake_token")),
             {{variable, call[1], trace.known(Py_False)}}};
-  if (Value* previous = std::exchange(trace.context_values[variable], call[1])) {
+  if (Value* previous = std::exchange(trace.journal.context_values[variable], call[1])) {
     recipe.args.positional.push_back(previous);
-  } else if (Value* earlier = std::exchange(trace.outermost_tokens[variable], token)) {
+  } else if (Value* earlier = std::exchange(trace.notes<OutermostTokens>()[variable], token)) {
     earlier->attributes().recipe.function = Ref();  // remade after this one, it would see the wrong old value
   }
   return token;
@@ -49,9 +52,9 @@ Value* trace_reset(const Invocation& call) {
   Values& parts = token->attributes().recipe.args.positional;
   if (parts[kIsUsed]->real.get() == Py_True || parts[kVariable] != resolve(call[0])) return nullptr;
   if (parts.size() > kPrevious) {
-    call.trace.context_values[parts[kVariable]] = parts[kPrevious];
+    call.trace.journal.context_values[parts[kVariable]] = parts[kPrevious];
   } else {
-    call.trace.context_values.erase(parts[kVariable]);
+    call.trace.journal.context_values.erase(parts[kVariable]);
   }
   parts[kValue] = call.trace.none();
   parts[kIsUsed] = call.trace.known(Py_True);
@@ -67,7 +70,7 @@ const BuiltinTable table = {
 }  // namespace
 
 void write_context_variables(Trace& trace) {
-  for (const auto& [variable, value] : trace.context_values)
+  for (const auto& [variable, value] : trace.journal.context_values)
     trace.add_effect(find_in_mro(&PyContextVar_Type, "set"_py), {variable, value});
 }
 

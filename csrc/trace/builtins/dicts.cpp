@@ -1,6 +1,7 @@
 // Methods of dict and OrderedDict that touch their storage, and their views. The rest are stand-ins.
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 
 namespace torchtrace {
@@ -69,26 +70,23 @@ const BuiltinTable table = {
     {"builtins", "dict.__contains__", trace_contains, 2, 2},
     {"builtins", "dict.__len__",
      [](const Invocation& call) { return call.trace.integer(dict_size(call.trace, self_of(call))); }, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "Dict.__setitem__ OrderedDict.__setitem__", trace_set_item, 3,
-     3},
-    {"torchtrace._tracing.standins.intrinsics", "Dict.__delitem__ OrderedDict.__delitem__", trace_set_item, 2,
-     2},
-    {"torchtrace._tracing.standins.intrinsics", "Dict.__iter__ OrderedDict.__iter__",
+    {package::kIntrinsics, "Dict.__setitem__ OrderedDict.__setitem__", trace_set_item, 3, 3},
+    {package::kIntrinsics, "Dict.__delitem__ OrderedDict.__delitem__", trace_set_item, 2, 2},
+    {package::kIntrinsics, "Dict.__iter__ OrderedDict.__iter__",
      [](const Invocation& call) -> Value* { return make_iterator(call.trace, self_of(call), Over::Keys); }, 1,
      1},
-    {"torchtrace._tracing.standins.intrinsics", "Dict.keys OrderedDict.keys", trace_view, 1, 1, 0},
-    {"torchtrace._tracing.standins.intrinsics", "Dict.values OrderedDict.values", trace_view, 1, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "Dict.items OrderedDict.items", trace_view, 1, 1, 2},
-    {"torchtrace._tracing.standins.intrinsics", "Keys.__iter__ OrderedKeys.__iter__", trace_view_iter, 1, 1,
+    {package::kIntrinsics, "Dict.keys OrderedDict.keys", trace_view, 1, 1, 0},
+    {package::kIntrinsics, "Dict.values OrderedDict.values", trace_view, 1, 1, 1},
+    {package::kIntrinsics, "Dict.items OrderedDict.items", trace_view, 1, 1, 2},
+    {package::kIntrinsics, "Keys.__iter__ OrderedKeys.__iter__", trace_view_iter, 1, 1,
      static_cast<int>(Over::Keys)},
-    {"torchtrace._tracing.standins.intrinsics", "Values.__iter__ OrderedValues.__iter__", trace_view_iter, 1,
-     1, static_cast<int>(Over::Values)},
-    {"torchtrace._tracing.standins.intrinsics", "Items.__iter__ OrderedItems.__iter__", trace_view_iter, 1, 1,
+    {package::kIntrinsics, "Values.__iter__ OrderedValues.__iter__", trace_view_iter, 1, 1,
+     static_cast<int>(Over::Values)},
+    {package::kIntrinsics, "Items.__iter__ OrderedItems.__iter__", trace_view_iter, 1, 1,
      static_cast<int>(Over::Items)},
-    {"torchtrace._tracing.standins.intrinsics", "Keys.__len__ Values.__len__ Items.__len__",
-     trace_view_length, 1, 1},
+    {package::kIntrinsics, "Keys.__len__ Values.__len__ Items.__len__", trace_view_length, 1, 1},
     {"types", "MappingProxyType", trace_proxy, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "underlying",
+    {package::kIntrinsics, "underlying",
      [](const Invocation& call) { return underlying(call.trace, call[0]); }, 1, 1},
 };
 

@@ -1,5 +1,6 @@
 // The rest of the standard library that is written in C, and the intrinsics that stand-ins use.
 #include "python/native_function.h"
+#include "python/package.h"
 #include "torch/profiler.h"
 #include "trace/builtins/builtin.h"
 #include "trace/protocols/names.h"
@@ -40,17 +41,17 @@ const BuiltinTable table = {
     {"builtins", "globals", [](const Invocation& call) -> Value* { return globals_of(call.trace); }, 0, 0},
     {"builtins", "breakpoint", trace_inspection},
     {"sys", "_getframe settrace setprofile", trace_inspection},
-    {"torchtrace._tracing.standins.intrinsics", "unsupported", trace_unsupported, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "evaluate", trace_evaluate, 1},
-    {"torchtrace._tracing.standins.intrinsics", "is_constant", trace_is_constant, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "may_break",
+    {package::kIntrinsics, "unsupported", trace_unsupported, 1, 1},
+    {package::kIntrinsics, "evaluate", trace_evaluate, 1},
+    {package::kIntrinsics, "is_constant", trace_is_constant, 1, 1},
+    {package::kIntrinsics, "may_break",
      [](const Invocation& call) { return call.trace.boolean(call.trace.settings.may_break); }, 0, 0},
-    {"torchtrace._tracing.standins.intrinsics", "is_profiling",
+    {package::kIntrinsics, "is_profiling",
      [](const Invocation& call) {
        return call.trace.read_call(native_function<ask_for_profiler, 0>("is_profiling"), {});
      },
      0, 0},
-    {"torchtrace._tracing.standins.intrinsics", "read", trace_read, 2},
+    {package::kIntrinsics, "read", trace_read, 2},
 };
 
 }  // namespace

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/native_function.h"
+#include "python/package.h"
 #include "torch/warnings.h"
 #include "trace/builtins/builtin.h"
 #include "trace/protocols/protocols.h"
@@ -13,8 +14,8 @@ namespace {
 // A warning belongs at the program's own line, so then CPython makes the call.
 Ref evaluate_silently(Positional args) {
   const WarningTrap warnings;
-  Ref result = steal_or_throw(PyObject_Vectorcall(global<"torchtrace._tracing.arrays", "evaluate">(),
-                                                  args.data(), args.size(), nullptr));
+  Ref result =
+      steal_or_throw(PyObject_Vectorcall(package::evaluate_numpy(), args.data(), args.size(), nullptr));
   if (warnings.caught_any()) throw_python(PyExc_ValueError, "it warns");
   return result;
 }
@@ -86,8 +87,7 @@ std::optional<Args> with_arrays_as_indices(Trace& trace, PyObject* callee, const
   const Values parts = type_of(key) == &PyTuple_Type ? items_of(trace, key) : Values{key};
   if (std::ranges::none_of(parts, is_numpy_array)) return std::nullopt;
   Args converted = args;
-  converted.positional[1] =
-      call(trace, trace.known(global<"torchtrace._tracing.standins.legacy", "index_from_arrays">()), {parts});
+  converted.positional[1] = call(trace, trace.known(package::index_from_arrays()), {parts});
   return converted;
 }
 
@@ -97,7 +97,7 @@ Value* convert_array(Trace& trace, PyObject* callee, const Args& args) {
       !is_numpy_array(args.positional[0])) {
     return nullptr;
   }
-  PyObject* stand_in = global<"torchtrace._tracing.standins.legacy", "from_array">();
+  PyObject* stand_in = package::from_array();
   return call(trace, trace.known(stand_in), args.with_first(trace.boolean(copies)));
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/effects/deferred.h"
 #include "trace/effects/handlers.h"
@@ -29,7 +30,7 @@ Modes modes_after_failed_print(Trace& trace) {
 
 // Edits to lists are otherwise made last, and would be lost with the print.
 void update_lists(Trace& trace) {
-  for (List* list : trace.written_lists) {
+  for (List* list : trace.journal.written_lists) {
     trace.budget.count_bytes(list->items.size() * sizeof(Value*));
     trace.add_effect({.call = {Ref::create(as_object(&PyList_Type))},
                       .list = list,
@@ -59,7 +60,7 @@ Value* defer(const Invocation& call, std::size_t kept) {
   std::ranges::reverse(effect.callers);
   if (effect.modes_on_failure && trace.settings.may_break) {
     update_lists(trace);
-    trace.has_put_off_print = true;
+    trace.journal.has_put_off_print = true;
   }
   trace.add_effect(std::move(effect));
   return trace.none();
@@ -75,12 +76,12 @@ Value* trace_print(const Invocation& call) {
   if (write == nullptr || type_of(write) != &PyMethodDescr_Type) return nullptr;
 
   Args args = call.args;
-  const std::size_t effect_count = trace.effects.size();
+  const std::size_t effect_count = trace.journal.effects.size();
   for (Value*& value : args.positional) {
     Value* copy = frozen(trace, value);
     value = copy != nullptr ? copy : to_text(trace, value, 's');
   }
-  if (std::ranges::any_of(std::span(trace.effects).subspan(effect_count), &Effect::is_output))
+  if (std::ranges::any_of(std::span(trace.journal.effects).subspan(effect_count), &Effect::is_output))
     unsupported("printing an object whose __str__ prints");
   return defer({trace, call.callee, args, 0, false}, args.positional.size());
 }
@@ -111,9 +112,8 @@ bool are_arguments_of_warn(const Invocation& call) {
 Value* trace_warn(const Invocation& call) {
   if (!are_arguments_of_warn(call)) return nullptr;
   if (can_warning_raise(call.trace)) graph_break(Reason::UnknownCall, "a warning that may be an error");
-  break_for_listener(call.trace, global<"torchtrace._tracing.deferred", "has_warning_hook">(), {});
-  share_with_listeners(call.trace,
-                       call_python(global<"torchtrace._tracing.deferred", "state_of_warning_hooks">()));
+  break_for_listener(call.trace, package::has_warning_hook(), {});
+  share_with_listeners(call.trace, call_python(package::state_of_warning_hooks()));
   return defer(call, 0);
 }
 
@@ -121,10 +121,8 @@ Value* trace_log(const Invocation& call) {
   const bool shows_exception = call.keyword("exc_info"_py) != nullptr;
   if (shows_exception || (call.datum != 0 && !resolve(call[0])->is_outside())) return nullptr;
   Value* logger = call.datum != 0 ? call[0] : call.trace.known(global<"logging", "root">());
-  break_for_listener(call.trace, global<"torchtrace._tracing.deferred", "has_log_listener">(), {logger});
-  share_with_listeners(
-      call.trace,
-      call_python(global<"torchtrace._tracing.deferred", "state_of_log_handlers">(), logger->real));
+  break_for_listener(call.trace, package::has_log_listener(), {logger});
+  share_with_listeners(call.trace, call_python(package::state_of_log_handlers(), logger->real));
   return defer(call, call.datum);
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/builtins/numpy.h"
 #include "trace/effects/updates.h"
@@ -36,7 +37,7 @@ const BuiltinTable table = {
 PyObject* copier_of(Value* generator) {
   if (generator->type == global_type<"random", "Random">()) return native_function<copy_generator, 1>("copy");
   const bool is_numpys = std::string_view(generator->type->tp_name) == "numpy.random.mtrand.RandomState";
-  return is_numpys ? global<"torchtrace._tracing.arrays", "copy_generator">() : nullptr;
+  return is_numpys ? package::copy_generator() : nullptr;
 }
 
 }  // namespace

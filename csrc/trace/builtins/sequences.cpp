@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 
 namespace torchtrace {
@@ -294,7 +295,7 @@ const BuiltinTable table = {
     {"builtins", "list.__contains__", trace_list_contains, 2, 2},
     {"builtins", "tuple", trace_tuple, 1, 1},
     {"builtins", "slice", trace_slice, 1, 3},
-    {"torchtrace._tracing.standins.intrinsics", "empty_deque", trace_empty_deque, 1, 1},
+    {package::kIntrinsics, "empty_deque", trace_empty_deque, 1, 1},
     {"builtins",
      "tuple.__eq__ tuple.__ne__ tuple.__lt__ tuple.__le__ tuple.__gt__ tuple.__ge__ tuple.__contains__ "
      "tuple.index "

@@ -3,10 +3,15 @@
 #include <algorithm>
 
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/tensors/tensors.h"
 
 namespace torchtrace {
 namespace {
+
+// The objects that a custom operator, log handler or warning hook can reach, each with the first call that it
+// will get.
+struct SharedWithListeners : std::unordered_map<PyObject*, Step> {};
 
 Ref sample_of(Trace& trace, Value* value);
 
@@ -20,12 +25,10 @@ Ref samples_of(Trace& trace, const Values& values) {
 Ref sample_of(Trace& trace, Value* value) {
   if (Tensor* tensor = as<Tensor>(value)) {
     const auto answer = [&](PyObject* name) { return trace.pin(tensor_attribute(trace, tensor, name)); };
-    return call_python(global<"torchtrace._tracing.deferred", "sample_tensor">(), answer("ndim"_py),
-                       answer("dtype"_py));
+    return call_python(package::sample_tensor(), answer("ndim"_py), answer("dtype"_py));
   }
   if (is_pending_text(value)) return make_str("");
-  if (as<Late>(value) != nullptr)
-    return call_python(global<"torchtrace._tracing.deferred", "sample_number">(), as_object(value->type));
+  if (as<Late>(value) != nullptr) return call_python(package::sample_number(), as_object(value->type));
   if (as<Tuple>(value) != nullptr) return samples_of(trace, items_of(trace, value));
   if (as<List>(value) != nullptr)
     return steal_or_throw(PySequence_List(samples_of(trace, items_of(trace, value))));
@@ -96,27 +99,27 @@ Value* pending_text(Trace& trace, PyObject* function, Args args) {
     if (keyword.second == nullptr) return nullptr;
   }
   if (has_changed_print_options(trace) || !succeeds_on_samples(trace, function, args)) return nullptr;
-  return make_object(trace, &PyUnicode_Type, function, std::move(args));
+  return make_object<PendingText>(trace, &PyUnicode_Type, function, std::move(args));
 }
 
 bool can_warning_raise(Trace& trace) {
-  Value* answer = trace.read_call(global<"torchtrace._tracing.deferred", "warning_can_raise">(), {});
+  Value* answer = trace.read_call(package::warning_can_raise(), {});
   return answer == nullptr || is_true(trace, answer);
 }
 
 void share_with_listeners(Trace& trace, const Ref& objects) {
   for (PyObject* object : tuple_items(trace.keep(steal_or_throw(PySequence_Tuple(objects)))))
-    trace.shared_with_listeners.try_emplace(object, trace.current_step());
+    trace.notes<SharedWithListeners>().try_emplace(object, trace.current_step());
 }
 
 Step first_call_that_cannot_wait(const Trace& trace) {
   Step first = 0;
-  if (trace.shared_with_listeners.empty()) return first;
+  const auto& all_shared = trace.notes<SharedWithListeners>();
+  if (all_shared.empty()) return first;
   for (const auto& value : trace.values()) {
     if (value->kind == Value::Kind::Unread || !value->is_outside()) continue;
-    const auto shared = trace.shared_with_listeners.find(value->real);
-    if (shared != trace.shared_with_listeners.end() && (first == 0 || shared->second < first))
-      first = shared->second;
+    const auto shared = all_shared.find(value->real);
+    if (shared != all_shared.end() && (first == 0 || shared->second < first)) first = shared->second;
   }
   return first;
 }

@@ -11,9 +11,7 @@ Value* frozen(Trace& trace, Value* value);
 // The string function(*args), made by the rewritten code. It can be joined to others, stored and printed;
 // looking into it breaks the graph. Null if the call might fail, or can't wait.
 Value* pending_text(Trace& trace, PyObject* function, Args args);
-inline bool is_pending_text(Value* value) {
-  return as<Object>(value) != nullptr && type_of(value) == &PyUnicode_Type;
-}
+inline bool is_pending_text(Value* value) { return as<PendingText>(value) != nullptr; }
 
 // Whether a filter turns some warning into an error. It is guarded.
 bool can_warning_raise(Trace& trace);

@@ -39,6 +39,7 @@ bool is_surely_rebuildable(const Value* value, bool is_in_frame) {
   }
   if (value->type == &PyFunction_Type)
     return owner_of(decode(PyFunction_GET_CODE(value->real.get()))) != Owner::StandIn;
+  if (value->kind == Kind::Address || value->kind == Kind::PendingText) return true;
   if (value->kind == Kind::Object)
     return value->attributes_or_null && value->attributes_or_null->recipe.function;
   if (value->kind != Kind::Set) return true;
@@ -85,15 +86,15 @@ class Search {
 };
 
 void add_effects(const Trace& trace, Search& search) {
-  for (const Effect& effect : trace.effects) {
+  for (const Effect& effect : trace.journal.effects) {
     for (const Value* item : effect.items) search.add(item);
     for (const Value* value : effect.call.args.positional) search.add(value);
     for (const auto& keyword : effect.call.args.keywords) search.add(keyword.second);
   }
-  for (const List* list : trace.written_lists) {
+  for (const List* list : trace.journal.written_lists) {
     for (const Value* item : list->items) search.add(item);
   }
-  for (const auto& entry : trace.context_values) search.add(entry.second);
+  for (const auto& entry : trace.journal.context_values) search.add(entry.second);
   search.add(trace.handled_exceptions.front());
 }
 

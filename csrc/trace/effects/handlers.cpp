@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "python/native_function.h"
+#include "python/package.h"
 
 namespace torchtrace {
 namespace {
@@ -13,7 +14,7 @@ bool only_restores_modes(const Value* exit) {
   PyObject* function =
       exit->kind == Value::Kind::Method ? static_cast<const Method*>(exit)->function->real : exit->real;
   if (function != nullptr && PyMethod_Check(function)) function = PyMethod_GET_FUNCTION(function);
-  const auto known = tuple_items(global<"torchtrace._tracing.rules", "PASSING_EXITS">());
+  const auto known = tuple_items(package::passing_exits());
   return std::ranges::find(known, function) != known.end();
 }
 
@@ -59,7 +60,7 @@ Handler innermost_handler(const Frame& frame, const auto& is_wanted) {
 
 HandlerKind kind_of(const Frame& frame, const Handler& handler) {
   const auto& instructions = frame.code->instructions;
-  const auto around_step = tuple_items(global<"torchtrace._tracing.rules", "AROUND_STEP">());
+  const auto around_step = tuple_items(package::around_step());
   if (instructions[handler.target].op != Op::PushExcInfo ||
       std::ranges::count(around_step, as_object(frame.code->object)) > 0)
     return HandlerKind::Passing;

@@ -134,28 +134,28 @@ std::string describe(const Trace& trace, const Value* value) {
 
 State::State(Trace& trace)
     : trace_(trace),
-      effect_count_(trace.effects.size()),
+      effect_count_(trace.journal.effects.size()),
       snapshot_count_(trace.recording.snapshots.size()),
       overrides_(trace.overrides),
-      context_values_(trace.context_values) {
+      context_values_(trace.journal.context_values) {
   digests_.reserve(trace.values().size());
   for (const auto& value : trace.values()) digests_.push_back(digest_of(value.get()));
 }
 
 void State::drop_undone_effects() const {
-  const auto earlier = std::span(trace_.effects).first(effect_count_);
-  const auto since = std::span(trace_.effects).subspan(effect_count_);
+  const auto earlier = std::span(trace_.journal.effects).first(effect_count_);
+  const auto since = std::span(trace_.journal.effects).subspan(effect_count_);
   const auto is_undone = [&](const Effect& effect) {
     const Values& args = effect.call.args.positional;
     return is_restored(trace_, require<Dict>(args[0]), args[1], earlier);
   };
   if (std::ranges::all_of(since, stores_item) && std::ranges::all_of(since, is_undone))
-    trace_.effects.resize(effect_count_);
+    trace_.journal.effects.resize(effect_count_);
 }
 
 std::optional<std::string> State::first_change() const {
-  if (trace_.effects.size() != effect_count_) {
-    const Recipe& call = trace_.effects[effect_count_].call;
+  if (trace_.journal.effects.size() != effect_count_) {
+    const Recipe& call = trace_.journal.effects[effect_count_].call;
     const Values& args = call.args.positional;
     const std::string subject = args.empty() ? "" : " on " + describe(trace_, args[0]);
     const Ref name = optional_attribute(call.function, "__name__");
@@ -163,7 +163,7 @@ std::optional<std::string> State::first_change() const {
   }
   if (trace_.recording.snapshots.size() != snapshot_count_) return "a write to a tensor that was printed";
   if (trace_.overrides != overrides_) return "a change of __torch_function__ modes";
-  if (trace_.context_values != context_values_) return "a change of a context variable";
+  if (trace_.journal.context_values != context_values_) return "a change of a context variable";
   for (std::size_t index = 0; index < trace_.values().size(); ++index) {
     const Value* value = trace_.values()[index].get();
     const bool is_earlier = index < digests_.size();

@@ -4,7 +4,7 @@
 #include <stdexcept>
 
 #include "python/introspection.h"
-#include "python/native_function.h"
+#include "python/package.h"
 #include "python/parameters.h"
 #include "trace/builtins/builtin.h"
 #include "trace/builtins/numpy.h"
@@ -26,9 +26,7 @@ bool is_method_descriptor(PyObject* object) {
          Py_IS_TYPE(object, &PyClassMethodDescr_Type);
 }
 
-std::string name_of(PyObject* callable) {
-  return str_of(call_python(global<"torchtrace._tracing.rules", "name_of">(), callable));
-}
+std::string name_of(PyObject* callable) { return str_of(call_python(package::name_of(), callable)); }
 
 Value* default_for(Trace& trace, Value* function, const Code& code, int parameter) {
   const int positional_count = code.object->co_argcount;
@@ -158,9 +156,7 @@ Value* call_text_method(Trace& trace, PyObject* descriptor, const Args& args) {
   if (std::ranges::any_of(args.positional, is_pending_text))
     graph_break(Reason::TensorData, "text that shows a tensor is looked into");
   if (!is_template) return nullptr;
-  return call(trace,
-              trace.known(name == "format"_py ? global<"torchtrace._tracing.standins.text", "format_fields">()
-                                              : global<"torchtrace._tracing.standins.text", "interpolate">()),
+  return call(trace, trace.known(name == "format"_py ? package::format_fields() : package::interpolate()),
               args);
 }
 
@@ -174,9 +170,7 @@ bool reads_attributes(Trace& trace, PyObject* descriptor, const Args& args) {
   if (std::ranges::all_of(args.positional, is_constant) &&
       std::ranges::all_of(args.keywords | std::views::values, is_constant))
     return false;
-  return call_python(global<"torchtrace._tracing.standins.text", "names_attributes">(),
-                     trace.pin(args.positional[0]))
-             .get() == Py_True;
+  return call_python(package::names_attributes(), trace.pin(args.positional[0])).get() == Py_True;
 }
 
 Value* call_method_of_constant(Trace& trace, PyObject* descriptor, Args args) {
@@ -184,10 +178,7 @@ Value* call_method_of_constant(Trace& trace, PyObject* descriptor, Args args) {
   if (Py_IS_TYPE(descriptor, &PyClassMethodDescr_Type)) return try_fold(trace, descriptor, args);
   if (name == "__call__"_py) return nullptr;  // a subscripted class, whose constructor is not ours to run
   if (reads_attributes(trace, descriptor, args))
-    return name == "format"_py
-               ? call(trace, trace.known(global<"torchtrace._tracing.standins.text", "format_fields">()),
-                      args)
-               : nullptr;
+    return name == "format"_py ? call(trace, trace.known(package::format_fields()), args) : nullptr;
   if (name == "join"_py && args.positional.size() == 2)
     args.positional[1] = trace.tuple(collect(trace, args.positional[1]));
   if (Value* result = try_fold(trace, descriptor, args)) return result;
@@ -351,8 +342,7 @@ std::vector<std::pair<PyObject*, Value*>> keywords_from(Trace& trace, Dict* dict
 }
 
 Value* call_stand_in(Trace& trace, const char* name, Values args) {
-  return call(trace, trace.known(attribute(global<"torchtrace._tracing.standins.protocols">(), name)),
-              {std::move(args)});
+  return call(trace, trace.known(attribute(package::protocol_stand_ins(), name)), {std::move(args)});
 }
 
 }  // namespace torchtrace

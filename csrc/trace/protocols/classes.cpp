@@ -8,6 +8,8 @@
 namespace torchtrace {
 namespace {
 
+struct TypeAttributes : std::map<std::pair<PyTypeObject*, PyObject*>, Value*> {};
+
 bool is_immutable(PyTypeObject* type) { return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0; }
 
 // Assigning to __bases__ changes it, so it is guarded.
@@ -178,7 +180,7 @@ const BuiltinTable table = {
 Value* type_attribute(Trace& trace, PyTypeObject* type, PyObject* name) {
   if (trace.has_written_to_class && !is_immutable(type))
     return type_attribute_after(trace, type, nullptr, name);
-  const auto [entry, is_new] = trace.type_attributes.try_emplace({type, name});
+  const auto [entry, is_new] = trace.notes<TypeAttributes>().try_emplace({type, name});
   if (!is_new) return entry->second;
   if (is_immutable(type)) {
     PyObject* found = find_in_mro(type, name);
@@ -234,12 +236,6 @@ Value* allocate(Trace& trace, PyTypeObject* base, PyTypeObject* type, const Args
   instance->attributes().recipe = {Ref::create(find_in_mro(base, "__new__"_py)),
                                    {{trace.known(as_object(type))}}};
   return instance;
-}
-
-Value* make_object(Trace& trace, PyTypeObject* type, PyObject* function, Args args) {
-  Value* object = trace.make<Object>(type);
-  object->attributes().recipe = {Ref::create(function), std::move(args)};
-  return object;
 }
 
 Value* make_super(Trace& trace, Value* start, Value* self) {

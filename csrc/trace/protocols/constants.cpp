@@ -3,6 +3,7 @@
 
 #include "python/frame_hook.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/numpy.h"
 #include "trace/protocols/protocols.h"
 #include "trace/rules.h"
@@ -88,7 +89,7 @@ Ref call_if_pure(Trace& trace, PyObject* function, PyObject* positional, PyObjec
 
 // What was folded without one of the program's methods is wrong once the class has been given one.
 void guard_special_methods(Trace& trace, PyTypeObject* type) {
-  for (PyObject* name : tuple_items(global<"torchtrace._tracing.rules", "FOLDED_METHODS">())) {
+  for (PyObject* name : tuple_items(package::folded_methods())) {
     if (Value* method = type_attribute(trace, type, name)) trace.pin(method);
   }
 }

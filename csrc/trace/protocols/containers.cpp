@@ -42,9 +42,9 @@ Values read_elements(Trace& trace, Value* container) {
 
 void note_write(Trace& trace, List* list) {
   check_write(trace, list);
-  if (list->is_outside() && !list->is_written) trace.written_lists.push_back(list);
+  if (list->is_outside() && !list->is_written) trace.journal.written_lists.push_back(list);
   list->is_written = list->is_outside();
-  trace.outside_list_writes += list->is_written ? 1 : 0;
+  trace.journal.outside_list_writes += list->is_written ? 1 : 0;
 }
 
 // Runs an operation on the dict's table, which a key's __eq__ must then keep away from.

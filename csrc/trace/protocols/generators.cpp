@@ -1,5 +1,5 @@
 // Generators: frames that are suspended at a StartGenerator, Yield or YieldFrom.
-#include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/effects/handlers.h"
 #include "trace/interpreter.h"
@@ -61,8 +61,7 @@ Resumption resume(Trace& trace, Generator* generator, Value* value, Value* excep
     leave(outcome.has_returned ? State::Finished : State::Suspended);
     // Many iterators in C have no end of their own, and ask their source again on the next call.
     const bool has_nothing_now =
-        frame.owner == Owner::StandIn &&
-        outcome.value->real.get() == global<"torchtrace._tracing.standins.intrinsics", "MISSING">();
+        frame.owner == Owner::StandIn && outcome.value->real.get() == package::missing();
     return has_nothing_now ? Resumption{trace.none(), true} : outcome;
   } catch (const TracedException& raised) {
     // The map or zip that a stand-in models could go on after an error, but the stand-in can't.

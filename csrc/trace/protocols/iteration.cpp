@@ -1,6 +1,7 @@
 // The iterator protocol, and the iterators of built-in containers.
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/builtins/numpy.h"
 
@@ -119,7 +120,7 @@ const BuiltinTable table = {
     {"builtins", "iter", [](const Invocation& call) { return get_iter(call.trace, call[0]); }, 1, 1},
     {"builtins", "next", trace_next, 1, 2},
     {"types", "GeneratorType.__next__", trace_next, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics",
+    {package::kIntrinsics,
      "CallIterator.__next__ ListIterator.__next__ TupleIterator.__next__ RangeIterator.__next__", trace_next,
      1, 1},
     {"types", "GeneratorType.__iter__", [](const Invocation& call) { return call[0]; }, 1, 1},

@@ -6,6 +6,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/tensors/checks.h"
 #include "trace/tensors/late.h"
@@ -13,12 +14,19 @@
 namespace torchtrace {
 namespace {
 
+struct KeyNotes {
+  std::unordered_map<PyObject*, Value*> by_identity;  // the values that go by it, by their Key's object
+  // Where in a key there has been an id(), and an int that could be a saved one.
+  std::set<std::size_t> places_of_addresses;
+  std::set<std::size_t> places_of_large_ints;
+};
+
 struct Proxy {
   PyObject_HEAD Trace* trace;
   Py_hash_t hash;
 };
 
-// A small tuple, and its node in Trace::keyed_by_identity.
+// A small tuple, and its node in KeyNotes::by_identity.
 constexpr std::size_t kBytesPerKey = 96;
 
 thread_local std::exception_ptr proxy_failure;
@@ -27,7 +35,8 @@ thread_local std::exception_ptr proxy_failure;
 template <typename Method>
 auto without_effects(Trace& trace, const Method& method) {
   const auto marks = [&] {
-    return std::tuple(trace.effects.size(), trace.outside_list_writes, trace.recording.tensor_operations);
+    return std::tuple(trace.journal.effects.size(), trace.journal.outside_list_writes,
+                      trace.recording.tensor_operations);
   };
   const auto before = marks();
   ++trace.hash_inputs.depth;
@@ -114,13 +123,14 @@ bool could_be_address(PyObject* constant) {
 // The key of an id() equals no number, which is wrong if the number is an id() from before the trace.
 void keep_addresses_from_numbers(Trace& trace, Value* key, std::size_t place) {
   if (is_address(key)) {
-    trace.places_of_addresses.insert(place);
+    trace.notes<KeyNotes>().places_of_addresses.insert(place);
   } else if (key->kind == Value::Kind::Constant && could_be_address(key->real)) {
-    trace.places_of_large_ints.insert(place);
+    trace.notes<KeyNotes>().places_of_large_ints.insert(place);
   } else {
     return;
   }
-  if (trace.places_of_addresses.contains(place) && trace.places_of_large_ints.contains(place))
+  if (trace.notes<KeyNotes>().places_of_addresses.contains(place) &&
+      trace.notes<KeyNotes>().places_of_large_ints.contains(place))
     unsupported("an id() among keys that may be older ones");
 }
 
@@ -152,7 +162,7 @@ Ref key_object(Trace& trace, Value* value, std::size_t place = 0) {
                                                 : make_proxy(trace, traced_hash(trace, value));
   }
   trace.budget.count_bytes(kBytesPerKey);
-  trace.keyed_by_identity[trace.keep(key)] = value;
+  trace.notes<KeyNotes>().by_identity[trace.keep(key)] = value;
   return key;
 }
 
@@ -179,7 +189,7 @@ Value* trace_order(const Invocation& call) {
   for (Value* rank : collect(trace, call[0])) {
     PyObject* proxy = trace.keep(make_proxy(trace, 0));
     trace.budget.count_bytes(kBytesPerKey);
-    trace.keyed_by_identity[proxy] = rank;
+    trace.notes<KeyNotes>().by_identity[proxy] = rank;
     positions[proxy] = std::ssize(proxies);
     proxies.push_back(Ref::create(proxy));
   }
@@ -193,7 +203,7 @@ Value* trace_order(const Invocation& call) {
 
 const BuiltinTable table = {
     {"builtins", "hash", trace_hash, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "order", trace_order, 1, 1},
+    {package::kIntrinsics, "order", trace_order, 1, 1},
 };
 
 }  // namespace
@@ -252,8 +262,8 @@ Key key_for(Trace& trace, Value* value) {
 }
 
 Value* value_of_key(Trace& trace, PyObject* key) {
-  const auto found = trace.keyed_by_identity.find(key);
-  return found != trace.keyed_by_identity.end() ? found->second : trace.known(key);
+  const auto found = trace.notes<KeyNotes>().by_identity.find(key);
+  return found != trace.notes<KeyNotes>().by_identity.end() ? found->second : trace.known(key);
 }
 
 }  // namespace torchtrace

@@ -3,6 +3,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/builtins/numpy.h"
 #include "trace/tensors/checks.h"
@@ -11,6 +12,9 @@
 
 namespace torchtrace {
 namespace {
+
+// The result of id(), for each object that it was asked of.
+struct Addresses : std::unordered_map<PyObject*, Value*> {};
 
 // An operator's function in the `operator` module, its special method, and that of the right operand.
 struct Operator {
@@ -143,8 +147,7 @@ Value* try_type_hint(Trace& trace, Value* generic, Value* key) {
   if (as<Object>(generic) == nullptr || !generic->is_outside()) return nullptr;
   if (as_class(generic) == nullptr && !std::string_view(type_of(generic)->tp_name).starts_with('_'))
     return nullptr;
-  if (call_python(global<"torchtrace._tracing.rules", "makes_type_hints">(), generic->real).get() != Py_True)
-    return nullptr;
+  if (call_python(package::makes_type_hints(), generic->real).get() != Py_True) return nullptr;
   if (as_class(generic) != nullptr && PyType_HasFeature(as_class(generic), Py_TPFLAGS_IMMUTABLETYPE) != 0) {
     if (Value* alias = try_fold(trace, global<"operator", "getitem">(), {{generic, key}})) return alias;
   }
@@ -214,8 +217,8 @@ Value* trace_object_ne(const Invocation& call) {
 Value* trace_id(const Invocation& call) {
   Value* target = resolve(call[0]);
   refuse_late({target}, "id()");
-  Value*& address = call.trace.addresses[identity_of(target)];
-  if (address == nullptr) address = make_object(call.trace, &PyLong_Type, call.callee, {{target}});
+  Value*& address = call.trace.notes<Addresses>()[identity_of(target)];
+  if (address == nullptr) address = make_object<Address>(call.trace, &PyLong_Type, call.callee, {{target}});
   return address;
 }
 

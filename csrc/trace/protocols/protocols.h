@@ -27,7 +27,12 @@ bool is_subclass(Trace& trace, Value* derived, Value* classes);
 // base.__new__(type, *args), for a base written in C.
 Value* allocate(Trace& trace, PyTypeObject* base, PyTypeObject* type, const Args& args);
 // A new object of a C type, which the rewritten code can make with function(*args).
-Value* make_object(Trace& trace, PyTypeObject* type, PyObject* function, Args args);
+template <typename T = Object>
+Value* make_object(Trace& trace, PyTypeObject* type, PyObject* function, Args args) {
+  Value* object = trace.make<T>(type);
+  object->attributes().recipe = {Ref::create(function), std::move(args)};
+  return object;
+}
 Value* make_super(Trace& trace, Value* start, Value* self);
 
 // attributes.cpp. Names are interned.
@@ -148,14 +153,9 @@ Value* fold(Trace& trace, PyObject* function, const Args& args);
 bool is_variable(Value* value);
 Value* as_variable(Value* unread);
 bool is_enum_member(Value* value);
-// The result of id(): an int whose value is not known, good only as a key and for equality.
-inline bool is_address(Value* value) {
-  return as<Object>(value) != nullptr && type_of(value) == &PyLong_Type;
-}
-
+inline bool is_address(Value* value) { return as<Address>(value) != nullptr; }
 inline bool is_address_of_constant(Value* value) {
-  return is_address(value) &&
-         resolve(value)->attributes().recipe.args.positional[0]->kind == Value::Kind::Constant;
+  return is_address(value) && as<Address>(value)->target()->kind == Value::Kind::Constant;
 }
 
 // A value that guards can compute: this one, or the twin of a new tuple, list or id() of such. Otherwise

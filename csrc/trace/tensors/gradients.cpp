@@ -3,7 +3,9 @@
 #include <algorithm>
 
 #include "guards/explain.h"
+#include "infer/dataless_run.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "torch/layout.h"
 #include "torch/leaves.h"
 #include "trace/builtins/builtin.h"
@@ -79,9 +81,10 @@ class BackwardPass {
     if (recording.has_stale_views) refuse_backward("it follows a change of requires_grad in shared memory");
     // The graph would call that backward before the effects are applied.
     const auto is_function = [](const Node& node) {
-      return node.target.get() == global<"torchtrace._fx.transforms", "autograd_function">();
+      return node.target.get() == package::autograd_function();
     };
-    if (!(std::ranges::all_of(trace_.effects, sets_gradient) && trace_.written_lists.empty()) &&
+    if (!(std::ranges::all_of(trace_.journal.effects, sets_gradient) &&
+          trace_.journal.written_lists.empty()) &&
         std::ranges::any_of(recording.graph.nodes(), is_function)) {
       refuse_backward("an autograd Function's backward could see what this code has changed");
     }
@@ -108,7 +111,7 @@ class BackwardPass {
       if (value->kind == Value::Kind::Late)
         examples[as<Late>(value.get())->node] = as<Late>(value.get())->example;
     }
-    trace_.dataless_run.catch_up(recording.graph, trace_.guards.modes, [&](NodeId id) {
+    trace_.notes<DatalessRun>().catch_up(recording.graph, trace_.guards.modes, [&](NodeId id) {
       const auto found = examples.find(id);
       return found != examples.end() ? found->second : Ref();
     });
@@ -125,8 +128,8 @@ class BackwardPass {
                               creates_graph_};
     std::ranges::copy(nodes_of(histories), std::back_inserter(pass.inputs));
     catch_up();
-    std::optional<Gradients> gradients = trace_.dataless_run.differentiate(pass);
-    if (!gradients) refuse_backward(trace_.dataless_run.obstacle());
+    std::optional<Gradients> gradients = trace_.notes<DatalessRun>().differentiate(pass);
+    if (!gradients) refuse_backward(trace_.notes<DatalessRun>().obstacle());
     const auto is_reached = [](const DatalessRun::Gradient& gradient) { return gradient.meta.has_value(); };
     if (std::ranges::any_of(std::span(*gradients).last(histories.size()), is_reached))
       refuse_backward("it reaches a tensor that was computed before this graph");
@@ -162,7 +165,7 @@ class BackwardPass {
     const Graph& graph = trace_.recording.graph;
     NodeId id = graph.size() - 1;
     while (graph[id].target.get() != target) --id;
-    trace_.dataless_run.settle(id, std::move(result));
+    trace_.notes<DatalessRun>().settle(id, std::move(result));
     return results;
   }
 
@@ -188,7 +191,7 @@ class BackwardPass {
                          : Outcome{Outcome::Kind::Tensor, meta_of_gradient(meta_of(trace_, leaf))});
     }
     assume(trace_, std::vector(assumed.conditions));
-    const Values results = add_pass(global<"torchtrace._fx.gradients", "backward">(),
+    const Values results = add_pass(package::backward(),
                                     {tuple_of(outputs_), tuple_of(tangents_), tuple_of(leaves),
                                      trace_.tuple(sums), trace_.boolean(retains_)},
                                     inference, make_list({}));
@@ -220,7 +223,7 @@ class BackwardPass {
       inference.outcome.items.push_back(
           {Outcome::Kind::Tensor, with_sizes_of(inputs_[i], *gradients[i].meta)});
     }
-    const Values results = add_pass(global<"torchtrace._fx.gradients", "grad">(),
+    const Values results = add_pass(package::grad(),
                                     {tuple_of(outputs_), tuple_of(tangents_), tuple_of(used),
                                      trace_.boolean(retains_), trace_.boolean(creates_graph_)},
                                     inference, torchtrace::make_tuple(examples));
@@ -265,11 +268,11 @@ Value* trace_vary(const Invocation& call) {
 
 const BuiltinTable table = {
     {"torch.autograd.graph", "_engine_run_backward", trace_engine, 5},
-    {"torchtrace._tracing.standins.intrinsics", "captures_steps", trace_captures_steps},
-    {"torchtrace._tracing.standins.intrinsics", "vary", trace_vary, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "keep_out",
+    {package::kIntrinsics, "captures_steps", trace_captures_steps},
+    {package::kIntrinsics, "vary", trace_vary, 1, 1},
+    {package::kIntrinsics, "keep_out",
      [](const Invocation& /*call*/) -> Value* { graph_break(Reason::KeptOut); }, 0, 0},
-    {"torchtrace._tracing.standins.intrinsics", "as_one_node",
+    {package::kIntrinsics, "as_one_node",
      [](const Invocation& call) {
        return call_torch(call.trace, call.trace.pin(resolve(call[0])), call.args.without_first());
      },
@@ -291,7 +294,7 @@ void set_gradient(Trace& trace, Tensor* leaf, Value* value) {
       describe(leaf->real)) {
     const TensorMeta& meta = meta_of(trace, leaf);
     if (meta.requires_grad && meta.is_leaf && is_trained_natively(meta)) {
-      add_node(trace, {.target = Ref::create(global<"torchtrace._fx.gradients", "drop">()),
+      add_node(trace, {.target = Ref::create(package::drop_gradient()),
                        .args = {Argument::of_node(node_of(trace, leaf))}});
     }
   }
@@ -299,17 +302,18 @@ void set_gradient(Trace& trace, Tensor* leaf, Value* value) {
   const auto is_replaced = [&](const Effect& effect) {
     return sets_gradient(effect) && effect.call.args.positional[1] == leaf;
   };
-  if (leaf->is_outside() && trace.subgraph == nullptr && std::erase_if(trace.effects, is_replaced) == 0)
+  if (leaf->is_outside() && trace.subgraph == nullptr &&
+      std::erase_if(trace.journal.effects, is_replaced) == 0)
     ++trace.recording.gradients;
   set_field(trace, leaf, "grad"_py, value);
 }
 
 bool passes_break_of_optimizer(Trace& trace) {
   const Frame& frame = *trace.frame;
-  PyObject* asks_for_breaks = tuple_items(global<"torchtrace._tracing.rules", "AROUND_STEP">())[0];
+  PyObject* asks_for_breaks = tuple_items(package::around_step())[0];
   if (!trace.settings.captures_steps || as_object(frame.code->object) != asks_for_breaks) return false;
   const auto self = std::ranges::find(frame.code->local_names, "self"_py, &Ref::get);
-  call(trace, trace.known(global<"torchtrace._tracing.standins.optimizers", "before_step">()),
+  call(trace, trace.known(package::before_step()),
        {{frame.locals.at(self - frame.code->local_names.begin())}});
   return true;
 }

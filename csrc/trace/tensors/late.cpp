@@ -5,6 +5,7 @@
 
 #include "infer/size_arithmetic.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/protocols/protocols.h"
 #include "trace/tensors/checks.h"
@@ -102,8 +103,7 @@ class Computation {
     if (!example || !is_number_type(Py_TYPE(example.get())) || !make_type_certain()) return nullptr;
     const bool is_int_arithmetic = follows_from_sizes();
     Node node = call_on_numbers(trace_, is_int_arithmetic ? symbolic_form(function_) : function_, args_);
-    const bool may_fail =
-        call_python(global<"torchtrace._tracing.numbers", "may_fail">(), function_) == Py_True;
+    const bool may_fail = call_python(package::may_fail_on_numbers(), function_) == Py_True;
     Late* result = add_late(trace_, std::move(node), std::move(example), may_fail);
     trace_.recording.graph[result->node].exit.is_unforeseen = !is_int_arithmetic;
     result->is_steady = std::ranges::all_of(numbers_, [](Value* number) {
@@ -185,9 +185,7 @@ class Computation {
 Args with_tensors_as_floats(Trace& trace, PyObject* function, Args args) {
   if (!PyCFunction_Check(function) || PyCFunction_GET_SELF(function) != global<"math">()) return args;
   for (Value*& value : args.positional) {
-    if (as<Tensor>(value) == nullptr ||
-        call_python(global<"torchtrace._tracing.numbers", "takes_floats">(), function) != Py_True)
-      continue;
+    if (as<Tensor>(value) == nullptr || call_python(package::takes_floats(), function) != Py_True) continue;
     value = call_special(trace, value, "__float__"_py);
   }
   return args;
@@ -227,7 +225,7 @@ const BuiltinTable table = {
      "lgamma log log10 log1p log2 modf nextafter perm pow radians remainder sin sinh sqrt tan tanh ulp",
      trace_math},
     {"torch._C", "TensorBase.data_ptr", trace_data_ptr, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "is_late",
+    {package::kIntrinsics, "is_late",
      [](const Invocation& call) { return call.trace.boolean(is_late(call[0])); }, 1, 1},
 };
 
@@ -279,7 +277,7 @@ Value* read_data(Trace& trace, PyObject* method, const Args& args) {
 
   Args all = args;
   all.positional.insert(all.positional.begin() + 1, trace.known(method));
-  Node node = call_on_numbers(trace, global<"torchtrace._fx.data", "read">(), all);
+  Node node = call_on_numbers(trace, package::read_data(), all);
   PyTypeObject* type = type_read_by(method, *tensor->meta);
   const Ref real = type != &PyBool_Type || is_list ? real_result_of(trace, node) : Ref();
   if (is_list) return unpack_list(trace, std::move(node), std::vector(tensor->meta->sizes), type, real);
@@ -289,7 +287,7 @@ Value* read_data(Trace& trace, PyObject* method, const Args& args) {
 
 Value* compute_late(Trace& trace, PyObject* function, const Args& args) {
   if (!trace.recording.reads_data || !may_be_late(trace) ||
-      call_python(global<"torchtrace._tracing.numbers", "is_function_of_numbers">(), function) != Py_True) {
+      call_python(package::is_function_of_numbers(), function) != Py_True) {
     return nullptr;
   }
   const bool is_own_type = args.positional.size() == 1 && args.keywords.empty() &&

@@ -6,6 +6,7 @@
 #include "infer/targets.h"
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/numpy.h"
 #include "trace/effects/deferred.h"
 #include "trace/protocols/protocols.h"
@@ -24,10 +25,9 @@ constexpr std::int64_t kLargestLiteral = 4096;
 
 Ref substitute_for(PyObject* target) {
   if (PyUnicode_Check(target) || PyCFunction_Check(target) ||
-      check(PyObject_IsTrue(call_python(global<"torchtrace._tracing.rules", "has_substitute">(), target))) ==
-          0)
+      check(PyObject_IsTrue(call_python(package::has_substitute(), target))) == 0)
     return {};
-  return call_python(global<"torchtrace._tracing.substitutes", "substitute_for">(), target);
+  return call_python(package::substitute_for(), target);
 }
 
 // x.new(size) makes a tensor of that size, and x.new(tuple) one with those elements.
@@ -268,15 +268,14 @@ void Operation::prepare_for_effects(const Inference& inference) {
   // The operations of a subgraph have answered for themselves.
   const bool is_foreign = inference.runs_foreign_code && !runs_subgraph(node_.target);
   if (inference.warns || is_foreign || generator_ != nullptr) commit_other_effect();
-  if (is_foreign && (!trace_.drawn.empty() || !trace_.context_values.empty()))
+  if (is_foreign && (!trace_.drawn.empty() || !trace_.journal.context_values.empty()))
     graph_break(Reason::UnknownCall, "a custom operator that could see a random draw or a context variable");
   trace_.recording.calls_foreign_code |= is_foreign;
   trace_.recording.runs_foreign_code |= is_foreign || generator_ != nullptr;
   if (inference.runs_foreign_code && trace_.settings.may_break)
-    share_with_listeners(
-        trace_, call_python(global<"torchtrace._tracing.deferred", "state_of_operator">(), node_.target));
+    share_with_listeners(trace_, call_python(package::state_of_operator(), node_.target));
   const auto is_shared = [&](int operand) { return tensor(operand)->base->is_outside(); };
-  if (trace_.has_put_off_print &&
+  if (trace_.journal.has_put_off_print &&
       (inference.effects.is_random || std::ranges::any_of(inference.written, is_shared)))
     graph_break(Reason::TensorOperation, "it writes or draws random numbers after a print, which may fail");
   for (const auto& [operand, meta] : inference.changed) {
@@ -297,7 +296,7 @@ void Operation::commit_other_effect() {
 
 // A graph gives its warnings when it has run, and before the output that was put off.
 void Operation::keep_place_of_warning() {
-  if (std::ranges::any_of(trace_.effects, &Effect::is_output) || can_warning_raise(trace_))
+  if (std::ranges::any_of(trace_.journal.effects, &Effect::is_output) || can_warning_raise(trace_))
     graph_break(Reason::TensorOperation, "it warns, which may be an error or follow other output");
 }
 

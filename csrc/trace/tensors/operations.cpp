@@ -4,6 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/numpy.h"
 #include "trace/protocols/protocols.h"
 #include "trace/rules.h"
@@ -44,11 +45,10 @@ std::string name_of(PyObject* callee) {
 
 // Whether a set of names in torchtrace._tracing.rules has the subject, if that is a name, or else the
 // callee's name.
-template <Literal Names>
-bool is_listed(PyObject* subject, PyObject* callee) {
+bool is_listed(PyObject* names, PyObject* subject, PyObject* callee) {
   const std::string own = name_of(callee);  // as in "unbind.int" for an overload
   const Ref name = PyUnicode_Check(subject) ? Ref::create(subject) : make_str(own.substr(0, own.find('.')));
-  return check(PySet_Contains(global<"torchtrace._tracing.rules", Names>(), name)) != 0;
+  return check(PySet_Contains(names, name)) != 0;
 }
 
 [[noreturn]] void refuse(const Refusal& refusal, const std::string& operation) {
@@ -133,7 +133,7 @@ class TorchCall {
 
     const Outcome& outcome = inference_->outcome;
     const bool is_answered = is_question_ && !any_part(outcome, is_tensor);
-    if (is_answered && !is_listed<"SIZE_QUESTIONS">(operation_.subject(), callee_))
+    if (is_answered && !is_listed(package::size_questions(), operation_.subject(), callee_))
       return answer(trace_, outcome);
     if (!is_answered && !is_uncertain && is_split_into_nothing()) return answer(trace_, outcome);
     // The answer may depend on more than the metadata that is guarded, as that of x.storage_offset() does.
@@ -160,14 +160,14 @@ class TorchCall {
   bool is_split_into_nothing() const {
     PyObject* result = inference_->outcome.object;
     return result != nullptr && PyTuple_CheckExact(result) && PyTuple_GET_SIZE(result) == 0 &&
-           is_listed<"SIZE_SENSITIVE">(target_.second, callee_);
+           is_listed(package::size_sensitive(), target_.second, callee_);
   }
 
   // There are no symbolic floats, so such a size would otherwise need a graph for each value.
   bool is_scaled_by_a_float() const {
     const auto fixes_size = [](const Condition& each) { return each.relation == Condition::Relation::Zero; };
     return may_be_late(trace_) && std::ranges::any_of(inference_->conditions, fixes_size) &&
-           is_listed<"SCALED_BY_FLOATS">(target_.second, callee_);
+           is_listed(package::scaled_by_floats(), target_.second, callee_);
   }
 
   std::optional<Args> with_known_sizes() const {
@@ -232,8 +232,9 @@ class TorchCall {
         .steadiness = operation_.find_steadiness(*inference_, evidence_),
         .is_unforeseen = evidence_ != Evidence::Metadata || is_scaled_by_a_float() ||
                          (!inference_->holds_for_any_number && operation_.has_late(&PyFloat_Type)),
-        .may_return_operand = is_listed<"MAY_RETURN_OPERAND">(target_.second, callee_),
-        .checks_structure = !is_told_sections && is_listed<"SIZE_SENSITIVE">(target_.second, callee_)};
+        .may_return_operand = is_listed(package::may_return_operand(), target_.second, callee_),
+        .checks_structure =
+            !is_told_sections && is_listed(package::size_sensitive(), target_.second, callee_)};
     const bool may_resize = name_of(callee_).starts_with("resize") ||
                             std::ranges::count(args_.keywords | std::views::keys, "out"_py) > 0;
     if (may_resize || operation_.reshapes_an_operand(*inference_) ||

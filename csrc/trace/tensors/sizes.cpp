@@ -6,6 +6,7 @@
 #include "guards/explain.h"
 #include "infer/size_arithmetic.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/tensors/recording.h"
 
 namespace torchtrace {
@@ -276,8 +277,8 @@ void annotate_symbols(Trace& trace, const Graph& graph, PyObject* graph_module) 
   std::vector<Ref> symbols;
   for (const Size& symbol : sizes.symbols.all())
     symbols.push_back(make_tuple({make_int(symbol.hint()), make_bool(symbol.form()->range.lowest > 0)}));
-  sizes.for_backend = call_python(global<"torchtrace._fx.symbols", "attach">(), graph_module,
-                                  make_list(symbols), layouts, numbers);
+  sizes.for_backend =
+      call_python(package::attach_symbols(), graph_module, make_list(symbols), layouts, numbers);
 }
 
 void guard_backends_assumptions(Trace& trace) {

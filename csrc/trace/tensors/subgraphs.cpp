@@ -7,6 +7,7 @@
 
 #include "fx/fx.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/effects/states.h"
 #include "trace/tensors/recording.h"
@@ -293,14 +294,14 @@ Value* trace_is_wrapped(const Invocation& call) {
 const BuiltinTable table = {
     {"torch._C", "_functorch.is_functorch_wrapped_tensor _functorch.is_batchedtensor", trace_is_wrapped, 1,
      1},
-    {"torchtrace._tracing.standins.intrinsics", "subgraph", trace_subgraph, 4, 4},
-    {"torchtrace._tracing.standins.intrinsics", "rehearse", trace_rehearse, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "parameter", trace_parameter, 2, 2},
-    {"torchtrace._tracing.standins.intrinsics", "is_made_inside", trace_is_made_inside, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "given", trace_given, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "operation", trace_operation, 1, 255},
-    {"torchtrace._tracing.standins.intrinsics", "write_count", trace_write_count, 1, 1},
-    {"torchtrace._tracing.standins.intrinsics", "draw_count",
+    {package::kIntrinsics, "subgraph", trace_subgraph, 4, 4},
+    {package::kIntrinsics, "rehearse", trace_rehearse, 1, 1},
+    {package::kIntrinsics, "parameter", trace_parameter, 2, 2},
+    {package::kIntrinsics, "is_made_inside", trace_is_made_inside, 1, 1},
+    {package::kIntrinsics, "given", trace_given, 1, 1},
+    {package::kIntrinsics, "operation", trace_operation, 1, 255},
+    {package::kIntrinsics, "write_count", trace_write_count, 1, 1},
+    {package::kIntrinsics, "draw_count",
      [](const Invocation& call) { return call.trace.integer(call.trace.recording.random_operations); }, 0, 0},
     {"torch._C", "_are_functorch_transforms_active", trace_are_transforms_active, 0, 0},
 };
@@ -316,7 +317,7 @@ void check_question(const Trace& trace, PyObject* name) {
 }
 
 bool runs_subgraph(PyObject* callee) {
-  const auto targets = tuple_items(global<"torchtrace._fx.transforms", "TARGETS">());
+  const auto targets = tuple_items(package::subgraph_targets());
   return std::ranges::find(targets, callee) != targets.end() ||
          PyObject_TypeCheck(callee, (global_type<"torch._ops", "HigherOrderOperator">())) != 0;
 }

@@ -7,6 +7,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "trace/builtins/builtin.h"
 #include "trace/protocols/names.h"
 #include "trace/tensors/gradients.h"
@@ -60,7 +61,7 @@ void replace_data(Trace& trace, Tensor* tensor, Tensor* data) {
   if (data == tensor || (data->data_of == tensor && !recording.replaces_data)) return;
   if (!may_be_late(trace) || tensor->base != tensor)
     graph_break(Reason::TensorOperation, "assigning to .data");
-  call_torch(trace, global<"torchtrace._fx.data", "replace">(), {{tensor, data}});
+  call_torch(trace, package::replace_data(), {{tensor, data}});
   recording.reads_data = recording.replaces_data = recording.has_stale_views = true;
   Tensor* const joined = data->base->is_outside() ? tensor : data->base;
   Tensor* const kept = data->base->is_outside() ? data->base : tensor;
@@ -105,8 +106,7 @@ Value* trace_size_numel(const Invocation& call) {
 Value* trace_is_compiling(const Invocation& call) {
   const Frame* asker = call.trace.frame;
   while (asker->caller != nullptr && asker->code->object->co_name == "is_compiling"_py) asker = asker->caller;
-  const Ref is_pytorch =
-      call_python(global<"torchtrace._tracing.rules", "is_pytorch">(), asker->code->object->co_filename);
+  const Ref is_pytorch = call_python(package::is_pytorch(), asker->code->object->co_filename);
   return call.trace.boolean(is_pytorch.get() != Py_True);
 }
 
@@ -180,7 +180,7 @@ Value* tensor_attribute(Trace& trace, Tensor* tensor, PyObject* name) {
   if (name == "grad"_py || name == "grad_fn"_py) require_no_handler(trace, tensor, name);
   if (name == "grad"_py) return gradient_of(trace, tensor);
   if (name == "grad_fn"_py && meta_of(trace, tensor).is_leaf) return trace.none();
-  if (!is_in(global<"torchtrace._tracing.rules", "TENSOR_ATTRIBUTES">(), name))
+  if (!is_in(package::tensor_attributes(), name))
     graph_break(Reason::TensorOperation, "reading ." + str_of(name));
   return call_torch(trace, global<"builtins", "getattr">(), {{tensor, trace.known(name)}},
                     /*is_question=*/true);
@@ -243,7 +243,7 @@ bool is_foreign_to_tensors(Trace& trace, Value* value) {
 
 bool has_stock_callees(Trace& trace, PyObject* function) {
   if (!PyFunction_Check(function)) return true;
-  const Ref lookups = call_python(global<"torchtrace._tracing.callees", "lookups_of">(), function);
+  const Ref lookups = call_python(package::lookups_of(), function);
   return lookups.get() != Py_None && std::ranges::all_of(tuple_items(lookups), [&](PyObject* lookup) {
            const auto parts = tuple_items(lookup);
            PyObject* space = parts[0];
@@ -259,8 +259,7 @@ bool has_stock_method(Trace& trace, Value* tensor, PyObject* name) {
   Value* method = type_attribute(trace, type_of(tensor), name);
   if (method == nullptr) return true;
   PyObject* real = trace.pin(resolve(method));
-  return real != nullptr &&
-         real == PyDict_GetItem(global<"torchtrace._tracing.callees", "STOCK_METHODS">(), name) &&
+  return real != nullptr && real == PyDict_GetItem(package::stock_methods(), name) &&
          has_stock_callees(trace, real);
 }
 

@@ -4,6 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "python/package.h"
 #include "torch/function_modes.h"
 #include "trace/builtins/builtin.h"
 #include "trace/tensors/tensors.h"
@@ -68,9 +69,8 @@ class Rehearsal {
         PyCFunction_Check(callee) && PyCFunction_GET_SELF(callee) == global<"_operator">();
     if (is_operator && overriding_.size() > 1) unsupported("an operator on tensors of two subclasses");
     const Modes modes = current_modes();
-    seen_ = call_python(global<"torchtrace._tracing.dummies", "handler_arguments">(), callee,
-                        torchtrace::make_tuple(positional_), keywords, make_bool(has_active_mode(trace)),
-                        make_bool(disabled(trace) == Disabled::Nothing));
+    seen_ = call_python(package::handler_arguments(), callee, torchtrace::make_tuple(positional_), keywords,
+                        make_bool(has_active_mode(trace)), make_bool(disabled(trace) == Disabled::Nothing));
     restore_modes(modes);
     if (seen_.get() == Py_None)
       graph_break(Reason::TensorOperation, "a call that bypasses __torch_function__");
@@ -97,15 +97,15 @@ class Rehearsal {
     Ref type = Ref::create(global<"torch", "Tensor">());
     if (overrides_torch_functions(trace_, tensor)) {
       const auto index = overriding_.try_emplace(tensor->type, overriding_.size()).first->second;
-      type = call_python(global<"torchtrace._tracing.dummies", "overriding_class">(), make_int(index));
+      type = call_python(package::overriding_class(), make_int(index));
     } else if (as_object(tensor->type) != type) {
       type = Ref::create(global<"torch.nn", "Parameter">());
     }
     first_of_type_.try_emplace(as_type(type), tensor);
     std::vector<Ref> sizes;
     std::ranges::transform(meta.sizes, std::back_inserter(sizes), make_int);
-    return call_python(global<"torchtrace._tracing.dummies", "tensor">(), type, make_list(sizes),
-                       make_str(dtype_name(meta)), make_bool(meta.requires_grad));
+    return call_python(package::dummy_tensor(), type, make_list(sizes), make_str(dtype_name(meta)),
+                       make_bool(meta.requires_grad));
   }
 
   Ref dummy(Value* value) {
@@ -232,8 +232,7 @@ Value* with_class(Trace& trace, Value* tensor, Value* cls, const std::function<V
   PyTypeObject* type = as_class(cls);
   if (as<Tensor>(tensor) == nullptr || type == nullptr || trace.subgraph != nullptr ||
       type_attribute(trace, type, "__del__"_py) != nullptr ||
-      call_python(global<"torchtrace._tracing.dummies", "is_only_a_class">(), as_object(type)).get() !=
-          Py_True) {
+      call_python(package::is_only_a_class(), as_object(type)).get() != Py_True) {
     return nullptr;
   }
   trace.overrides.disablers.push_back(trace.make<Object>(disabler_of_everything()));

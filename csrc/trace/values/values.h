@@ -64,6 +64,8 @@ struct Value {
     Method,
     Iterator,
     Generator,
+    Address,
+    PendingText,
     Object,
   };
 
@@ -204,6 +206,14 @@ struct Generator : ValueOfKind<Value::Kind::Generator> {
   Frame* frame = nullptr;
   Value* handled_exception = nullptr;
 };
+
+// The result of id(): an int whose value is not known, good only as a key and for equality.
+struct Address : ValueOfKind<Value::Kind::Address> {
+  Value* target() { return attributes().recipe.args.positional[0]; }
+};
+
+// A str that only the rewritten code can make; see pending_text.
+struct PendingText : ValueOfKind<Value::Kind::PendingText> {};
 
 // Instances, classes, modules, functions, cells, exceptions: whatever has nothing but attributes.
 struct Object : ValueOfKind<Value::Kind::Object> {};
