@@ -5,7 +5,7 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/torchtrace-dev
 CLANG ?= clang++-19
 FUZZ_SECONDS ?= 60
-FUZZERS ?= graph_text log_settings bytecode
+FUZZERS ?= graph_text ir_text log_settings bytecode
 
 # The other Pythons, each with another release of conda-forge's CPU torch.
 VERSIONS := 3.12 3.13 3.14
@@ -29,7 +29,7 @@ configure = $(BIN)/cmake -S . -B $(2) -G Ninja -DPython_EXECUTABLE=$(1) --log-le
 compile = $(BIN)/cmake --build $(1) --parallel $(JOBS) --target $(2)
 
 .PHONY: help demo build test test-slow test-python test-pythons test-install lint format benchmark clean
-.PHONY: sanitize fuzz lint-python lint-layers lint-cpp configure build-python system-packages
+.PHONY: docs sanitize sanitize-runtime fuzz lint-python lint-layers lint-cpp configure build-python system-packages
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
@@ -37,11 +37,12 @@ help: ## List the targets
 demo: build ## Run the first example
 	$(BIN)/python examples/stubs.py
 
-build: configure ## Build the extension into torchtrace/
+build: configure ## Build the extension into torchtrace/, and compile the Python there as pip would
 	$(call compile,build/dev,_C)
+	$(BIN)/python -m compileall -q torchtrace
 
-test: configure ## Run the C++ and the Python tests
-	$(call compile,build/dev,_C unit_tests)
+test: build ## Run the C++ and the Python tests
+	$(call compile,build/dev,unit_tests)
 	build/dev/unit_tests
 	$(call PYTEST,$(BIN)/python) $(PYTEST_ARGS)
 
@@ -64,6 +65,11 @@ sanitize: $(VENV) system-packages ## Run the C++ tests and the conformance cases
 	  -DTORCHTRACE_OUTPUT_DIR=$(CURDIR)/build/sanitize/torchtrace
 	$(call compile,build/sanitize,_C unit_tests)
 	bash tools/run_sanitized.sh $(BIN)/python build/sanitize $(PYTEST_ARGS)
+
+sanitize-runtime: build ## Run the native backend's tests with only that under the sanitizers
+	$(call compile,build/dev,_C_sanitized)
+	bash tools/run_sanitized.sh $(BIN)/python build/dev/sanitized --numprocesses $(JOBS) \
+	  $(patsubst %,tests/python/test_%.py,fusion native cpu_layers segments stores freezing) -k "not older_cpus"
 
 fuzz: $(VENV) system-packages ## Run each of FUZZERS under libFuzzer for FUZZ_SECONDS
 	@command -v $(CLANG) >/dev/null || bash tools/install_system_packages.sh clang-19 libclang-rt-19-dev llvm-19
@@ -88,6 +94,9 @@ lint-cpp: $(VENV) system-packages
 	$(call configure,$(BIN)/python,build/lint) -DTORCHTRACE_FILE_BY_FILE=ON
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/lint --quiet
+
+docs: build ## Write the API reference
+	$(BIN)/python tools/write_api.py
 
 format: $(VENV) ## Format all code
 	$(BIN)/ruff check --select I --fix --quiet .

@@ -16,8 +16,8 @@ done
 # Python object. The stack is measured by its addresses, so variables have to stay on it.
 export ASAN_OPTIONS=detect_leaks=0:detect_stack_use_after_return=0:abort_on_error=1
 export UBSAN_OPTIONS=print_stacktrace=1:abort_on_error=1
-export PYTHONMALLOC=malloc PYTHONPATH=$build PYTHONSAFEPATH=1
-"$build/unit_tests"
+export OMP_WAIT_POLICY=passive PYTHONMALLOC=malloc PYTHONPATH=$build PYTHONSAFEPATH=1
+[ ! -x "$build/unit_tests" ] || "$build/unit_tests"
 
 # Python is not linked to either, and ASan can only intercept C++ exceptions if libstdc++ is there at the start.
 LD_PRELOAD=$(ldd "$build"/torchtrace/_C*.so | awk '/libasan|libstdc\+\+/ { print $3 }' | xargs)

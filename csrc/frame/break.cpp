@@ -17,7 +17,7 @@ GraphBreak in_users_terms(GraphBreak cause, const std::vector<Frame*>& frames) {
       call_python(package::name_of_library_call(), as_object((*called)->code->object), (*called)->globals);
   if (cause.reason == Reason::Disabled || cause.reason == Reason::Requested) cause.reason = Reason::KeptOut;
   if (cause.reason == Reason::DataDependentShape) {
-    cause.detail = "and " + str_of(name) + " needs to know it";
+    cause.detail = str_of(name) + " needs to know it";
   } else if (cause.reason == Reason::UnknownCall || cause.reason == Reason::KeptOut) {
     cause.detail = str_of(name);
   } else {

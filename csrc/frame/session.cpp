@@ -98,6 +98,8 @@ std::size_t Session::site_count() { return total_sites; }
 
 std::shared_ptr<Site> Session::entry_site(PyObject* function, PyObject* shown) {
   PyObject* code = PyFunction_GET_CODE(function);
+  // Most sessions have one, and finding a bucket takes a division.
+  if (!entry_sites_.empty() && entry_sites_.begin()->first == code) return entry_sites_.begin()->second;
   if (const auto found = entry_sites_.find(code); found != entry_sites_.end()) return found->second;
   auto site = std::make_shared<Site>(
       Site{.subject = Subject::of(shown), .code = Ref::create(code), .is_closed = is_retired_});

@@ -2,6 +2,7 @@
 
 #include "python/frame_hook.h"
 #include "python/package.h"
+#include "python/versions.h"
 
 namespace torchtrace {
 
@@ -10,8 +11,12 @@ Stance current_stance() {
   static PyObject* globals = nullptr;
   static PyObject* last_seen = nullptr;
   static Stance stance;
+  static std::uint64_t version_seen = 0;  // of the dict in which a change would show
+  const std::uint64_t version = version_of_dict(globals != nullptr ? globals : PyImport_GetModuleDict());
+  if (version != 0 && version == version_seen) return stance;
   if (globals == nullptr) {
     PyObject* module = PyDict_GetItem(PyImport_GetModuleDict(), "torch._dynamo.eval_frame"_py);
+    version_seen = version;
     if (module == nullptr || !PyModule_Check(module)) return {};  // so nobody has set one
     globals = Py_NewRef(PyModule_GetDict(module));
   }
@@ -23,6 +28,7 @@ Stance current_stance() {
               tuple_items(read)[1] == Py_True};
     Py_XSETREF(last_seen, Py_NewRef(setting.get()));
   }
+  version_seen = version;
   return stance;
 }
 

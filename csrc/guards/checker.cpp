@@ -5,6 +5,7 @@
 #include "python/introspection.h"
 #include "python/objects.h"
 #include "python/versions.h"
+#include "python/words.h"
 
 namespace torchtrace {
 namespace {
@@ -14,25 +15,16 @@ using Kind = Source::Kind;
 // Something that has changed this often is expected to change again.
 constexpr int kRestless = 2;
 
-// One fact about a remembered object. Nothing owns the object: it is safe to look at because the comparisons
-// before this one have shown that it can still be reached, and none of them can run Python code.
+// A fact about a remembered object that no Word can say. Nothing owns the object: it is safe to look at
+// because the words and comparisons before this one have shown that it can still be reached, and none of them
+// can run Python code.
 struct Comparison {
-  enum class Test : std::uint8_t {
-    Argument,
-    DictVersion,
-    TypeVersion,
-    Type,
-    Length,
-    Constant,
-    Tensor,
-    InstanceDict,
-    Fetch
-  };
+  enum class Test : std::uint8_t { Argument, Constant, InstanceDict, Fetch };
   Test test;
+  std::uint32_t words_before;
   PyObject* object;
-  std::uint64_t number = 0;
-  const void* expected = nullptr;
-  const Source* source = nullptr;
+  const void* expected;
+  const Source* source;
 };
 
 // Whether the pointer is still what the source gives, and is kept alive by its base.
@@ -61,15 +53,8 @@ bool holds(const Comparison& comparison, std::span<PyObject* const> arguments) {
   using Test = Comparison::Test;
   PyObject* object = comparison.object;
   switch (comparison.test) {
-    case Test::Argument: return arguments[comparison.number] == object;
-    case Test::DictVersion: return version_of_dict(object) == comparison.number;
-    case Test::TypeVersion: return version_of_type(object) == comparison.number;
-    case Test::Type: return Py_TYPE(object) == comparison.expected;
-    case Test::Length:
-      return std::cmp_equal(PyDict_Check(object) ? PyDict_GET_SIZE(object) : length_of(object),
-                            comparison.number);
+    case Test::Argument: return arguments[comparison.source->index] == object;
     case Test::Constant: return is_same_constant(object, *static_cast<const Ref*>(comparison.expected));
-    case Test::Tensor: return matches(object, *static_cast<const TensorPattern*>(comparison.expected));
     case Test::InstanceDict: return is_instance_dict(object, comparison.expected);
     case Test::Fetch: return is_fetched(*comparison.source, object, comparison.expected);
   }
@@ -84,10 +69,55 @@ std::uint64_t version_of(PyObject* object) {
 }  // namespace
 
 struct Checker::Witness {
+  std::vector<Word> words;
   std::vector<Comparison> comparisons;
-  std::vector<std::pair<SourceId, PyObject*>> remembered;  // those that live guards or the caller need
+  std::vector<std::pair<PyObject*, const TensorPattern*>> tensors;
+
   std::vector<SourceId> live;
-  bool checks_distinctness = false;
+  std::vector<std::pair<SourceId, PyObject*>> remembered;  // those that live guards need
+  std::vector<PyObject*> wanted;                           // None where the source is live
+  std::vector<std::size_t> live_places;                    // of those
+
+  // The objects that must be distinct: the remembered ones, sorted, and the live ones.
+  struct Objects {
+    std::vector<const PyObject*> remembered;
+    std::vector<SourceId> live;
+  };
+  Objects distinct;
+  Objects bystanders;
+
+  bool is_unchanged(std::span<PyObject* const> arguments) const {
+    const Word* word = words.data();
+    const auto do_words_hold = [&](std::size_t count) {
+      const Word* end = words.data() + count;
+      while (word != end && word->holds()) ++word;
+      return word == end;
+    };
+    for (const Comparison& comparison : comparisons) {
+      if (!do_words_hold(comparison.words_before) || !holds(comparison, arguments)) return false;
+    }
+    return do_words_hold(words.size()) &&
+           std::ranges::all_of(tensors, [](const auto& each) { return matches(each.first, *each.second); });
+  }
+
+  // The remembered objects were distinct when they were learned.
+  bool are_live_ones_distinct(std::span<const Ref> values) const {
+    std::vector<const PyObject*> objects(distinct.live.size());
+    std::ranges::transform(distinct.live, objects.begin(), [&](SourceId id) { return values[id].get(); });
+    std::ranges::sort(objects);
+    const auto is_remembered = [&](const PyObject* object) {
+      return std::ranges::binary_search(distinct.remembered, object) ||
+             std::ranges::binary_search(bystanders.remembered, object);
+    };
+    const auto is_among_distinct = [&](SourceId id) {
+      const PyObject* object = values[id];
+      return std::ranges::binary_search(objects, object) ||
+             std::ranges::binary_search(distinct.remembered, object);
+    };
+    return std::ranges::adjacent_find(objects) == objects.end() &&
+           std::ranges::none_of(objects, is_remembered) &&
+           std::ranges::none_of(bystanders.live, is_among_distinct);
+  }
 };
 
 // Makes a witness from the values of a check that succeeded.
@@ -151,17 +181,17 @@ class Checker::Learner {
   bool vouches(SourceId id) {
     const History& history = checker_.history_[id];
     if (history.version == 0 || history.version_changes >= kRestless) return false;
-    if (!is_versioned_[id])
-      add(PyDict_Check(values_[id].get()) ? Test::DictVersion : Test::TypeVersion, id, history.version);
+    if (!is_versioned_[id]) {
+      const std::optional<Word> word = word_of_version(values_[id], history.version);
+      if (!word) return false;
+      witness_.words.push_back(*word);
+    }
     return is_versioned_[id] = true;
   }
 
   Standing standing_of(SourceId id) {
     const Guard& guard = guards_[id];
     const Source& source = guard.source;
-    const auto is_live = [&](SourceId other) {
-      return other != kNoSource && standings_[other] == Standing::Live;
-    };
     if (source.kind == Kind::Known && !is_live(guard.same_as)) return Standing::Implied;
     if (is_live(source.base) || is_live(guard.same_as)) return Standing::Live;
     if (source.kind == Kind::SequenceItem && standings_[source.base] == Standing::Implied &&
@@ -220,54 +250,70 @@ class Checker::Learner {
                                [](PyObject* key) { return PyUnicode_CheckExact(key); });
   }
 
-  void add(Test test, SourceId id, std::uint64_t number, const void* expected = nullptr,
-           const Source* source = nullptr) {
-    witness_.comparisons.push_back({test, values_[id], number, expected, source});
+  void add(Test test, SourceId id, const void* expected, const Source* source) {
+    const auto words_before = static_cast<std::uint32_t>(witness_.words.size());
+    witness_.comparisons.push_back({test, words_before, values_[id], expected, source});
+  }
+
+  void add_fetch(SourceId id) {
+    const Source& source = guards_[id].source;
+    if (source.kind == Kind::Argument) return add(Test::Argument, id, nullptr, &source);
+    PyObject* base = values_[source.base];
+    const std::optional<Word> word =
+        source.kind == Kind::InstanceDict ? word_of_instance_dict(base, values_[id])
+        : source.kind == Kind::Field      ? word_of_field(base, source.object, values_[id])
+                                          : std::nullopt;
+    if (word) return witness_.words.push_back(*word);
+    add(source.kind == Kind::InstanceDict ? Test::InstanceDict : Test::Fetch, source.base, values_[id].get(),
+        &source);
   }
 
   void add_comparisons(SourceId id) {
     const Guard& guard = guards_[id];
-    const Source& source = guard.source;
     PyObject* value = values_[id];
     const bool is_fetched = standings_[id] == Standing::Fetched;
-    if (is_fetched && source.kind == Kind::Argument) {
-      add(Test::Argument, id, source.index);
-    } else if (is_fetched) {
-      add(source.kind == Kind::InstanceDict ? Test::InstanceDict : Test::Fetch, source.base, 0, value,
-          &source);
-    }
-    if (value == nullptr || source.kind == Kind::Elements) return;
+    if (is_fetched) add_fetch(id);
+    if (value == nullptr || guard.source.kind == Kind::Elements) return;
     // An instance can be given another class, unless its own is immutable.
-    const bool can_change_type = (is_fetched && source.kind != Kind::InstanceDict) ||
+    const bool can_change_type = (is_fetched && guard.source.kind != Kind::InstanceDict) ||
                                  PyType_HasFeature(Py_TYPE(value), Py_TPFLAGS_IMMUTABLETYPE) == 0;
-    if (guard.type != nullptr && can_change_type) add(Test::Type, id, 0, guard.type);
+    if (guard.type != nullptr && can_change_type) witness_.words.push_back(word_of_type(value, guard.type));
     if (guard.constant && is_fetched && guard.constant.get() != value)
-      add(Test::Constant, id, 0, &guard.constant);
-    if (guard.length >= 0 && (is_fetched || !PyTuple_Check(value))) add(Test::Length, id, guard.length);
-    if (guard.tensor) add(Test::Tensor, id, 0, guard.tensor.get());
+      add(Test::Constant, id, &guard.constant, nullptr);
+    if (guard.length >= 0 && (is_fetched || !PyTuple_Check(value)))
+      witness_.words.push_back(word_of_length(value, guard.length));
+    if (guard.tensor) witness_.tensors.emplace_back(value, guard.tensor.get());
+  }
+
+  bool is_live(SourceId id) const { return id != kNoSource && standings_[id] == Standing::Live; }
+
+  Witness::Objects sorted_out(const std::vector<SourceId>& sources) const {
+    Witness::Objects objects;
+    for (const SourceId id : sources)
+      is_live(id) ? objects.live.push_back(id) : objects.remembered.push_back(values_[id]);
+    std::ranges::sort(objects.remembered);
+    return objects;
   }
 
   void remember_what_is_needed() {
-    const auto is_live = [&](SourceId id) { return standings_[id] == Standing::Live; };
-    std::vector<SourceId> needed = checker_.wanted_;
-    for (const SourceId id : witness_.live) {
-      const Guard& guard = guards_[id];
-      needed.insert(needed.end(), {guard.source.base, guard.same_as});
-      needed.insert(needed.end(), guard.source.operands.begin(), guard.source.operands.end());
-    }
-    witness_.checks_distinctness =
-        std::ranges::any_of(guards_.distinct, is_live) ||
-        (!guards_.distinct.empty() && std::ranges::any_of(guards_.bystanders, is_live));
-    if (witness_.checks_distinctness) {
-      needed.insert(needed.end(), guards_.distinct.begin(), guards_.distinct.end());
-      needed.insert(needed.end(), guards_.bystanders.begin(), guards_.bystanders.end());
-    }
     std::vector<bool> is_taken(values_.size());
-    for (const SourceId id : needed) {
-      if (id == kNoSource || is_live(id) || is_taken[id]) continue;
+    const auto remember = [&](SourceId id) {
+      if (id == kNoSource || is_live(id) || is_taken[id]) return;
       is_taken[id] = true;
       witness_.remembered.emplace_back(id, values_[id]);
+    };
+    for (const SourceId id : witness_.live) {
+      remember(guards_[id].source.base);
+      remember(guards_[id].same_as);
+      std::ranges::for_each(guards_[id].source.operands, remember);
     }
+    for (const SourceId id : checker_.wanted_) {
+      if (is_live(id)) witness_.live_places.push_back(witness_.wanted.size());
+      witness_.wanted.push_back(is_live(id) ? Py_None : values_[id].get());
+    }
+    if (guards_.distinct.empty()) return;
+    witness_.distinct = sorted_out(guards_.distinct);
+    witness_.bystanders = sorted_out(guards_.bystanders);
   }
 
   Checker& checker_;
@@ -291,28 +337,38 @@ Ref Checker::gather(std::span<const Ref> values) const {
   return tuple;
 }
 
-Ref Checker::check_live(const Witness& witness, std::span<PyObject* const> arguments) {
+bool Checker::check_live(const Witness& witness, std::span<PyObject* const> arguments, PyObject* wanted) {
+  PyObject** items = PySequence_Fast_ITEMS(wanted);
+  std::ranges::transform(witness.wanted, items, [](PyObject* item) { return Py_NewRef(item); });
   std::vector<Ref> values = std::move(spare_values_);
   values.resize(guards_->size());
   for (const auto& [id, object] : witness.remembered) values[id] = Ref::create(object);
-  const bool holds = std::ranges::all_of(witness.live, [&](SourceId id) {
+
+  const auto holds = [&](SourceId id) {
     const Guard& guard = (*guards_)[id];
     values[id] = fetch(guard.source, values, arguments);
     return guard.accepts(values[id], values);
-  });
-  Ref wanted =
-      holds && (!witness.checks_distinctness || guards_->are_distinct(values)) ? gather(values) : Ref();
+  };
+  const bool all_hold = std::ranges::all_of(witness.live, holds) &&
+                        (guards_->distinct.empty() || witness.are_live_ones_distinct(values));
+  if (all_hold) {
+    for (const std::size_t place : witness.live_places)
+      Py_SETREF(items[place], Py_NewRef(values[wanted_[place]].get()));
+  }
   for (const auto& entry : witness.remembered) values[entry.first] = Ref();
   for (const SourceId id : witness.live) values[id] = Ref();
   spare_values_ = std::move(values);
-  return wanted;
+  return all_hold;
 }
 
 Ref Checker::check(std::span<PyObject* const> arguments, const Modes& modes) {
-  if (modes != guards_->modes || guards_->is_stale()) return {};
+  if (modes != guards_->modes) return {};
   if (const std::shared_ptr<const Witness> witness = witness_) {
-    const auto is_unchanged = [&](const Comparison& comparison) { return holds(comparison, arguments); };
-    if (std::ranges::all_of(witness->comparisons, is_unchanged)) return check_live(*witness, arguments);
+    // Made first, since that can run the collector, and nothing owns what is remembered.
+    Ref wanted = steal_or_throw(PyTuple_New(std::ssize(wanted_)));
+    if (guards_->is_stale()) return {};
+    if (witness->is_unchanged(arguments))
+      return check_live(*witness, arguments, wanted) ? std::move(wanted) : Ref();
   }
   std::vector<Ref> values;
   if (!guards_->holds(arguments, modes, values)) return {};

@@ -2,8 +2,8 @@
 //
 // A model is thousands of guards on objects that never change. As long as a dict's version is the same, so is
 // all that was read from it, and those guards need no look at all. What remains is a flat list of
-// comparisons, then the few "live" guards, on what differs from call to call. If a comparison fails, the
-// whole set is checked in the plain way, so the shortcut can only ever save time.
+// words and other comparisons, then the few "live" guards, on what differs from call to call. If a comparison
+// fails, the whole set is checked in the plain way, so the shortcut can only ever save time.
 #pragma once
 
 #include <cstdint>
@@ -37,7 +37,8 @@ class Checker {
   };
   class Learner;
 
-  Ref check_live(const Witness& witness, std::span<PyObject* const> arguments);
+  // Fills the new tuple `wanted`.
+  bool check_live(const Witness& witness, std::span<PyObject* const> arguments, PyObject* wanted);
   Ref gather(std::span<const Ref> values) const;
 
   std::shared_ptr<const GuardSet> guards_;

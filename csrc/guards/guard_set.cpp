@@ -17,6 +17,11 @@ bool is_worth_a_weak_reference(PyObject* object) {
           has_instance_dict(Py_TYPE(object)) && PyType_SUPPORTS_WEAKREFS(Py_TYPE(object)) != 0);
 }
 
+// A reference is cleared before its object's memory can be another's.
+bool is_dead(PyObject* reference) {
+  return reinterpret_cast<PyWeakReference*>(reference)->wr_object == Py_None;
+}
+
 }  // namespace
 
 bool Guard::accepts(PyObject* value, std::span<const Ref> earlier) const {
@@ -44,7 +49,7 @@ void GuardSet::watch(PyObject* object) {
 }
 
 bool GuardSet::is_stale() const {
-  return std::ranges::any_of(weak_references_, [](const Ref& reference) { return !weak_target(reference); });
+  return std::ranges::any_of(weak_references_, [](const Ref& reference) { return is_dead(reference); });
 }
 
 void GuardSet::list_references(std::vector<const Ref*>& into) const {

@@ -298,6 +298,10 @@ void Rebuilder::fill_pending() {
 
 void Rebuilder::prepare(Value* value) {
   if (value->is_outside() || value->kind == Kind::Constant) return;
+  if (value->kind == Kind::Tensor && !value->attributes_or_null) {  // the graph makes all there is to it
+    position_in(nodes_, node_positions_, static_cast<Tensor*>(value)->node);
+    return;
+  }
   load(value);
   writer_.emit(Op::PopTop);
   fill_pending();
@@ -334,6 +338,7 @@ std::vector<Effect> Rebuilder::gather_effects() {
   if (Value* handled = trace_.handled_exceptions.front(); handled != trace_.initially_handled) {
     effects.push_back({{Ref::create(runtime::set_handled()), {{handled}}}});
   }
+  merge_repeated_stores(effects);
   return effects;
 }
 

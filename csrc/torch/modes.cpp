@@ -132,6 +132,7 @@ Modes current_modes() {
     settings.autocast_dtypes[i] = at::autocast::get_autocast_dtype(kAutocastDevices[i].type);
   }
   const at::Context& context = at::globalContext();
+#pragma GCC unroll 16
   for (std::size_t i = 0; i < std::size(kSwitches); ++i) {
     const auto is_on = kSwitches[i].is_on;  // g++'s bounds sanitizer miscompiles this within the call
     if ((context.*is_on)()) settings.switches |= 1U << i;

@@ -18,11 +18,20 @@ using c10::DispatchKey;
 using c10::DispatchKeySet;
 
 // Any other key marks a tensor with behaviour of its own.
-const std::uint64_t kOrdinaryKeys =
-    (DispatchKeySet({DispatchKey::Dense, DispatchKey::Conjugate, DispatchKey::Negative}) |
-     c10::autograd_dispatch_keyset_with_ADInplaceOrView | c10::autocast_dispatch_keyset)
+const std::uint64_t kPlainKeys =
+    (DispatchKeySet(DispatchKey::Dense) | c10::autograd_dispatch_keyset_with_ADInplaceOrView |
+     c10::autocast_dispatch_keyset)
         .raw_repr() |
     c10::full_backend_mask;
+const std::uint64_t kOrdinaryKeys =
+    kPlainKeys | DispatchKeySet({DispatchKey::Conjugate, DispatchKey::Negative}).raw_repr();
+
+// LibTorch's own accessors for these are calls, and guards read them of each parameter on each call.
+struct Fields : c10::TensorImpl {
+  static constexpr auto kLayout = &Fields::sizes_and_strides_;
+  static constexpr auto kHasPolicy = &Fields::matches_policy;  // as a tensor with symbols has
+  static constexpr auto kDevice = &Fields::device_opt_;
+};
 
 const torch::autograd::AutogradMeta* autograd_meta(const at::Tensor& tensor) {
   return static_cast<const torch::autograd::AutogradMeta*>(tensor.unsafeGetTensorImpl()->autograd_meta());
@@ -63,7 +72,7 @@ bool fits_pattern(c10::IntArrayRef sizes, c10::IntArrayRef strides, const Tensor
 }
 
 // For so few items a loop is faster than the memcmp that std::equal calls.
-bool same_items(c10::IntArrayRef actual, const std::vector<std::int64_t>& expected) {
+inline bool same_items(c10::IntArrayRef actual, const std::vector<std::int64_t>& expected) {
   if (actual.size() != expected.size()) return false;
   std::int64_t difference = 0;
   for (std::size_t i = 0; i < actual.size(); ++i) difference |= actual[i] ^ expected[i];
@@ -90,6 +99,25 @@ bool has_dimensions(const at::Tensor& tensor, const TensorMeta& meta, SymbolValu
 bool has_such_history(const at::Tensor& tensor, const TensorMeta& meta) {
   return tensor.requires_grad() == meta.requires_grad && tensor.is_inference() == meta.is_inference &&
          is_leaf(tensor) == meta.is_leaf;
+}
+
+// True of nearly every tensor that matches a meta without symbols, and of no other.
+bool plainly_matches(const at::Tensor& tensor, const TensorMeta& meta) {
+  const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
+  const std::optional<c10::Device>& device = impl.*Fields::kDevice;
+  const c10::impl::SizesAndStrides& layout = impl.*Fields::kLayout;
+  if ((impl.key_set().raw_repr() & ~kPlainKeys) != 0 || meta.is_conj || meta.is_neg || meta.has_symbols() ||
+      (impl.*Fields::kHasPolicy)(c10::TensorImpl::SizesStridesPolicy::CustomStrides) ||
+      tensor.is_inference() != meta.is_inference || !device ||
+      static_cast<std::int8_t>(device->type()) != meta.device_type || device->index() != meta.device_index ||
+      !impl.dtype().isScalarType(dtype_of(meta)) || !same_items(layout.sizes_arrayref(), meta.sizes) ||
+      !same_items(layout.strides_arrayref(), meta.strides)) {
+    return false;
+  }
+  const auto* autograd = autograd_meta(tensor);
+  if (autograd == nullptr) return !meta.requires_grad && meta.is_leaf;
+  return !autograd->is_view_ && !autograd->fw_grad_ && !autograd->grad_fn_ == meta.is_leaf &&
+         (autograd->requires_grad_ || autograd->grad_fn_) == meta.requires_grad;
 }
 
 // While it lives, operations on this thread go straight to their kernels.
@@ -173,7 +201,8 @@ std::optional<TensorMeta> describe(const at::Tensor& tensor) {
 }
 
 bool matches(const at::Tensor& tensor, const TensorMeta& meta, SymbolValues symbols) {
-  return has_layout(tensor, meta, symbols) && has_such_history(tensor, meta);
+  return plainly_matches(tensor, meta) ||
+         (has_layout(tensor, meta, symbols) && has_such_history(tensor, meta));
 }
 
 bool holds_such_elements(const at::Tensor& tensor, const TensorMeta& meta) {
@@ -183,6 +212,7 @@ bool holds_such_elements(const at::Tensor& tensor, const TensorMeta& meta) {
 }
 
 bool matches_exactly(const at::Tensor& tensor, const TensorMeta& meta, SymbolValues symbols) {
+  if (plainly_matches(tensor, meta)) return true;
   if (!meta.has_symbols())
     return holds_such_elements(tensor, meta) && has_dimensions(tensor, meta) &&
            has_such_history(tensor, meta);
@@ -203,9 +233,10 @@ std::optional<TensorMeta> describe(PyObject* tensor) {
 }
 
 bool matches(PyObject* object, const TensorPattern& pattern) {
-  if (!is_tensor_type(Py_TYPE(object))) return false;
+  if (!THPVariable_CheckExact(object) && !is_tensor_type(Py_TYPE(object))) return false;
   const at::Tensor& tensor = unwrap(object);
   const TensorMeta& meta = pattern.meta;
+  if (plainly_matches(tensor, meta)) return true;
   return holds_such_elements(tensor, meta) &&
          (meta.has_symbols() ? fits_pattern(tensor.sizes(), tensor.strides(), pattern)
                              : has_dimensions(tensor, meta)) &&

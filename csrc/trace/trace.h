@@ -6,6 +6,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <memory_resource>
 #include <set>
 #include <string>
 #include <unordered_map>
@@ -45,20 +46,23 @@ struct HashInputs {
 class Subgraph;
 
 class Trace {
+  struct Destroy {
+    void operator()(Value* value) const { std::destroy_at(value); }
+  };
+
  public:
   Trace(std::span<PyObject* const> arguments, const TraceSettings& settings);
 
   template <typename T>
   T* make(PyTypeObject* type) {
-    auto owned = std::make_unique<T>();
-    T* value = owned.get();
+    T* value = new (arena_.allocate(sizeof(T), alignof(T))) T();
+    values_.emplace_back(value);
     value->type = type;
     value->birth = current_step();
-    values_.push_back(std::move(owned));
     budget.count_bytes(sizeof(T) + kBytesAroundAValue);
     return value;
   }
-  const std::vector<std::unique_ptr<Value>>& values() const { return values_; }
+  const std::vector<std::unique_ptr<Value, Destroy>>& values() const { return values_; }
   Frame* make_frame(const Code& code);
   // Keeps a real object alive as long as the trace.
   PyObject* keep(Ref object) { return kept_.emplace_back(std::move(object)); }
@@ -166,7 +170,8 @@ class Trace {
   mutable std::vector<std::shared_ptr<void>> notes_;
   std::span<PyObject* const> arguments_;
   std::vector<Ref> kept_;
-  std::vector<std::unique_ptr<Value>> values_;
+  std::pmr::monotonic_buffer_resource arena_;
+  std::vector<std::unique_ptr<Value, Destroy>> values_;
   std::deque<Frame> frames_;
   std::unordered_map<PyObject*, Value*> by_identity_;
   // Until it is written, each path to a tensor or its __dict__ gives a value of its own, so that one graph

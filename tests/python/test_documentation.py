@@ -159,3 +159,27 @@ def test_script(script, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [str(script)])
     runpy.run_path(str(script), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_api_reference_is_up_to_date_and_complete():
+    tool = runpy.run_path(str(ROOT / "tools" / "write_api.py"))
+    listed = {name for _, _, names in tool["GROUPS"] for name in names.split()}
+    public = {*torchtrace.__all__, *(f"passes.{name}" for name in torchtrace.passes.__all__)}
+    assert listed - {"Report"} == public - {"passes"}
+    assert tool["PAGE"].read_text() == tool["page"](), "run `make docs`"
+
+
+def anchors_of(page):
+    text = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_links_lead_somewhere():
+    broken = []
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for path, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors_of(target)):
+                broken.append(f"{page.name}: {path}#{anchor}")
+    assert not broken

@@ -10,14 +10,17 @@ from torchtrace import _C
 class Config:
     """Past a limit, the frame runs eagerly with one warning; under `nopython` it is a `GraphBreakError`.
 
-    torchtrace.config.recompile_limit = 64
+    `recompile_limit` counts for each optimized function or resume point, `instruction_limit` for each
+    trace, and `node_limit` for each graph. `time_graphs` is no limit: it fills `Stub.seconds` and reports.
+
+        torchtrace.config.recompile_limit = 64
     """
 
-    recompile_limit: int = 32  # for each optimized function or resume point
-    instruction_limit: int = 20_000_000  # for each trace
-    node_limit: int = 200_000  # for each graph
+    recompile_limit: int = 32
+    instruction_limit: int = 20_000_000
+    node_limit: int = 200_000
     inline_depth_limit: int = 256
-    time_graphs: bool = False  # for `Stub.seconds` and reports
+    time_graphs: bool = False
 
     def __setattr__(self, name: str, value: object) -> None:
         if name not in self.__dataclass_fields__:

@@ -10,8 +10,7 @@ from typing import Any, TypeVar, overload
 
 import torch
 
-from torchtrace._backends import registry
-from torchtrace._backends import Backend
+from torchtrace._backends import Backend, registry
 from torchtrace._base.control import disabled_function
 from torchtrace._capture.module import OptimizedModule, with_original_name
 from torchtrace._capture.optimize import optimize

@@ -8,7 +8,7 @@
 namespace torchtrace {
 namespace {
 
-struct TypeAttributes : std::map<std::pair<PyTypeObject*, PyObject*>, Value*> {};
+struct TypeAttributes : std::unordered_map<PyTypeObject*, std::unordered_map<PyObject*, Value*>> {};
 
 bool is_immutable(PyTypeObject* type) { return PyType_HasFeature(type, Py_TPFLAGS_IMMUTABLETYPE) != 0; }
 
@@ -180,7 +180,7 @@ const BuiltinTable table = {
 Value* type_attribute(Trace& trace, PyTypeObject* type, PyObject* name) {
   if (trace.has_written_to_class && !is_immutable(type))
     return type_attribute_after(trace, type, nullptr, name);
-  const auto [entry, is_new] = trace.notes<TypeAttributes>().try_emplace({type, name});
+  const auto [entry, is_new] = trace.notes<TypeAttributes>()[type].try_emplace(name);
   if (!is_new) return entry->second;
   if (is_immutable(type)) {
     PyObject* found = find_in_mro(type, name);

@@ -205,9 +205,8 @@ class TorchCall {
 
   [[noreturn]] void refuse_unknown_size() const {
     PyObject* subject = operation_.subject();
-    graph_break(
-        Reason::DataDependentShape,
-        "and " + (PyUnicode_Check(subject) ? str_of(subject) : name_of(callee_)) + " needs to know it");
+    graph_break(Reason::DataDependentShape,
+                (PyUnicode_Check(subject) ? str_of(subject) : name_of(callee_)) + " needs to know it");
   }
 
   Value* ask_late() const {

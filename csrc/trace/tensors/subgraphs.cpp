@@ -33,7 +33,8 @@ class Subgraph {
 
   bool has_made(const Value* value) const {
     const auto made = std::span(trace_.values()).subspan(first_value_);
-    return !value->is_outside() && std::ranges::find(made, value, &std::unique_ptr<Value>::get) != made.end();
+    return !value->is_outside() &&
+           std::ranges::find(made, value, [](const auto& each) { return each.get(); }) != made.end();
   }
 
   // The nodes that computed the example are left out of the subgraph.

@@ -303,3 +303,24 @@ def inputs_and_outputs_are_freed(opt):
         gc.collect()
         seen.append([ref() is None for ref in refs])
     return seen
+
+
+@case("whole")
+def repeated_stores_keep_the_order_of_keys_and_the_last_value(opt):
+    equal_name = "".join(["fi", "rst"])
+
+    def fill(x, table, other):
+        for step in range(3):
+            table["first"] = x + step
+            table["second"] = step
+            other["first"] = -step
+        table["second"] = "before"
+        del table["second"]
+        table["second"] = "after"
+        table["first"], table[equal_name], table["first"] = 1, 2, x * 2
+        return x + 1
+
+    optimized = opt(fill)
+    shared = {"second": None}
+    tables = [({}, {}), ({"second": 0}, {}), (shared, shared)]
+    return [(optimized(torch.ones(2), *pair), pair) for pair in tables]

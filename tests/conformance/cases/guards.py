@@ -387,3 +387,60 @@ def deleted_global_raises(opt):
     seen.append(outcome(g, x))
     SCALE = 5
     return seen + [g(x)]
+
+
+@case("whole")
+def changes_are_seen_after_many_calls_without_any(opt):
+    class Slotted:
+        __slots__ = ("gain",)
+
+    class Plain:
+        bias = 1
+
+    class Other:
+        bias = 7
+
+    offset, slotted, plain, weight = 1, Slotted(), Plain(), torch.ones(2)
+    slotted.gain = 2
+
+    def helper(x, power=1, *, shift=0):
+        return x**power + shift + offset
+
+    def replacement(x, power=1, *, shift=0):
+        return x**power - shift - offset
+
+    def set_offset(value):
+        nonlocal offset
+        offset = value
+
+    optimized = opt(lambda x: helper(x) * slotted.gain + plain.bias + weight.sum() / weight.numel())
+    changes = [
+        lambda: set_offset(5),
+        lambda: setattr(slotted, "gain", 3),
+        lambda: setattr(helper, "__defaults__", (2,)),
+        lambda: setattr(helper, "__kwdefaults__", {"shift": 4}),
+        lambda: setattr(helper, "__code__", replacement.__code__),
+        lambda: setattr(Plain, "bias", 2),
+        lambda: setattr(plain, "__class__", Other),
+        lambda: setattr(plain, "__dict__", {"bias": 9}),
+        lambda: setattr(weight, "data", torch.arange(3.0)),
+        weight.requires_grad_,
+    ]
+    x, seen = torch.full((2,), 3.0), []
+    for change in changes:
+        seen += [optimized(x) for _ in range(3)]
+        change()
+    return seen, optimized(x)
+
+
+@case("whole")
+def an_argument_that_keeps_changing_may_become_a_known_object(opt):
+    known = {"count": 0}
+
+    def mark(x, table):
+        table["count"] = 10
+        return x + known["count"]
+
+    optimized = opt(mark)
+    tables = [*({"count": 0} for _ in range(5)), known]
+    return [optimized(torch.ones(2), table) for table in tables]
