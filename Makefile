@@ -28,7 +28,7 @@ export PATH := $(BIN):$(PATH)
 configure = $(BIN)/cmake -S . -B $(2) -G Ninja -DPython_EXECUTABLE=$(1) --log-level=WARNING
 compile = $(BIN)/cmake --build $(1) --parallel $(JOBS) --target $(2)
 
-.PHONY: help demo build test test-slow test-python test-pythons test-install lint format benchmark clean
+.PHONY: help demo build test test-cpp test-slow test-python test-pythons test-install lint format benchmark clean
 .PHONY: docs sanitize sanitize-runtime fuzz lint-python lint-layers lint-cpp configure build-python system-packages
 
 help: ## List the targets
@@ -41,9 +41,11 @@ build: configure ## Build the extension into torchtrace/, and compile the Python
 	$(call compile,build/dev,_C)
 	$(BIN)/python -m compileall -q torchtrace
 
-test: build ## Run the C++ and the Python tests
+test-cpp: build ## Run the C++ tests
 	$(call compile,build/dev,unit_tests)
 	build/dev/unit_tests
+
+test: test-cpp ## Run the C++ and the Python tests
 	$(call PYTEST,$(BIN)/python) $(PYTEST_ARGS)
 
 test-slow: build .venv/.slow ## Run the tests that take minutes or download a model
@@ -95,8 +97,9 @@ lint-cpp: $(VENV) system-packages
 	@echo clang-format; $(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
 	@echo clang-tidy; echo $(filter %.cpp,$(CXX_FILES)) | xargs -n 1 -P $(JOBS) $(BIN)/clang-tidy -p build/lint --quiet
 
-docs: build ## Write the API reference
+docs: build ## Write the API reference and draw the chart
 	$(BIN)/python tools/write_api.py
+	$(BIN)/python tools/draw_chart.py
 
 format: $(VENV) ## Format all code
 	$(BIN)/ruff check --select I --fix --quiet .

@@ -34,7 +34,8 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 
 find_program(CCACHE ccache)
 if(CCACHE)
-  # With paths relative to the checkout, a clone in another folder hits the same cache entries.
+  # With paths relative to the checkout, a clone in another folder shares the entries of files that
+  # have no precompiled header.
   set(CMAKE_CXX_COMPILER_LAUNCHER env "CCACHE_BASEDIR=${PROJECT_SOURCE_DIR}"
     CCACHE_SLOPPINESS=pch_defines,time_macros "${CCACHE}")
 endif()

@@ -338,7 +338,6 @@ std::vector<Effect> Rebuilder::gather_effects() {
   if (Value* handled = trace_.handled_exceptions.front(); handled != trace_.initially_handled) {
     effects.push_back({{Ref::create(runtime::set_handled()), {{handled}}}});
   }
-  merge_repeated_stores(effects);
   return effects;
 }
 

@@ -1,6 +1,10 @@
 // Catch2, whichever major version is installed, and Python source as test data.
 #pragma once
 
+// LibTorch has a CHECK of its own, which aborts. Included later, it would replace Catch2's in silence.
+#include <c10/util/Logging.h>
+#undef CHECK
+
 #if __has_include(<catch2/catch_test_macros.hpp>)
 #include <catch2/catch_test_macros.hpp>
 #else

@@ -116,3 +116,14 @@ def test_json_log_file(tmp_path):
     events = [json.loads(line) for line in (tmp_path / "log.jsonl").read_text().splitlines()]
     assert len(events) == 4
     assert all("version" in event for event in events)
+
+
+def test_optimizing_under_capture_leaves_the_stubs_to_the_users_functions():
+    def inner(x):
+        return x.sin()
+
+    def outer(x):
+        return torchtrace.optimize("eager")(inner)(x + 1) * 2
+
+    torchtrace.optimize("eager")(outer)(torch.ones(2))
+    assert {stub.filename for stub in torchtrace.stubs()} == {__file__}

@@ -52,7 +52,7 @@ def _folder(file: str | None, *parts: str) -> str:
 _PACKAGE = os.path.dirname(_folder(__file__))
 _PYTORCH = _folder(torch.__file__, "")
 
-_PLUMBING = ("module", "methods", "twin")  # between the call of an optimized module and the original
+_PLUMBING = ("methods", "twin")  # between the call of an optimized module and the original
 
 # The first prefix that matches decides.
 _OWNERS = (

@@ -33,11 +33,6 @@ struct Effect {
   bool is_output() const { return !callers.empty(); }
 };
 
-// dict[key] = value, on an outside dict and with a constant key.
-bool stores_item(const Effect& effect);
-// Where one name is stored to again and again, with nothing between that could look, one store remains.
-void merge_repeated_stores(std::vector<Effect>& effects);
-
 struct Journal {
   std::vector<Effect> effects;       // only Trace::add_effect adds to them
   std::vector<List*> written_lists;  // outside ones, whose edits are worked out at the end

@@ -93,6 +93,14 @@ std::uint64_t digest_of(const Value* value) {
   return digest.value();
 }
 
+// dict[key] = value, on an outside dict and with a constant key
+bool stores_item(const Effect& effect) {
+  const PyObject* function = effect.call.function;
+  return (function == find_in_mro(&PyDict_Type, "__setitem__"_py) ||
+          function == find_in_mro(&PyODict_Type, "__setitem__"_py)) &&
+         as<Constant>(effect.call.args.positional[1]) != nullptr;
+}
+
 bool is_interchangeable(Trace& trace, Value* left, Value* right) {
   if (resolve(left) == resolve(right)) return true;
   return as<Constant>(left) != nullptr && as<Constant>(right) != nullptr &&

@@ -37,6 +37,7 @@ const Value* module_called_by(const Frame& frame) {
   return self == nullptr || self->attributes().fields.empty() ? nullptr : self->attributes().fields[0].second;
 }
 
+// The user's stack: the frames of stand-ins and plumbing are left out.
 std::shared_ptr<const Origin> origin_of(Trace& trace, Frame* frame) {
   while (frame != nullptr && !is_visible(*frame)) frame = frame->caller;
   if (frame == nullptr) return nullptr;
@@ -79,8 +80,6 @@ NodeId add_input(Trace& trace, SourceId source, std::optional<TensorMeta> meta) 
 }
 
 }  // namespace
-
-std::shared_ptr<const Origin> current_origin(Trace& trace) { return origin_of(trace, trace.frame); }
 
 NodeId add_node(Trace& trace, Node node) {
   return trace.recording.graph.add(located(trace, std::move(node)));

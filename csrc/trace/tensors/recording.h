@@ -20,7 +20,4 @@ NodeId number_node(Trace& trace, SourceId source);
 // A tuple, list, slice or dict as the argument of a node. `convert` is called for each of its parts.
 Argument to_structure(Trace& trace, Value* container, const std::function<Argument(Value*)>& convert);
 
-// The user's stack: the frames of stand-ins and plumbing are left out.
-std::shared_ptr<const Origin> current_origin(Trace& trace);
-
 }  // namespace torchtrace

@@ -324,3 +324,22 @@ def repeated_stores_keep_the_order_of_keys_and_the_last_value(opt):
     shared = {"second": None}
     tables = [({}, {}), ({"second": 0}, {}), (shared, shared)]
     return [(optimized(torch.ones(2), *pair), pair) for pair in tables]
+
+
+@case("whole")
+def a_finalizer_sees_the_stores_that_came_before_it(opt):
+    seen = []
+
+    class Resource:
+        def __del__(self):
+            seen.append(table["state"])
+
+    table = {"state": "open", "resource": Resource()}
+
+    def close(x):
+        table["state"] = "closing"
+        table["resource"] = None
+        table["state"] = "closed"
+        return x + 1
+
+    return opt(close)(torch.ones(2)), seen
