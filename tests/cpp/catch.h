@@ -1,8 +1,7 @@
 // Catch2, whichever major version is installed, and Python source as test data.
 #pragma once
 
-// LibTorch has a CHECK of its own, which aborts. Included later, it would replace Catch2's in silence.
-#include <c10/util/Logging.h>
+// LibTorch has a CHECK of its own, which aborts. So a file that sees LibTorch must include this last.
 #undef CHECK
 
 #if __has_include(<catch2/catch_test_macros.hpp>)

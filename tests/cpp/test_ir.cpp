@@ -1,7 +1,8 @@
-#include "catch.h"
 #include "ir/text.h"
 #include "ir/verifier.h"
 #include "optimize/passes.h"
+// Last, for its CHECK.
+#include "catch.h"
 
 namespace torchtrace::ir {
 namespace {

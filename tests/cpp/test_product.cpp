@@ -6,8 +6,9 @@
 #include <stdexcept>
 #include <vector>
 
-#include "catch.h"
 #include "targets/cpu/product.h"
+// Last, for its CHECK.
+#include "catch.h"
 
 namespace torchtrace::kernels {
 namespace {

@@ -1,10 +1,11 @@
 // Which launches on a GPU are recorded, and when. None of it needs one.
 #include <set>
 
-#include "catch.h"
 #include "ir/text.h"
 #include "runtime/pieces.h"
 #include "targets/cuda/policy.h"
+// Last, for its CHECK.
+#include "catch.h"
 
 namespace torchtrace {
 namespace {

@@ -1,9 +1,10 @@
 #include <array>
 
-#include "catch.h"
 #include "infer/inference.h"
 #include "runtime/executor.h"
 #include "torch/tensors.h"
+// Last, for its CHECK.
+#include "catch.h"
 
 namespace torchtrace {
 namespace {

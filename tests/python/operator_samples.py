@@ -52,6 +52,10 @@ def copy_of(arguments):
     return walk(arguments)
 
 
+# In eager too, it reads stray memory unless the rows are dense and the operands' batches agree.
+UNCHECKED = {"torch.ops.aten._scaled_dot_product_flash_attention_for_cpu"}
+
+
 def restrided(tensor):
     if tensor.dim() == 4:
         return tensor.contiguous(memory_format=torch.channels_last)
@@ -170,6 +174,7 @@ def calls_of(op, variant, count, device="cpu"):
     if (
         target is None
         or dtype not in op.supported_dtypes(device)
+        or (variant == "strided" and op.name in UNCHECKED)
         or (variant == "out" and not op.supports_out)
     ):
         return

@@ -12,7 +12,7 @@ import json
 import warnings
 
 import torch
-from operator_samples import MODES, Observation, calls_of, database, map_tensors, tensors_in
+from operator_samples import MODES, UNCHECKED, Observation, calls_of, database, map_tensors, tensors_in
 
 import torchtrace
 
@@ -68,7 +68,8 @@ def compare(op, target, args, kwargs):
 
     torchtrace.reset()
     optimized, served = torchtrace.optimize(dynamic=True)(call), collections.defaultdict(set)
-    for each_args, each_kwargs in resizings_of(args, kwargs):
+    resizings = list(resizings_of(args, kwargs))
+    for each_args, each_kwargs in resizings[: len(RESIZINGS)] if op.name in UNCHECKED else resizings:
         expected = observe(call, each_args, each_kwargs)
         if not served and isinstance(expected, type):
             return False

@@ -100,6 +100,8 @@ def error_of(results, exact):
 @pytest.mark.parametrize("name", [*models.MODELS, *OTHERS])
 @torch.no_grad()
 def test_fused_at_any_size_and_as_accurate_as_eager(name, dtype, device):
+    if (name, dtype, device) == ("mixtral", torch.bfloat16, "cpu") and torch.__version__ < (2, 11):
+        pytest.skip("with this torch the model branches on its tensors' addresses, which is a break")
     model, kwargs = build(name, device)
     exact_model = copy.deepcopy(model.to(dtype)).double()
     exact_model.set_experts_implementation("eager")  # the grouped product takes no float64

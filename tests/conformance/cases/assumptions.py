@@ -255,7 +255,7 @@ def operators_rebound_after_the_first_call(opt):
     return [*seen, g(x)]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def sorting_by_a_tensor(opt):
     """A comparison that needs a tensor's data breaks the graph in the midst of a sort."""
     return opt(lambda x: sorted([(0, x.sum()), (1, x.min()), (0, x.mean())]))(torch.arange(3.0))

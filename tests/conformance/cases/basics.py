@@ -242,7 +242,7 @@ def gradients_accumulate(opt):
     return seen
 
 
-@case("partial", max_graphs=3)
+@case("partial", max_graphs=3, min_ops=26)
 def data_dependent_branch(opt):
     """Each side of a branch on tensor data is compiled once and chosen on every call."""
 
@@ -256,7 +256,7 @@ def data_dependent_branch(opt):
     return [g(torch.randn(3), torch.full((3,), sign)) for sign in (1.0, -1.0, -2.0, 2.0)]
 
 
-@case("partial", max_graphs=2)
+@case("partial", max_graphs=2, min_ops=6)
 def print_between_operations(opt):
     """A print runs once per call and shows real values."""
 
@@ -269,7 +269,7 @@ def print_between_operations(opt):
     return [g(torch.full((2,), float(i))) for i in range(3)]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=3)
 def code_after_a_break_is_captured(opt):
     """The only tensor work comes after the break, so a graph runs only if capture resumes."""
 
@@ -294,7 +294,7 @@ def random_operators_draw_once(opt):
     return [(g(torch.ones(8)), torch.rand(())) for _ in range(3)]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=6)
 def shape_mismatch_raises_eagers_error(opt):
     """An invalid operation raises eager's exception, and valid calls work before and after."""
 
@@ -305,7 +305,7 @@ def shape_mismatch_raises_eagers_error(opt):
     return [outcome(g, x, torch.randn(rows, 2)) for rows in (4, 3, 4, 3)]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=6)
 def bad_data_raises_eagers_error(opt):
     """An error that depends on tensor data comes out of a cached graph unchanged."""
 

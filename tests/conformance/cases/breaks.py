@@ -28,7 +28,7 @@ def inside_a_for_loop(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=4, min_ops=31)
 def inside_nested_loops(opt):
     """Two live iterators, a break statement and an else clause survive."""
 
@@ -47,7 +47,7 @@ def inside_nested_loops(opt):
     return both_signs(opt(f))
 
 
-@case("partial", max_graphs=4)
+@case("partial", max_graphs=4, min_ops=79)
 def while_on_a_tensor(opt):
     """The trip count depends on data and the number of graphs does not."""
 
@@ -92,7 +92,7 @@ def inside_no_grad(opt):
     return [g(torch.randn(2, requires_grad=True)) for _ in range(2)]
 
 
-@case("partial")
+@case("partial", max_graphs=3, min_ops=33)
 def inside_autocast(opt):
     """Autocast holds across a break and ends with its block."""
 
@@ -129,7 +129,7 @@ def inside_a_user_manager(opt):
     return [both_signs(opt(f)), log]
 
 
-@case("partial")
+@case("partial", max_graphs=4, min_ops=12)
 def inside_a_generator_based_manager(opt):
     """A contextmanager suspended at its yield is finished once after the break."""
 
@@ -153,7 +153,7 @@ def inside_a_generator_based_manager(opt):
     return [both_signs(opt(f)), stack]
 
 
-@case("partial")
+@case("partial", max_graphs=4, min_ops=15)
 def inside_try_finally(opt):
     """An exception from the call at the break reaches the handlers around it."""
 
@@ -170,7 +170,7 @@ def inside_try_finally(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=21)
 def inside_an_except_block(opt):
     """The exception being handled is still current after a break."""
 
@@ -213,7 +213,7 @@ def three_calls_deep(opt):
     return seen
 
 
-@case("partial")
+@case("partial", max_graphs=5, min_ops=35)
 def inside_a_comprehension(opt):
     """A half-built list and the shadowed loop variable survive breaks."""
 
@@ -225,7 +225,7 @@ def inside_a_comprehension(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=21)
 def inside_a_generator(opt):
     """A generator that breaks between yields stays interleaved with its consumer."""
 
@@ -245,7 +245,7 @@ def inside_a_generator(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def with_a_suspended_generator_live(opt):
     """A partly consumed generator and iterator continue where they were."""
 
@@ -258,7 +258,7 @@ def with_a_suspended_generator_live(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=30)
 def with_values_on_the_stack(opt):
     """Pending operands, bound methods and keyword arguments wait across breaks."""
 
@@ -271,7 +271,7 @@ def with_values_on_the_stack(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=6, min_ops=26)
 def in_short_circuit_operators(opt):
     """and, or, not and a chained comparison on tensors return eager's operands."""
 
@@ -282,7 +282,7 @@ def in_short_circuit_operators(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=3, min_ops=13)
 def with_unbound_locals(opt):
     """A local that is unbound or deleted at the break is still unbound after it."""
 
@@ -318,7 +318,7 @@ def with_shared_cells_and_lists_live(opt):
     return both_signs(opt(f))
 
 
-@case("partial", max_graphs=4)
+@case("partial", max_graphs=4, min_ops=64)
 def item_and_tolist(opt):
     """Python numbers taken from tensors are fresh on each call without a graph per value."""
 
@@ -331,7 +331,7 @@ def item_and_tolist(opt):
     return [g(torch.randn(2)) for _ in range(8)]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=6)
 def locals_shows_the_programs_names(opt):
     """locals() after a break holds every variable, dead ones too, and nothing else."""
 
@@ -344,7 +344,7 @@ def locals_shows_the_programs_names(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=6)
 def callee_inspects_the_callers_frame(opt):
     """sys._getframe finds the caller's name, line and variables."""
 
@@ -361,7 +361,7 @@ def callee_inspects_the_callers_frame(opt):
     return both_signs(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=14)
 def traceback_after_a_break(opt):
     """The innermost traceback entries give the lines of the raise and of its caller."""
 
@@ -385,7 +385,7 @@ def traceback_after_a_break(opt):
     return seen
 
 
-@case("partial")
+@case("partial", max_graphs=4, min_ops=21)
 def gradients_cross_breaks(opt):
     """Autograd history is continuous across a break, and backward may be called inside."""
 

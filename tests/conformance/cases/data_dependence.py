@@ -198,7 +198,7 @@ def buffers_hold_settings(opt):
     return [g(torch.randn(3)) for _ in range(3)]
 
 
-@case("partial", max_graphs=8)
+@case("partial", max_graphs=8, min_ops=224)
 def settings_in_buffers_change(opt):
     module = Padded()
     g, results = opt(module), []
@@ -286,7 +286,7 @@ def operation_fails_in_a_later_stage(opt):
     return [g(torch.randn(6), mask, torch.tensor([0, 1]), total) for mask in masks()], total
 
 
-@case("partial", max_graphs=4)
+@case("partial", max_graphs=4, min_ops=48)
 def branch_on_a_number_breaks_once(opt):
     def f(x):
         peak = x.max().item()

@@ -25,7 +25,7 @@ def argument_list_is_mutated_in_place(opt):
     return [(g(torch.randn(2), items), list(items)) for _ in range(3)]
 
 
-@case("partial", max_graphs=2)
+@case("partial", max_graphs=2, min_ops=12)
 def appending_to_a_growing_log_does_not_recompile(opt):
     """A list that is only appended to may have any length."""
     log = []
@@ -212,7 +212,7 @@ def mutable_default_persists(opt):
     return [[g(torch.randn(2)) for _ in range(3)], remember.__defaults__]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=2)
 def effects_before_a_raise_survive(opt):
     """What happened before a raise is kept and what follows it never happens."""
 
@@ -231,7 +231,7 @@ def effects_before_a_raise_survive(opt):
     return seen
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=6)
 def effects_around_a_failing_operator(opt):
     """When an operator fails on its data, earlier effects are kept once and later ones are not."""
 
@@ -249,7 +249,7 @@ def effects_around_a_failing_operator(opt):
     return seen
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=6)
 def effects_are_visible_at_a_break(opt):
     """Code that runs at a break sees earlier writes, and its own writes are seen after."""
     state = {"n": 0}
@@ -276,7 +276,7 @@ def iterator_argument_is_advanced(opt):
     return [g(items), g(items), list(items)]
 
 
-@case("partial", max_graphs=3)
+@case("partial", max_graphs=3, min_ops=12)
 def python_random_is_drawn_on_every_call(opt):
     """Draws from `random` are not baked in and leave the generator where eager does."""
 

@@ -87,7 +87,7 @@ def size_is_not_a_tuple(opt):
     return g(torch.ones(2, 3)), g(torch.ones(4, 3))
 
 
-@case("partial", max_graphs=6)
+@case("partial", max_graphs=6, min_ops=109)
 def random_number_decides_a_branch(opt):
     def f(x):
         for _ in range(4):

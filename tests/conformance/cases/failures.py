@@ -236,7 +236,7 @@ def generator_cleans_up_after_a_write_and_an_error(opt):
     return [outcome(opt(f), x, BAD), events, x]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=2)
 def dropped_generator_is_closed_before_the_block_around_it(opt):
     def batches(x):
         with torch.no_grad():
@@ -317,7 +317,7 @@ def interrupt_reaches_its_handler(opt):
     return [opt(f)(torch.randn(400, 400), events), events]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=204)
 def timeout_leaves_no_grad_and_runs_finally(opt):
     def f(x, events):
         try:
@@ -335,14 +335,14 @@ def timeout_leaves_no_grad_and_runs_finally(opt):
 # Threads
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=8)
 def threads_take_different_jobs(opt):
     jobs = collections.deque(torch.full((2,), float(number)) for number in range(4))
     take = opt(lambda: meanwhile(jobs.popleft())[0])
     return sorted(side_by_side(4, lambda: take().item()))
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=8)
 def threads_draw_different_tickets(opt):
     office = types.SimpleNamespace(tickets=0)
 

@@ -369,14 +369,14 @@ def instances_of_one_module_class_share_a_graph(opt):
     return [g(nn.Linear(2, 2), x) for _ in range(12)]
 
 
-@case("partial")
+@case("partial", max_graphs=32, min_ops=64)
 def short_lived_functions_are_not_confused(opt):
     """A new function at the address of a freed one is not taken for it, however many come."""
     g, x = opt(lambda x, fn: fn(x) + 1), torch.randn(2)
     return [g(x, eval(f"lambda x: x * {i}")) for i in range(40)]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=2)
 def deleted_global_raises(opt):
     """A global that disappears gives NameError and not the cached value."""
     global SCALE

@@ -79,7 +79,7 @@ def a_method_of_one_built_in_type_is_given_another(opt):
     return [outcome(opt(call)) for call in calls]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=1)
 def the_keywords_of_a_new_partial_are_changed(opt):
     def f(x):
         add = functools.partial(torch.add, alpha=1, other=x)

@@ -36,7 +36,7 @@ def forward_hooks(opt):
     return [(g(torch.randn(2)), saved.pop("hidden")) for _ in range(2)]
 
 
-@case("partial")
+@case("partial", max_graphs=3, min_ops=8)
 def full_backward_hook(opt):
     """A module's backward hook runs once per backward pass and can change the gradient."""
     layer, log = nn.Linear(2, 2), []
@@ -208,7 +208,7 @@ def activation_checkpoint(opt):
     return [x.grad, grads(block)]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=6)
 def tensor_hook_on_an_intermediate(opt):
     """A hook registered inside runs during backward, once, with the real gradient."""
     log = []
@@ -286,7 +286,7 @@ def torch_function_mode(opt):
     return [first, second, g(x), opt(inside)(x)]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=30)
 def data_dependent_sizes(opt):
     """Sizes from masks, nonzero and unique follow the data, down to empty."""
 
@@ -318,7 +318,7 @@ def functional_call(opt):
     return [[g(torch.randn(2, 2), torch.randn(2)) for _ in range(2)], layer.weight is weight]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=219)
 def whole_training_step(opt):
     """Forward, backward, clipping and Adam, with a learning rate that changes."""
     model = nn.Sequential(nn.Linear(2, 3), nn.Tanh(), nn.Linear(3, 1))
@@ -339,7 +339,7 @@ def whole_training_step(opt):
     return [losses, dict(model.state_dict()), adam.state_dict()["state"]]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=4)
 def numpy_interop(opt):
     """Arrays keep NumPy's dtypes and share memory with the tensors they came from."""
 

@@ -45,7 +45,7 @@ def nested_optimized_functions(opt):
     return [outer(torch.randn(3)) for _ in range(2)]
 
 
-@case("partial")
+@case("partial", max_graphs=45, min_ops=206)
 def recursion_through_the_optimized_function(opt):
     """The function re-enters itself to a depth that depends on data."""
 
@@ -122,7 +122,7 @@ def deepcopy_of_an_optimized_model(opt):
     return [first, twin(x), g(x)]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=2)
 def wrong_arguments_raise_eagers_error(opt):
     """A call that does not match the signature raises the usual TypeError."""
 

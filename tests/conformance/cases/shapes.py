@@ -154,7 +154,7 @@ def growing_kv_cache(opt):
     return [[g(torch.randn(2, 1, 4), cache) for _ in range(10)], cache]
 
 
-@case("partial")
+@case("partial", max_graphs=4, min_ops=7)
 def general_graph_meets_invalid_sizes(opt):
     """After sizes are generalized, a broadcast still works and a mismatch still raises."""
     g = opt(lambda a, b: (a + b).view(2, -1))

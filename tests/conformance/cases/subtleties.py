@@ -30,7 +30,7 @@ class Shape:
     rows: int
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=6)
 def a_finalizer_runs_where_its_object_is_let_go(opt):
     events = []
 
@@ -58,7 +58,7 @@ def a_finalizer_runs_where_its_object_is_let_go(opt):
     return thrice(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=6)
 def objects_die_on_time_when_a_resumed_graph_raises(opt):
     events = []
 
@@ -80,7 +80,7 @@ def objects_die_on_time_when_a_resumed_graph_raises(opt):
     return thrice(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=6)
 def a_weak_reference_dies_with_its_target(opt):
     def f(x):
         y, thing = x + 1, Thing()
@@ -93,7 +93,7 @@ def a_weak_reference_dies_with_its_target(opt):
     return thrice(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=2)
 def a_weak_reference_to_what_an_attribute_held(opt):
     owner = Thing()
 
@@ -108,7 +108,7 @@ def a_weak_reference_to_what_an_attribute_held(opt):
     return results
 
 
-@case("partial")
+@case("partial", max_graphs=3, min_ops=9)
 def an_abandoned_generator_is_closed_at_once(opt):
     def f(x):
         events = []
@@ -142,7 +142,7 @@ def sets_and_deques_may_not_change_during_iteration(opt):
     return [outcome(opt(f), torch.ones(2), *kind, pause) for kind in kinds for pause in (int, opaque_call)]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def a_returned_set_keeps_its_order(opt):
     def f(x):
         items = set(range(0, 400, 8))
@@ -152,7 +152,7 @@ def a_returned_set_keeps_its_order(opt):
     return [list(items) for _, items in thrice(opt(f))]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def a_map_goes_on_after_an_error(opt):
     def f(x):
         x, results, items = x + 1, [], map(lambda n: 6 // n, [1, 0, 2])
@@ -239,7 +239,7 @@ def tensors_in_printed_text(opt):
     return thrice(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=4, min_ops=6)
 def text_of_a_tensor_that_is_looked_into(opt):
     def f(x):
         text = f"{x.sum():.1f}"
@@ -248,7 +248,7 @@ def text_of_a_tensor_that_is_looked_into(opt):
     return thrice(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=3)
 def a_log_handler_shares_a_list_with_the_function(opt):
     lines = []
 
@@ -267,7 +267,7 @@ def a_log_handler_shares_a_list_with_the_function(opt):
     return thrice(opt(f)), lines
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def warnings_recorded_inside_the_function(opt):
     def f(x):
         with warnings.catch_warnings(record=True) as caught:
@@ -280,7 +280,7 @@ def warnings_recorded_inside_the_function(opt):
     return thrice(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def classes_locks_and_string_subclasses(opt):
     lock = threading.Lock()
 
@@ -332,7 +332,7 @@ def numpy_scalars_as_operands(opt):
     return [g(torch.ones(2), numpy.float32(scale), numpy.int64(2)) for scale in (0.1, 0.2, 0.3, 0.4)]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def a_traceback_keeps_the_frames_that_an_exception_passed(opt):
     def inner(x):
         try:
@@ -349,7 +349,7 @@ def a_traceback_keeps_the_frames_that_an_exception_passed(opt):
     return thrice(opt(f))
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=3)
 def a_caught_exception_keeps_nothing_alive(opt):
     def f(x):
         thing = Thing()
@@ -396,7 +396,7 @@ def a_tuple_that_needs_no_copy_is_itself(opt):
     return opt(f)(torch.ones(2), (1, 2))
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=2)
 def dict_methods_go_around_an_ordered_dicts_order(opt):
     """dict's own methods see and change the storage of an OrderedDict, and not its order."""
 

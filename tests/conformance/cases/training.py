@@ -126,7 +126,7 @@ def function_with_boxed_gradients(opt):
     return with_gradient(opt(lambda x: Boxed.apply(x.sin())), 2, 2)
 
 
-@case("partial")
+@case("partial", max_graphs=4, min_ops=12)
 def function_with_side_effects(opt):
     """Those of the forward and of the backward each happen once for each call."""
     log = []
@@ -166,7 +166,7 @@ def checkpoint_of_structures(opt):
     return [result, result["extra"] is passed, x.grad, grads(attention), norm.running_mean]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=2)
 def checkpoint_with_side_effects(opt):
     """They happen again in the recomputation, also on an object that the function made."""
 
@@ -204,7 +204,7 @@ def checkpoint_that_restores_state(opt):
     return [with_gradient(opt(f), 3), settings]
 
 
-@case("partial")
+@case("partial", max_graphs=2, min_ops=2)
 def reentrant_checkpoint(opt):
     """It gives the parameters their gradients with the same dropout mask."""
     block = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5))
@@ -327,7 +327,7 @@ def subclass_made_inside(opt):
     return [type(z).__name__, z.note, z.as_subclass(torch.Tensor), x.grad]
 
 
-@case("partial")
+@case("partial", max_graphs=3, min_ops=6)
 def break_inside_a_mode(opt):
     """The mode is really entered for the code after the break, and is left on an exception."""
 
@@ -382,7 +382,7 @@ def inference_mode_inside(opt):
     return [results, [each.is_inference() for each in results], torch.is_inference_mode_enabled()]
 
 
-@case("partial")
+@case("partial", max_graphs=3, min_ops=18)
 def break_inside_inference_mode(opt):
     """The mode lasts across a break, and ends with an error that the graph raises."""
 
@@ -399,7 +399,7 @@ def break_inside_inference_mode(opt):
     return [[outcome(g, x, torch.tensor([at])), torch.is_inference_mode_enabled()] for at in (0, 7, 1)]
 
 
-@case("partial")
+@case("partial", max_graphs=1, min_ops=22)
 def attention_kernels_chosen_inside(opt):
     """The choice holds for the block and no longer."""
 
@@ -441,13 +441,13 @@ def train(opt, make_optimizer):
     return [losses, dict(model.state_dict()), [str(each.message) for each in caught]]
 
 
-@case("partial", max_graphs=6)
+@case("partial", max_graphs=6, min_ops=3000)
 def fifty_steps_of_sgd(opt):
     """With momentum, clipping and a schedule."""
     return train(opt, lambda parameters: torch.optim.SGD(parameters, lr=0.1, momentum=0.9))
 
 
-@case("partial", max_graphs=6)
+@case("partial", max_graphs=6, min_ops=4515)
 def fifty_steps_of_adam(opt):
     """Its step count and learning rate change on each call."""
     return train(opt, lambda parameters: torch.optim.AdamW(parameters, lr=0.01))
