@@ -12,7 +12,8 @@ set_target_properties(_C_sanitized PROPERTIES OUTPUT_NAME _C LINKER_LANGUAGE CXX
 stamp_with_torch_version(_C_sanitized)
 
 function(add_objects_of target)
-  target_link_libraries(_C_sanitized PRIVATE "$<FILTER:$<TARGET_OBJECTS:${target}>,EXCLUDE,unity_(runtime|fusion|targets.cpu)>")
+  set(left_out "cmake_pch|unity_(runtime|fusion|targets/cpu)|csrc/targets/cpu/[a-z_]+[.]cpp")
+  target_link_libraries(_C_sanitized PRIVATE "$<FILTER:$<TARGET_OBJECTS:${target}>,EXCLUDE,${left_out}>")
   set_property(TARGET _C_sanitized APPEND PROPERTY LINK_DEPENDS "$<TARGET_OBJECTS:${target}>")
   add_dependencies(_C_sanitized ${target})
 endfunction()

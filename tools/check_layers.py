@@ -1,8 +1,8 @@
 """Checks the layers of csrc/ and torchtrace/ against the two tables in docs/architecture.md.
 
-A file may use the folders of its own row and of those above. No Python module may reach itself through imports,
-wherever they stand in the file. No two C++ files may define one type, whose inline functions the linker would
-silently mix. And only python/package.h may name a module of the Python package.
+A file may use the folders of its own row and of those above. No Python module may reach itself through
+imports, wherever they stand in the file. No two C++ files may define one type, whose inline functions the
+linker would silently mix. And only python/package.h may name a module of the Python package.
 """
 
 import ast

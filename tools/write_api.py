@@ -1,4 +1,4 @@
-"""Writes docs/api.md from the docstrings of the public names. tests/python/test_documentation.py checks it."""
+"""Writes docs/api.md from the docstrings of the public names. test_documentation.py checks it."""
 
 import ast
 import dataclasses

@@ -26,7 +26,7 @@ RUN_ELSEWHERE = {"sentences.py", "distilgpt2.py", "trainer.py", "onnx_export.py"
 
 
 def examples_in(page):
-    """Each block, padded so that a traceback has its line in the page, and the `text` block right after it."""
+    """Each block, padded so that a traceback has its line in the page, and the `text` block after it."""
     text = page.read_text()
     pattern = r"^```python\n((?:(?!```).*\n)*)```\n(?:\n```text\n((?:(?!```).*\n)*)```$)?"
     blocks = re.finditer(pattern, text, re.MULTILINE)
