@@ -25,7 +25,7 @@ const PyObject* null_for_none(const PyObject* value) { return value == Py_None ?
 }  // namespace
 
 Word word_of_type(PyObject* object, const PyTypeObject* type) {
-  return {&object->ob_type, reinterpret_cast<std::uintptr_t>(type)};
+  return {static_cast<const void*>(&object->ob_type), reinterpret_cast<std::uintptr_t>(type)};
 }
 
 Word word_of_length(PyObject* container, Py_ssize_t length) {

@@ -251,6 +251,7 @@ CpuLayer as_cpu_layer(const LibraryCall& call, const std::vector<fusion::Buffer>
   const std::string& name = call.call().facts->name;
   const auto results = [&] {
     std::vector<Term> terms;
+    terms.reserve(call.results.size());
     for (const fusion::BufferId id : call.results) terms.push_back(Term::of(id, *buffers[id].meta));
     return terms;
   };

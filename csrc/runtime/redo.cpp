@@ -119,6 +119,7 @@ std::vector<at::Tensor> redo_backward(const ir::Segment& segment, const autograd
   const std::vector<at::Tensor> found = autograd::Engine::get_default_engine().execute(
       roots, given, /*keep_graph=*/true, c10::GradMode::is_enabled(), /*accumulate_grad=*/false, ends);
   std::vector<at::Tensor> gradients;
+  gradients.reserve(wanted.size());
   auto next = found.begin();
   for (const bool is_wanted : wanted) gradients.push_back(is_wanted ? *next++ : at::Tensor());
   return gradients;

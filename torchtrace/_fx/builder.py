@@ -20,7 +20,7 @@ from torch.fx.graph import CodeGen, PythonCode, _custom_builtins
 from torch.fx.immutable_collections import immutable_dict
 
 from torchtrace import _C
-from torchtrace._fx import failure, meta, targets
+from torchtrace._fx import TensorReader, failure, meta, targets
 
 Replay = Callable[[torch.nn.Module, tuple[Any, ...]], Any]
 
@@ -168,9 +168,7 @@ class Builder:
     python_keywords = frozenset(keyword.kwlist)
     reserved_names = frozenset({"self", *keyword.kwlist, *vars(builtins), *_custom_builtins})
 
-    def __init__(
-        self, read_tensor: meta.TensorReader, read_frames: meta.FramesReader, read_exit: meta.ExitReader
-    ) -> None:
+    def __init__(self, read_tensor: TensorReader, read_frames: meta.FramesReader, read_exit: meta.ExitReader) -> None:
         self.graph = fx.Graph()
         self.insert = self.graph._root._prepend
         self.notes = meta.Notes(read_tensor, read_frames, read_exit)
