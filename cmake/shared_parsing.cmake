@@ -9,11 +9,13 @@ target_precompile_headers(core PRIVATE <algorithm> <chrono> <deque> <functional>
 target_precompile_headers(_C REUSE_FROM core)
 set_target_properties(_C PROPERTIES DEFINE_SYMBOL "")
 
-# Even precompiled, ATen costs each file four seconds, so these folders are compiled as one file each.
 target_precompile_headers(with_torch PRIVATE <ATen/core/dispatch/Dispatcher.h> <ATen/core/Tensor.h>)
-set_target_properties(with_torch PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-foreach(folder ops ir lower optimize targets/cpu targets/cuda fusion runtime)
-  set(sources ${torch_sources})
+
+# Even precompiled, templates cost each file seconds, so these folders are compiled as one file each.
+set_target_properties(core with_torch PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+foreach(folder bytecode frame fusion fx graph infer ir lower ops optimize passes python rewrite runtime sizes
+    targets/cpu targets/cuda torch trace trace/effects trace/protocols trace/tensors)
+  set(sources ${core_sources} ${torch_sources})
   list(FILTER sources INCLUDE REGEX "/csrc/${folder}/[^/]*$")
   set_source_files_properties(${sources} PROPERTIES UNITY_GROUP ${folder})
 endforeach()

@@ -53,7 +53,7 @@ struct Question {
 };
 
 // Guarded by the GIL.
-auto& memo() {
+auto& derivatives() {
   static auto* const answers =
       new std::unordered_map<Question, std::shared_ptr<const Derivative>, Question::Hash>;
   return *answers;
@@ -71,7 +71,7 @@ bool fixes_sizes(const Condition& condition) {
 std::shared_ptr<const Derivative> answer(const Question& question,
                                          c10::function_ref<std::optional<Derivative>()> study) {
   constexpr std::size_t kCapacity = 1 << 13;
-  if (const auto found = memo().find(question); found != memo().end()) return found->second;
+  if (const auto found = derivatives().find(question); found != derivatives().end()) return found->second;
 
   const Assumptions assumed;
   const c10::impl::ExcludeDispatchKeyGuard casts_are_explicit(c10::autocast_dispatch_keyset);
@@ -96,8 +96,9 @@ std::shared_ptr<const Derivative> answer(const Question& question,
                {{"operator", name}, {"reason", obstacle}});
   }
   if (derivative) derivative->conditions = assumed.conditions;
-  if (memo().size() >= kCapacity) memo().clear();
-  return memo()[question] = derivative ? std::make_shared<Derivative>(*std::move(derivative)) : nullptr;
+  if (derivatives().size() >= kCapacity) derivatives().clear();
+  return derivatives()[question] =
+             derivative ? std::make_shared<Derivative>(*std::move(derivative)) : nullptr;
 }
 
 // The kernels that `compute` calls. It returns the outputs.
@@ -261,7 +262,7 @@ at::Tensor do_chore(Chore chore, const at::Tensor& first, const at::Tensor& seco
 
 }  // namespace
 
-void clear_derivatives() { memo().clear(); }
+void clear_derivatives() { derivatives().clear(); }
 
 ir::ValueIds slots_of(const ir::Instruction& instruction) {
   const bool is_store = instruction.kind == ir::Instruction::Kind::Store;

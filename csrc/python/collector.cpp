@@ -10,7 +10,7 @@ bool is_paused = false;
 constinit thread_local bool is_paused_by_this_thread = false;
 
 // The thread that would have ended the pause doesn't live on in a child.
-const int kForkRegistration = pthread_atfork(nullptr, nullptr, [] {
+const int kUnpausesInChild = pthread_atfork(nullptr, nullptr, [] {
   if (!is_paused || is_paused_by_this_thread || PyGILState_Check() == 0) return;
   is_paused = false;
   PyGC_Enable();

@@ -33,7 +33,7 @@ struct Builtin {
   int datum = 0;
 };
 
-// A file defines `const BuiltinTable table = {rows...};`.
+// A file defines `const BuiltinTable NAME_table = {rows...};`.
 struct BuiltinTable {
   BuiltinTable(std::initializer_list<Builtin> rows);
 };

@@ -186,7 +186,7 @@ Value* trace_instance_method_get(const Invocation& call) {
   return is_none(call[1]) ? function : make_method(call.trace, function, call[1]);
 }
 
-const BuiltinTable table = {
+const BuiltinTable callables_table = {
     {"functools", "partial", trace_partial, 1},
     {"functools", "partial.__call__", trace_call_partial, 1},
     {"torchtrace._C", "Optimized.__call__", trace_call_optimized, 1},

@@ -61,7 +61,7 @@ Value* trace_reset(const Invocation& call) {
   return call.trace.none();
 }
 
-const BuiltinTable table = {
+const BuiltinTable context_variables_table = {
     {"contextvars", "ContextVar.get", trace_get, 1, 2},
     {"contextvars", "ContextVar.set", trace_set, 2, 2},
     {"contextvars", "ContextVar.reset", trace_reset, 2, 2},

@@ -64,7 +64,7 @@ Value* trace_proxy(const Invocation& call) {
                                       : nullptr;
 }
 
-const BuiltinTable table = {
+const BuiltinTable dicts_table = {
     {"builtins", "dict.__getitem__", trace_get_item, 2, 2},
     {"builtins", "dict.get", trace_get, 2, 3},
     {"builtins", "dict.__contains__", trace_contains, 2, 2},

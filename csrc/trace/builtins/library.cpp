@@ -29,7 +29,7 @@ Value* trace_read(const Invocation& call) {
 
 Ref ask_for_profiler(Positional /*args*/) { return make_bool(is_profiling()); }
 
-const BuiltinTable table = {
+const BuiltinTable library_table = {
     {"builtins", "bin chr hex oct ord", trace_pure},
     {"re", "compile escape findall fullmatch match search split sub", trace_pure},
     {"bisect", "bisect_left bisect_right", trace_pure},

@@ -34,7 +34,7 @@ Value* trace_from_numpy(const Invocation& call) {
   return keeps_mode && is_numpy_array(call[0]) ? call_numpy(call.trace, call.callee, call.args) : nullptr;
 }
 
-const BuiltinTable table = {{"torch", "from_numpy", trace_from_numpy, 1, 1}};
+const BuiltinTable numpy_table = {{"torch", "from_numpy", trace_from_numpy, 1, 1}};
 
 }  // namespace
 

@@ -126,7 +126,7 @@ Value* trace_log(const Invocation& call) {
   return defer(call, call.datum);
 }
 
-const BuiltinTable table = {
+const BuiltinTable output_table = {
     {"builtins", "print", trace_print},
     {"warnings", "warn", trace_warn, 1},
     {"logging", "debug info warning error critical log", trace_log, 1, Builtin::kAnyArguments, 0},

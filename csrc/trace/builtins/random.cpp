@@ -25,7 +25,7 @@ Ref copy_generator(Positional args) {
 
 Value* trace_draw(const Invocation& call) { return draw_number(call.trace, call.callee, call.args); }
 
-const BuiltinTable table = {
+const BuiltinTable random_table = {
     {"_random", "Random.random", trace_draw, 1, 1},
     {"random",
      "Random.betavariate Random.expovariate Random.gammavariate Random.gauss Random.lognormvariate "

@@ -268,7 +268,7 @@ Value* trace_list_contains(const Invocation& call) {
   return answer == nullptr || is_none(answer) ? trace_comparison(call) : answer;
 }
 
-const BuiltinTable table = {
+const BuiltinTable sequences_table = {
     {"builtins", "list.__len__ tuple.__len__", trace_length, 1, 1},
     {"collections", "deque.__len__", trace_length, 1, 1},
     {"builtins", "list.__getitem__ tuple.__getitem__", trace_get_item, 2, 2},

@@ -101,7 +101,7 @@ Value* trace_frozenset(const Invocation& call) {
   return make_set(call.trace, call.size() == 1 ? collect(call.trace, call[0]) : Values(), &PyFrozenSet_Type);
 }
 
-const BuiltinTable table = {
+const BuiltinTable sets_table = {
     {"builtins", "frozenset", trace_frozenset, 0, 1},
     {"builtins", "set.__contains__ frozenset.__contains__", trace_contains, 2, 2, kTakesItem},
     {"builtins", "set.__len__ frozenset.__len__", trace_length, 1, 1},

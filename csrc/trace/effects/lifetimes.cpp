@@ -92,7 +92,7 @@ void check_replaced(Trace& trace, PyObject* question, const Values& place) {
     unsupported("letting go of an object that has a finalizer");
 }
 
-const BuiltinTable table = {
+const BuiltinTable lifetimes_table = {
     {"weakref", "ref", trace_new_reference, 1, 1},
     {"weakref", "ref.__call__", trace_dereference, 1, 1},
 };

@@ -264,7 +264,7 @@ Value* trace_tuple_field_get(const Invocation& call) {
   return index < items.size() ? items[index] : nullptr;
 }
 
-const BuiltinTable table = {
+const BuiltinTable attributes_table = {
     {"builtins", "getattr", trace_getattr, 2, 3},
     {"builtins", "hasattr", trace_hasattr, 2, 2},
     {"builtins", "setattr", trace_setattr, 3, 3},

@@ -123,7 +123,7 @@ Value* trace_wrapper_init(const Invocation& call) {
   return call.trace.none();
 }
 
-const BuiltinTable table = {
+const BuiltinTable class_statements_table = {
     {"builtins", "__build_class__", trace_build_class, 2, 255},
     {"builtins", "property.__init__", trace_property_init, 1, 4},
     {"builtins", "property.setter", trace_property_setter, 2, 2},

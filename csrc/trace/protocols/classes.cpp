@@ -157,7 +157,7 @@ Value* trace_super(const Invocation& call) {
   return self != nullptr && start != nullptr ? make_super(trace, start, self) : nullptr;
 }
 
-const BuiltinTable table = {
+const BuiltinTable classes_table = {
     {"builtins", "type", [](const Invocation& call) { return call.trace.class_of(call[0]); }, 1, 1},
     {"builtins", "type.__call__", trace_instantiate, 1},
     {"builtins", "object.__init__", trace_object_init, 1},

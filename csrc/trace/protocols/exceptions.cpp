@@ -52,7 +52,7 @@ Value* trace_exc_info(const Invocation& call) {
   return trace.tuple({trace.class_of(exception), exception, get_field(trace, exception, "__traceback__"_py)});
 }
 
-const BuiltinTable table = {
+const BuiltinTable exceptions_table = {
     {"builtins",
      "BaseException.__init__ StopIteration.__init__ AttributeError.__init__ NameError.__init__ "
      "ImportError.__init__",

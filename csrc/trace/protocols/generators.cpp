@@ -108,7 +108,7 @@ Value* trace_close(const Invocation& call) {
   return call.trace.none();
 }
 
-const BuiltinTable table = {
+const BuiltinTable generators_table = {
     {"types", "GeneratorType.send", trace_send, 2, 2},
     {"types", "GeneratorType.throw", trace_throw, 2, 4},
     {"types", "GeneratorType.close", trace_close, 1, 1},

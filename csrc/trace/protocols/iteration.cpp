@@ -116,7 +116,7 @@ Value* trace_sequence_iter(const Invocation& call) {
   return iterator;
 }
 
-const BuiltinTable table = {
+const BuiltinTable iteration_table = {
     {"builtins", "iter", [](const Invocation& call) { return get_iter(call.trace, call[0]); }, 1, 1},
     {"builtins", "next", trace_next, 1, 2},
     {"types", "GeneratorType.__next__", trace_next, 1, 1},

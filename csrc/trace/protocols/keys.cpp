@@ -201,7 +201,7 @@ Value* trace_order(const Invocation& call) {
   return trace.list(std::move(order));
 }
 
-const BuiltinTable table = {
+const BuiltinTable keys_table = {
     {"builtins", "hash", trace_hash, 1, 1},
     {package::kIntrinsics, "order", trace_order, 1, 1},
 };

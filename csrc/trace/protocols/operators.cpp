@@ -225,7 +225,7 @@ Value* trace_id(const Invocation& call) {
 constexpr int binary(BinaryOperator op) { return static_cast<int>(op); }
 constexpr int unary(UnaryOperator op) { return static_cast<int>(op); }
 
-const BuiltinTable table = {
+const BuiltinTable operators_table = {
     {"operator", "add", trace_binary, 2, 2, binary(BinaryOperator::Add)},
     {"operator", "and_", trace_binary, 2, 2, binary(BinaryOperator::And)},
     {"operator", "floordiv", trace_binary, 2, 2, binary(BinaryOperator::FloorDivide)},

@@ -25,7 +25,7 @@ Value* trace_object_format(const Invocation& call) {
   return is_true(call.trace, call[1]) ? nullptr : to_text(call.trace, call[0], 's');
 }
 
-const BuiltinTable table = {
+const BuiltinTable text_table = {
     {"builtins", "str", trace_convert, 1, 1, 's'},
     {"builtins", "repr object.__str__", trace_convert, 1, 1, 'r'},
     {"builtins", "ascii", trace_convert, 1, 1, 'a'},

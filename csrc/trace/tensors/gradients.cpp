@@ -266,7 +266,7 @@ Value* trace_vary(const Invocation& call) {
   return call.trace.none();
 }
 
-const BuiltinTable table = {
+const BuiltinTable gradients_table = {
     {"torch.autograd.graph", "_engine_run_backward", trace_engine, 5},
     {package::kIntrinsics, "captures_steps", trace_captures_steps},
     {package::kIntrinsics, "vary", trace_vary, 1, 1},

@@ -218,7 +218,7 @@ Ref have_one_address(Positional tensors) {
       PyObject_RichCompare(call_python(address, tensors[0]), call_python(address, tensors[1]), Py_EQ));
 }
 
-const BuiltinTable table = {
+const BuiltinTable late_table = {
     {"math",
      "acos acosh asin asinh atan atan2 atanh cbrt comb copysign cos cosh degrees dist erf erfc exp exp2 "
      "expm1 fabs factorial fma fmod frexp fsum gamma gcd hypot isclose isfinite isinf isnan isqrt lcm ldexp "

@@ -292,7 +292,7 @@ Value* trace_is_wrapped(const Invocation& call) {
   return call.trace.boolean(false);
 }
 
-const BuiltinTable table = {
+const BuiltinTable subgraphs_table = {
     {"torch._C", "_functorch.is_functorch_wrapped_tensor _functorch.is_batchedtensor", trace_is_wrapped, 1,
      1},
     {package::kIntrinsics, "subgraph", trace_subgraph, 4, 4},

@@ -25,7 +25,7 @@ Ref after_change(Positional args) {
 }
 
 template <typename Float>
-PyObject* function_for(bool scales) {
+PyObject* accumulator_for(bool scales) {
   return scales ? native_function<after_change<Float, true>, 2>("scaled")
                 : native_function<after_change<Float, false>, 2>("raised");
 }
@@ -106,7 +106,7 @@ Value* Tallies::read(Tensor* tensor) {
   if (tally.number == nullptr) tally.number = first_number(tensor);
   const bool is_wide = dtype_name(*tensor->meta) == "float64";
   for (const auto& [scales, number] : std::exchange(tally.changes, {})) {
-    PyObject* function = is_wide ? function_for<double>(scales) : function_for<float>(scales);
+    PyObject* function = is_wide ? accumulator_for<double>(scales) : accumulator_for<float>(scales);
     tally.number = fold(trace_, function, {{tally.number, number}});
   }
   return tally.number;

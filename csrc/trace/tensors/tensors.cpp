@@ -121,7 +121,7 @@ bool is_small_part_of_temporary(const Tensor* tensor) {
          2 * count(tensor) <= count(tensor->base);
 }
 
-const BuiltinTable table = {
+const BuiltinTable tensors_table = {
     {"torch", "Size",
      [](const Invocation& call) {
        return as_size(call.trace,

@@ -276,7 +276,7 @@ Value* trace_compare_getter(const Invocation& call) {
   return call.trace.boolean(check(PyObject_RichCompareBool(left, right, call.datum)) != 0);
 }
 
-const BuiltinTable table = {
+const BuiltinTable torch_function_table = {
     {"torch._C", "_has_torch_function", trace_has_torch_function, 1, 1, 1},
     {"torch._C", "_has_torch_function_unary _has_torch_function_variadic", trace_has_torch_function},
     {"torch._C", "_is_torch_function_enabled",
