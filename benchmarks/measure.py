@@ -85,7 +85,7 @@ def capture(tracer: str, fn: Callable[..., Any], args: Any, kwargs: Any) -> dict
         return run
 
     want = fn(*args, **kwargs)
-    eager = seconds(lambda: fn(*args, **kwargs))
+    eager = statistics.median(seconds(lambda: fn(*args, **kwargs)) for _ in range(3))
     start = time.perf_counter()
     optimized = wrap(tracer, backend, fn)
     got = optimized(*args, **kwargs)

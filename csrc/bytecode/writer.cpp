@@ -1,6 +1,8 @@
 #include "bytecode/writer.h"
 
+#include <algorithm>
 #include <stdexcept>
+#include <utility>
 
 #include "bytecode/lower.h"
 #include "bytecode/ops.h"
@@ -153,6 +155,16 @@ void CodeWriter::set_handler(Label target, int depth, bool pushes_lasti) {
 }
 
 std::span<const Instruction> CodeWriter::written() const { return state_->instructions; }
+
+void CodeWriter::retract(std::size_t first, std::size_t end) {
+  std::vector<Instruction>& instructions = state_->instructions;
+  instructions.erase(instructions.begin() + static_cast<std::ptrdiff_t>(first),
+                     instructions.begin() + static_cast<std::ptrdiff_t>(end));
+  for (int& place : state_->labels) {
+    if (std::cmp_greater(place, first))
+      place = static_cast<int>(std::max<std::size_t>(place, end) - (end - first));
+  }
+}
 
 void CodeWriter::clear_handler() { state_->handler = {}; }
 

@@ -55,6 +55,8 @@ class CodeWriter {
 
   // What has been emitted so far.
   std::span<const Instruction> written() const;
+  // Takes back those of them from `first` to before `end`, which must leave the stack as deep as it was.
+  void retract(std::size_t first, std::size_t end);
 
   Ref finish();
 

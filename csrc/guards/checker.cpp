@@ -340,6 +340,7 @@ Ref Checker::gather(std::span<const Ref> values) const {
 bool Checker::check_live(const Witness& witness, std::span<PyObject* const> arguments, PyObject* wanted) {
   PyObject** items = PySequence_Fast_ITEMS(wanted);
   std::ranges::transform(witness.wanted, items, [](PyObject* item) { return Py_NewRef(item); });
+  if (witness.live.empty()) return true;
   std::vector<Ref> values = std::move(spare_values_);
   values.resize(guards_->size());
   for (const auto& [id, object] : witness.remembered) values[id] = Ref::create(object);

@@ -31,17 +31,24 @@ Position graph_position(const Graph& graph, const Code& root) {
   return {.line = line, .end_line = line};
 }
 
-// Leaves the graph's outputs on the stack.
-void write_graph_call(CodeWriter& writer, int inputs, PyObject* stub, std::size_t input_count) {
-  if (stub == nullptr) return writer.emit(Op::LoadConst, 0, Py_None);
+// Leaves the graph's outputs on the stack. Returns where the instructions are that slice off its inputs.
+std::pair<std::size_t, std::size_t> write_graph_call(CodeWriter& writer, int inputs, PyObject* stub,
+                                                     std::size_t input_count) {
+  if (stub == nullptr) {
+    writer.emit(Op::LoadConst, 0, Py_None);
+    return {};
+  }
   writer.emit(Op::LoadConst, 0, stub);
   writer.prepare_call();
   writer.emit(Op::LoadLocal, inputs);
+  const std::size_t first = writer.written().size();
   writer.emit(Op::LoadConst, 0, Py_None);
   writer.emit(Op::LoadConst, 0, make_int(static_cast<long long>(input_count)));
   writer.emit(Op::BuildSlice, 2);
   writer.emit(Op::GetItem);
+  const std::size_t end = writer.written().size();
   writer.emit(Op::CallUnpacked, 0);
+  return {first, end};
 }
 
 std::vector<Rewritten::Step> steps_of(std::span<const Instruction> instructions, int inputs) {
@@ -63,7 +70,8 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
   const int outputs = writer.add_local(".outputs");
   writer.set_position(graph_position(graph, root));
   writer.emit(Op::StoreLocal, inputs);
-  write_graph_call(writer, inputs, exit.compiled_stub, traced.trace->recording.inputs.size());
+  const std::size_t input_count = traced.trace->recording.inputs.size();
+  const auto [slicing, slicing_end] = write_graph_call(writer, inputs, exit.compiled_stub, input_count);
   writer.emit(Op::StoreLocal, outputs);
 
   const std::size_t first_step = writer.written().size();
@@ -89,6 +97,8 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
     exit.runs_instruction ? write_step(writer, exit.frames, exit.resume_stubs)
                           : write_resume(writer, exit.resume_stubs[kFallsThrough]);
   }
+
+  if (rebuilder.sources().size() == input_count) writer.retract(slicing, slicing_end);
 
   std::vector<Argument> returned;
   std::ranges::transform(rebuilder.nodes(), std::back_inserter(returned), Argument::of_node);

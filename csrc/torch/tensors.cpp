@@ -101,6 +101,17 @@ bool has_such_history(const at::Tensor& tensor, const TensorMeta& meta) {
          is_leaf(tensor) == meta.is_leaf;
 }
 
+// Whether autograd has nothing to do with the tensor. A view gets its history and tangent from its base.
+bool is_inert(const at::Tensor& tensor) {
+  const auto* autograd = autograd_meta(tensor);
+  if (autograd == nullptr) return true;
+  if (autograd->requires_grad_ || autograd->grad_fn_ || autograd->fw_grad_) return false;
+  if (!autograd->is_view_) return true;
+  const auto& view = static_cast<const torch::autograd::DifferentiableViewMeta&>(*autograd);
+  return (!view.has_bw_view() || is_inert(view.get_backward_view().base_)) &&
+         (!view.has_fw_view() || is_inert(view.get_forward_view().base_));
+}
+
 // True of nearly every tensor that matches a meta without symbols, and of no other.
 bool plainly_matches(const at::Tensor& tensor, const TensorMeta& meta) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
@@ -114,10 +125,10 @@ bool plainly_matches(const at::Tensor& tensor, const TensorMeta& meta) {
       !same_items(layout.strides_arrayref(), meta.strides)) {
     return false;
   }
+  if (!meta.requires_grad) return meta.is_leaf && is_inert(tensor);
   const auto* autograd = autograd_meta(tensor);
-  if (autograd == nullptr) return !meta.requires_grad && meta.is_leaf;
-  return !autograd->is_view_ && !autograd->fw_grad_ && !autograd->grad_fn_ == meta.is_leaf &&
-         (autograd->requires_grad_ || autograd->grad_fn_) == meta.requires_grad;
+  return autograd != nullptr && !autograd->is_view_ && !autograd->fw_grad_ &&
+         !autograd->grad_fn_ == meta.is_leaf && (autograd->requires_grad_ || autograd->grad_fn_);
 }
 
 // While it lives, operations on this thread go straight to their kernels.

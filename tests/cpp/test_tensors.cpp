@@ -52,6 +52,22 @@ TEST_CASE("unusual tensors have no description") {
   call_python(attribute(level, "__exit__"), none(), none(), none());
 }
 
+TEST_CASE("a view stops matching when its base gains a history or a tangent") {
+  for (const char* change :
+       {"lambda view: view._base.requires_grad_()",
+        "lambda view: view._base.add_(torch.ones(3, requires_grad=True))",
+        "lambda view: view._base.add_(torch.autograd.forward_ad.make_dual(*torch.ones(2, 3)))"}) {
+    const Ref level = with_torch("torch.autograd.forward_ad.dual_level()");
+    call_python(attribute(level, "__enter__"));
+    const Ref view = with_torch("torch.ones(3)[1:]");
+    const TensorPattern pattern(describe(view).value_or(TensorMeta()));
+    CHECK(matches(view, pattern));
+    call_python(with_torch(change), view);
+    CHECK_FALSE(matches(view, pattern));
+    call_python(attribute(level, "__exit__"), none(), none(), none());
+  }
+}
+
 TEST_CASE("a copy has memory of its own") {
   const Ref tensor = with_torch("torch.arange(6.0)[1::2].expand(2, 3)");
   const Ref copy = copy_of(tensor);

@@ -168,7 +168,9 @@ class Builder:
     python_keywords = frozenset(keyword.kwlist)
     reserved_names = frozenset({"self", *keyword.kwlist, *vars(builtins), *_custom_builtins})
 
-    def __init__(self, read_tensor: TensorReader, read_frames: meta.FramesReader, read_exit: meta.ExitReader) -> None:
+    def __init__(
+        self, read_tensor: TensorReader, read_frames: meta.FramesReader, read_exit: meta.ExitReader
+    ) -> None:
         self.graph = fx.Graph()
         self.insert = self.graph._root._prepend
         self.notes = meta.Notes(read_tensor, read_frames, read_exit)

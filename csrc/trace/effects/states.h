@@ -10,6 +10,7 @@
 namespace torchtrace {
 
 // All that Python code can change in a trace, as it was when this was made. The data of tensors is not in it.
+// Contents are compared, and not writes counted, so that no handler can forget to report one.
 class State {
  public:
   explicit State(Trace& trace);
