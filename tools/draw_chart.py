@@ -12,7 +12,7 @@ def rows() -> list[tuple[str, float, float]]:
     """Each job, with our speed and the peer's over eager's."""
     section = (DOCS / "performance.md").read_text().split("\n#")[1]
     found = re.findall(r"^\| `(\w+)`[^|]*\| ([\d.]+) \| ([\d.]+) \|", section, re.MULTILINE)
-    return [(job, float(ours), float(peer)) for job, ours, peer in found]
+    return [(job, float(ours), float(ours) / float(over_peer)) for job, ours, over_peer in found]
 
 
 def text(x: float, y: float, content: str, anchor: str = "start", color: str = "#212529") -> str:
