@@ -10,8 +10,8 @@ LEFT, TOP, WIDTH, BAR, ROW = 130, 40, 480, 13, 36
 
 def rows() -> list[tuple[str, float, float]]:
     """Each job, with our speed and the peer's over eager's."""
-    section = (DOCS / "performance.md").read_text().split("\n#")[1]
-    found = re.findall(r"^\| `(\w+)`[^|]*\| ([\d.]+) \| ([\d.]+) \|", section, re.MULTILINE)
+    table = next(part for part in (DOCS / "performance.md").read_text().split("\n\n") if part.startswith("|"))
+    found = re.findall(r"^\| `(\w+)`[^|]*\| ([\d.]+) \| ([\d.]+) \|", table, re.MULTILINE)
     return [(job, float(ours), float(ours) / float(over_peer)) for job, ours, over_peer in found]
 
 
