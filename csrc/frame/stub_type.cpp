@@ -3,19 +3,14 @@
 #include "frame/stubs.h"
 #include "frame/traceback.h"
 #include "guards/explain.h"
+#include "python/box.h"
 #include "python/frame_hook.h"
-#include "python/members.h"
 #include "python/package.h"
 #include "runtime/callable.h"
 #include "torch/profiler.h"
 
 namespace torchtrace {
 namespace {
-
-struct StubObject {
-  PyObject_HEAD vectorcallfunc vectorcall;
-  Stub* stub;
-};
 
 bool is_compiled(const Stub& stub) { return stub.kind == Stub::Kind::Compiled; }
 
@@ -40,23 +35,20 @@ Ref run_graph(Stub& stub, std::span<PyObject* const> inputs) {
 }
 
 // A resume stub hands itself back to the loop in dispatch.cpp, so that a break in a long loop uses no stack.
-PyObject* call_stub(PyObject* self, PyObject* const* args, std::size_t nargsf, PyObject* keywords) {
-  return at_boundary([&] {
-    Stub& stub = stub_of(self);
-    const std::span inputs(args, PyVectorcall_NARGS(nargsf));
-    const std::size_t expected = is_compiled(stub) ? stub.call->input_count() : 1;
-    if (keywords != nullptr || inputs.size() != expected || (is_compiled(stub) && !stub.compiled)) {
-      throw_python(PyExc_TypeError, stub.name + " takes " + std::to_string(expected) +
-                                        " positional arguments, once it is compiled");
-    }
-    if (!is_compiled(stub)) return make_tuple({Ref::create(self), Ref::create(inputs[0])});
-    ++stub.calls;
-    const HookScope unhooked(nullptr);
-    Ref outputs = run_graph(stub, inputs);
-    check_outputs(stub, outputs);
-    if (stub.call->has_updates() && !Recheck::passes(self)) stub.call->discard_if_possible();
-    return outputs;
-  });
+Ref call_stub(PyObject* self, Positional inputs) {
+  Stub& stub = stub_of(self);
+  const std::size_t expected = is_compiled(stub) ? stub.call->input_count() : 1;
+  if (inputs.size() != expected || (is_compiled(stub) && !stub.compiled)) {
+    throw_python(PyExc_TypeError, stub.name + " takes " + std::to_string(expected) +
+                                      " positional arguments, once it is compiled");
+  }
+  if (!is_compiled(stub)) return make_tuple({Ref::create(self), Ref::create(inputs[0])});
+  ++stub.calls;
+  const HookScope unhooked(nullptr);
+  Ref outputs = run_graph(stub, inputs);
+  check_outputs(stub, outputs);
+  if (stub.call->has_updates() && !Recheck::passes(self)) stub.call->discard_if_possible();
+  return outputs;
 }
 
 Ref or_none(const Ref& object) { return object ? object : none(); }
@@ -142,16 +134,6 @@ PyObject* represent(PyObject* self) {
   });
 }
 
-void destroy(PyObject* self) {
-  PyTypeObject* type = Py_TYPE(self);
-  delete reinterpret_cast<StubObject*>(self)->stub;
-  type->tp_free(self);
-  Py_DECREF(type);
-}
-
-PyMemberDef members[] = {
-    {"__vectorcalloffset__", T_PYSSIZET, offsetof(StubObject, vectorcall), READONLY, nullptr}, {}};
-
 constexpr const char* kDoc =
     "A live view of one __compiled_fn_* or __resume_at_* stub.\n\n"
     "    for stub in torchtrace.stubs(fn):\n"
@@ -160,19 +142,11 @@ constexpr const char* kDoc =
 }  // namespace
 
 PyTypeObject* stub_type() {
-  static PyType_Slot slots[] = {{Py_tp_dealloc, reinterpret_cast<void*>(destroy)},
-                                {Py_tp_repr, reinterpret_cast<void*>(represent)},
-                                {Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                                {Py_tp_getset, fields},
-                                {Py_tp_members, members},
-                                {Py_tp_doc, const_cast<char*>(kDoc)},
-                                {}};
-  static PyType_Spec spec = {"torchtrace.Stub", sizeof(StubObject), 0,
-                             Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_VECTORCALL |
-                                 Py_TPFLAGS_DISALLOW_INSTANTIATION | Py_TPFLAGS_IMMUTABLETYPE,
-                             slots};
-  static PyObject* const type = steal_or_throw(PyType_FromSpec(&spec)).release();
-  return as_type(type);
+  static PyTypeObject* const type =
+      Box<Stub>::make_type("torchtrace.Stub", {{Py_tp_repr, reinterpret_cast<void*>(represent)},
+                                               {Py_tp_getset, fields},
+                                               {Py_tp_doc, const_cast<char*>(kDoc)}});
+  return type;
 }
 
 Ref plan_of(Stub& stub) {
@@ -185,14 +159,8 @@ Ref source_of(const Stub& stub) {
   return call_python(package::source_of(), stub.outline->to_python(*stub.guards, stub.name));
 }
 
-Ref make_stub(Stub stub) {
-  Ref object = steal_or_throw(PyType_GenericAlloc(stub_type(), 0));
-  auto* fresh = reinterpret_cast<StubObject*>(object.get());
-  fresh->vectorcall = call_stub;
-  fresh->stub = new Stub(std::move(stub));
-  return object;
-}
+Ref make_stub(Stub stub) { return Box<Stub>::make<call_stub>(stub_type(), std::move(stub)); }
 
-Stub& stub_of(PyObject* object) { return *reinterpret_cast<StubObject*>(object)->stub; }
+Stub& stub_of(PyObject* object) { return *Box<Stub>::contents_or_null(object); }
 
 }  // namespace torchtrace

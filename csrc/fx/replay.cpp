@@ -4,7 +4,7 @@
 
 #include "fx/fx.h"
 #include "graph/interpreter.h"
-#include "python/objects.h"
+#include "python/box.h"
 
 namespace torchtrace {
 namespace {
@@ -21,59 +21,35 @@ void fold_constants(Argument& argument) {
   argument = Argument::of_constant(make_structure(argument, values));
 }
 
-struct Replay {
-  PyObject base;
-  GraphInterpreter* interpreter;
-};
+using Replay = Box<GraphInterpreter>;
 
-GraphInterpreter*& interpreter_of(PyObject* replay) { return reinterpret_cast<Replay*>(replay)->interpreter; }
-
-PyObject* call_replay(PyObject* self, PyObject* args, PyObject* /*kwargs*/) {
-  return at_boundary([&] {
-    PyObject* owner = nullptr;
-    PyObject* inputs = nullptr;
-    if (PyArg_ParseTuple(args, "OO!", &owner, &PyTuple_Type, &inputs) == 0) throw PythonError();
-    const GraphInterpreter& interpreter = *interpreter_of(self);
-    return interpreter.run_from(0, interpreter.input_values(tuple_items(inputs)), owner);
-  });
+Ref call_replay(PyObject* self, Positional args) {
+  if (args.size() != 2 || !PyTuple_Check(args[1]))
+    throw_python(PyExc_TypeError, "a replay takes a module and a tuple of inputs");
+  const GraphInterpreter& interpreter = Replay::contents(self);
+  return interpreter.run_from(0, interpreter.input_values(tuple_items(args[1])), args[0]);
 }
 
-// A target may be a closure that leads back to the GraphModule. Like a tuple, a replay needs no tp_clear.
+// A target may be a closure that leads back to the GraphModule.
 int traverse_replay(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  if (interpreter_of(self) == nullptr) return 0;
-  for (const Node& node : interpreter_of(self)->graph.nodes()) {
+  const GraphInterpreter* interpreter = Replay::contents_or_null(self);
+  if (interpreter == nullptr) return 0;
+  for (const Node& node : interpreter->graph.nodes()) {
     if (const int status = traverse_node(node, visit, arg)) return status;
   }
   return 0;
 }
 
-void destroy_replay(PyObject* self) {
-  const Ref type = Ref::steal(as_object(Py_TYPE(self)));
-  PyObject_GC_UnTrack(self);
-  delete interpreter_of(self);
-  PyObject_GC_Del(self);
-}
-
 PyTypeObject* replay_type() {
-  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(call_replay)},
-                                {Py_tp_traverse, reinterpret_cast<void*>(traverse_replay)},
-                                {Py_tp_dealloc, reinterpret_cast<void*>(destroy_replay)},
-                                {0, nullptr}};
-  static PyType_Spec spec = {
-      .name = "torchtrace._C.Replay",
-      .basicsize = sizeof(Replay),
-      .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-      .slots = slots};
-  // Not a static initializer: its lock would deadlock with the GIL if another thread ran meanwhile.
-  static PyObject* type = nullptr;
-  if (type == nullptr) type = steal_or_throw(PyType_FromSpec(&spec)).release();
-  return as_type(type);
+  static PyTypeObject* type = nullptr;  // an initializer's lock could deadlock with the GIL
+  if (type == nullptr)
+    type = Replay::make_type("torchtrace._C.Replay",
+                             {{Py_tp_traverse, reinterpret_cast<void*>(traverse_replay)}});
+  return type;
 }
 
-PyObject* replay_of_module(PyObject* /*self*/, PyObject* graph_module) {
-  return at_boundary([&] { return make_replay(calls_from_fx(graph_module)); });
-}
+Ref replay_of_module(Positional args) { return make_replay(calls_from_fx(args[0])); }
 
 }  // namespace
 
@@ -82,15 +58,9 @@ Ref make_replay(Graph graph) {
     for (Argument& argument : graph[id].args) fold_constants(argument);
     for (Keyword& keyword : graph[id].kwargs) fold_constants(keyword.value);
   }
-  auto interpreter = std::make_unique<GraphInterpreter>(std::move(graph));
-  Ref replay = steal_or_throw(PyType_GenericAlloc(replay_type(), 0));
-  interpreter_of(replay) = interpreter.release();
-  return replay;
+  return Replay::make<call_replay>(replay_type(), GraphInterpreter(std::move(graph)));
 }
 
-Ref replay_factory() {
-  static PyMethodDef definition = {"make_replay", replay_of_module, METH_O, nullptr};
-  return steal_or_throw(PyCFunction_New(&definition, nullptr));
-}
+Ref replay_factory() { return Ref::create(native_function<replay_of_module, 1>("make_replay")); }
 
 }  // namespace torchtrace

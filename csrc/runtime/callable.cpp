@@ -1,37 +1,16 @@
 #include "runtime/callable.h"
 
-#include <structmember.h>
-
 #include <algorithm>
-#include <cstddef>
 #include <utility>
 
-#include "python/objects.h"
+#include "python/box.h"
 
 namespace torchtrace {
 namespace {
 
-struct NativeCallable {
-  PyObject_HEAD vectorcallfunc vectorcall;
-  Executor* executor;
-};
+Executor& executor_in(PyObject* self) { return Box<Executor>::contents(self); }
 
-NativeCallable& as_callable(PyObject* self) { return *reinterpret_cast<NativeCallable*>(self); }
-
-Executor& executor_in(PyObject* self) {
-  Executor* executor = as_callable(self).executor;
-  if (executor == nullptr) throw_python(PyExc_ReferenceError, "the graph has been garbage collected");
-  return *executor;
-}
-
-PyObject* call(PyObject* self, PyObject* const* args, std::size_t count, PyObject* keywords) {
-  return at_boundary([&] {
-    if (keywords != nullptr && PyTuple_GET_SIZE(keywords) > 0) {
-      throw_python(PyExc_TypeError, "the graph takes its inputs by position");
-    }
-    return executor_in(self).run({args, static_cast<std::size_t>(PyVectorcall_NARGS(count))});
-  });
-}
+Ref call(PyObject* self, Positional inputs) { return executor_in(self).run(inputs); }
 
 template <auto kCount>
 PyObject* get_count(PyObject* self, void* /*closure*/) {
@@ -71,26 +50,11 @@ PyObject* get_launches(PyObject* self, void* /*closure*/) {
 // The module, and functions that the graph calls, may well refer back to this callable.
 int traverse(PyObject* self, visitproc visit, void* arg) {
   Py_VISIT(Py_TYPE(self));
-  const Executor* executor = as_callable(self).executor;
+  const Executor* executor = Box<Executor>::contents_or_null(self);
   return executor != nullptr ? executor->traverse(visit, arg) : 0;
 }
 
-int clear(PyObject* self) {
-  delete std::exchange(as_callable(self).executor, nullptr);
-  return 0;
-}
-
-void deallocate(PyObject* self) {
-  PyTypeObject* type = Py_TYPE(self);
-  PyObject_GC_UnTrack(self);
-  clear(self);
-  type->tp_free(self);
-  Py_DECREF(type);
-}
-
 PyTypeObject* callable_type() {
-  static PyMemberDef members[] = {
-      {"__vectorcalloffset__", T_PYSSIZET, offsetof(NativeCallable, vectorcall), READONLY, nullptr}, {}};
   using Account = Executor::Account;
   static PyGetSetDef getters[] = {
       {"operations", get_operations, nullptr, "The graph's calls."},
@@ -107,34 +71,24 @@ PyTypeObject* callable_type() {
       {"launches", get_launches, nullptr, "What the plan that was used last runs; see runtime/launches.h."},
       {"ir", get_text, nullptr, "The ATen IR of the plan that was used last."},
       {}};
-  static PyType_Slot slots[] = {{Py_tp_call, reinterpret_cast<void*>(PyVectorcall_Call)},
-                                {Py_tp_traverse, reinterpret_cast<void*>(traverse)},
-                                {Py_tp_clear, reinterpret_cast<void*>(clear)},
-                                {Py_tp_dealloc, reinterpret_cast<void*>(deallocate)},
-                                {Py_tp_members, members},
-                                {Py_tp_getset, getters},
-                                {}};
-  static PyType_Spec spec = {.name = "torchtrace._C.NativeGraph",
-                             .basicsize = sizeof(NativeCallable),
-                             .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_HAVE_GC | Py_TPFLAGS_HAVE_VECTORCALL |
-                                      Py_TPFLAGS_IMMUTABLETYPE | Py_TPFLAGS_DISALLOW_INSTANTIATION,
-                             .slots = slots};
   static PyTypeObject* type = nullptr;  // an initializer's lock could deadlock with the GIL
-  if (type == nullptr) type = as_type(steal_or_throw(PyType_FromSpec(&spec)).release());
+  if (type == nullptr) {
+    type = Box<Executor>::make_type(
+        "torchtrace._C.NativeGraph",
+        {{Py_tp_traverse, reinterpret_cast<void*>(traverse)}, {Py_tp_getset, getters}});
+  }
   return type;
 }
 
 }  // namespace
 
 Ref make_callable(Executor executor) {
-  Ref callable = steal_or_throw(PyType_GenericAlloc(callable_type(), 0));
-  as_callable(callable).vectorcall = call;
-  as_callable(callable).executor = new Executor(std::move(executor));
-  return callable;
+  return Box<Executor>::make<call>(callable_type(), std::move(executor));
 }
 
 const Executor* executor_of(PyObject* object) {
-  return object != nullptr && Py_IS_TYPE(object, callable_type()) ? as_callable(object).executor : nullptr;
+  return object != nullptr && Py_IS_TYPE(object, callable_type()) ? Box<Executor>::contents_or_null(object)
+                                                                  : nullptr;
 }
 
 }  // namespace torchtrace
