@@ -109,28 +109,48 @@ class TorchCall {
         target_(target_for(trace, callee, args)),
         operation_(trace, target_.first, target_.second, args) {}
 
+  // Null if the callee is to be traced as Python.
   Value* run() {
-    check_question(trace_, target_.second);
-    if (Value* unfit = operation_.unfit_argument()) {
-      if (is_pytorchs_python()) return nullptr;
-      graph_break(Reason::TensorOperation, name_of(callee_) + " is given a " + type_name(unfit));
-    }
-    if (PyFunction_Check(callee_) && !operation_.has_tensors()) return nullptr;
+    if (!is_operation()) return nullptr;
     inference_ = operation_.infer();
     if (const std::optional<Args> simpler = needs_data(*inference_) ? with_known_sizes() : std::nullopt)
       return call_torch(trace_, callee_, *simpler, is_question_);
+    const bool is_uncertain = has_uncertain_result();
+    if (pin_numbers(is_uncertain)) return with_pinned_numbers();
+    if (needs_data(*inference_)) try_on_data();
+    if (inference_->refusal) refuse(is_uncertain);
+    return answer_or_record(is_uncertain);
+  }
 
-    const bool is_uncertain = operation_.has_unknown_sizes() || needs_data(*inference_) ||
-                              is_scaled_by_a_float() ||
-                              (operation_.has_late() && !inference_->holds_for_any_number);
+ private:
+  bool is_operation() {
+    check_question(trace_, target_.second);
+    if (Value* unfit = operation_.unfit_argument()) {
+      if (is_pytorchs_python()) return false;
+      graph_break(Reason::TensorOperation, name_of(callee_) + " is given a " + type_name(unfit));
+    }
+    return !PyFunction_Check(callee_) || operation_.has_tensors();
+  }
+
+  // Whether the inferred sizes are only an example, and another call's may differ.
+  bool has_uncertain_result() const {
+    return operation_.has_unknown_sizes() || needs_data(*inference_) || is_scaled_by_a_float() ||
+           (operation_.has_late() && !inference_->holds_for_any_number);
+  }
+
+  // Guards the values of the varying numbers that the inference can't leave free. False if there are none.
+  bool pin_numbers(bool is_uncertain) {
     const bool may_keep_symbols =
         !is_question_ &&
         (is_uncertain ? trace_.settings.reads_data || inference_->is_arithmetic : !inference_->refusal);
-    if ((!may_keep_symbols || !inference_->holds_for_any_number) && operation_.pin_numbers(may_keep_symbols))
-      return again();
-    if (needs_data(*inference_)) try_on_data();
-    if (inference_->refusal) refuse(is_uncertain);
+    return (!may_keep_symbols || !inference_->holds_for_any_number) &&
+           operation_.pin_numbers(may_keep_symbols);
+  }
 
+  // A number that has become a constant makes it another operation.
+  Value* with_pinned_numbers() const { return call_torch(trace_, callee_, args_, is_question_); }
+
+  Value* answer_or_record(bool is_uncertain) {
     const Outcome& outcome = inference_->outcome;
     const bool is_answered = is_question_ && !any_part(outcome, is_tensor);
     if (is_answered && !is_listed(package::size_questions(), operation_.subject(), callee_))
@@ -142,14 +162,11 @@ class TorchCall {
       graph_break(Reason::TensorOperation, name_of(callee_));
     if (is_uncertain) return is_answered ? ask_late() : record_uncertain();
     assume(trace_, inference_->conditions);
-    if (operation_.has_fixed_int()) return again();
+    if (operation_.has_fixed_int()) return with_pinned_numbers();
     trace_.recording.sizes.are_in_use |= operation_.has_symbolic_ints() && !inference_->is_arithmetic;
     if (inference_->written.size() == 1) trace_.tallies.note_write(name_of(callee_), args_);
     return is_answered ? answer(trace_, outcome) : operation_.record(*inference_);
   }
-
- private:
-  Value* again() const { return call_torch(trace_, callee_, args_, is_question_); }
 
   bool is_pytorchs_python() const {
     return PyFunction_Check(callee_) && !runs_subgraph(callee_) && !operation_.has_substitute() &&
