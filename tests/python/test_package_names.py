@@ -7,6 +7,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 from torchtrace._capture import plans, stances
 from torchtrace._tracing import rules
@@ -48,16 +49,30 @@ def test_enumerations_have_one_order(header, name, in_python):
     ]
 
 
-def private_imports(path):
+def names_in_python(path):
     """Most are inside functions, where nothing would notice a move until a user came that way."""
     for node in ast.walk(ast.parse(path.read_text())):
         if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] == "torch":
-            names = [f"{node.module}.{alias.name}" for alias in node.names]
-            yield from (name for name in names if "._" in name)
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+        elif isinstance(node, ast.Attribute) and re.fullmatch(r"torch[\w.]+", ast.unparse(node)):
+            yield ast.unparse(node)
 
 
-def test_pytorch_still_has_the_private_names_that_are_imported():
-    names = {name for path in ROOT.glob("torchtrace/**/*.py") for name in private_imports(path)}
-    assert "torch._guards.TracingContext" in names
+def names_in_cpp(path):
+    lookups = re.findall(
+        r'(?:global<|global_type<|imported\()"(torch[\w.]*)",\s*"([\w.]+)"', path.read_text()
+    )
+    return map(".".join, lookups)
+
+
+def test_pytorch_still_has_the_private_names_that_are_used():
+    names = {name for path in ROOT.glob("torchtrace/**/*.py") for name in names_in_python(path)}
+    names |= {name for path in ROOT.glob("csrc/**/*.cpp") for name in names_in_cpp(path)}
+    assert {"torch._guards.TracingContext", "torch._C._set_conj", "torch._tensor_str.PRINT_OPTS"} <= names
     for name in sorted(names):
-        pkgutil.resolve_name(name)
+        if (
+            name.startswith("torch.")
+            and "._" in name
+            and (torch.cuda.is_available() or "._cuda_" not in name)
+        ):
+            pkgutil.resolve_name(name)
