@@ -26,6 +26,12 @@ def assert_same_when_traced(program, *args):
     assert repr(traced(X)[1]) == repr(program(*args))
 
 
+def test_a_format_that_some_values_fail_is_named_in_the_break():
+    traced = torchtrace.optimize("eager", nopython=True)(lambda x: "%d" % x.sum())  # noqa: UP031
+    with pytest.raises(torchtrace.GraphBreakError, match="formatting a tensor with %d"):
+        traced(X)
+
+
 class Source:
     """An iterator that goes on after it has ended, and notes each call."""
 

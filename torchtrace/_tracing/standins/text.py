@@ -8,6 +8,8 @@ import types
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import torch
+
 from torchtrace._tracing.standins.intrinsics import evaluate, stands_in_for, unsupported
 
 _CONVERSIONS: dict[str, Callable[[Any], str]] = {"s": str, "r": repr, "a": ascii}
@@ -65,6 +67,8 @@ def interpolate(template: str, values: Any, /) -> str:
             text += "%"
         elif conversion[-1] in _CONVERSIONS:
             text += (conversion[:-1] + "s") % _CONVERSIONS[conversion[-1]](remaining.pop(0))
+        elif isinstance(remaining[0], torch.Tensor):
+            unsupported(f"formatting a tensor with {conversion}, which may depend on its value")
         else:
             text += evaluate(operator.mod, conversion, (remaining.pop(0),))
         text += literal
