@@ -34,7 +34,7 @@ Ref difference_data(const Difference& difference) {
                     {"new", make_str(difference.found)}});
 }
 
-Ref stub_of_site(const std::weak_ptr<const Site>& site) {
+Ref stub_of_site(const Weak<const Site>& site) {
   const auto alive = site.lock();
   return alive && alive->stub ? alive->stub : none();
 }
@@ -54,7 +54,7 @@ Ref trace_data(const std::shared_ptr<TraceRecord>& trace) {
                     {"visits", visits_data(trace->visits)}});
 }
 
-Ref site_data(const std::shared_ptr<Site>& site) {
+Ref site_data(const Shared<Site>& site) {
   const std::vector<FrameShape>& frames = site->start.frames;
   return dict_with({{"stub", site->stub},
                     {"code", frames.empty() ? site->subject.code : frames.back().code},
@@ -70,7 +70,7 @@ Ref history(Positional args) {
   std::vector<Ref> found;
   for (const auto& session : Session::all()) {
     if (!args.empty() && !session->belongs_to(args[0]) && !session->is_ambient()) continue;
-    std::vector<std::shared_ptr<Site>> sites = session->sites();
+    std::vector<Shared<Site>> sites = session->sites();
     std::erase_if(sites, [](const auto& site) {
       return !site->stub && site->history.traces.empty() && !site->history.obstacle;
     });

@@ -4,6 +4,7 @@
 #include "bindings/bindings.h"
 #include "frame/dispatch.h"
 #include "frame/stance.h"
+#include "python/argument_list.h"
 #include "python/finalization.h"
 #include "python/frame_hook.h"
 #include "python/members.h"
@@ -23,7 +24,7 @@ struct Optimized {
   PyObject* binds;  // whether it becomes a method when it is a class attribute
   PyObject* dict;
   PyObject* weak_references;
-  std::shared_ptr<Session>* session;
+  Shared<Session>* session;
 
   std::array<PyObject**, 7> references() { return {&func, &args, &shown, &owner, &options, &binds, &dict}; }
 };
@@ -42,7 +43,7 @@ PyObject* call(PyObject* object, PyObject* const* args, std::size_t nargsf, PyOb
     }
     if (!*self.session || (*self.session)->is_retired())
       *self.session = Session::find(self.owner, self.options);
-    std::shared_ptr<Session> session = *self.session;
+    Shared<Session> session = *self.session;
     if (current_stance().forces_backend) {
       const HookScope unhooked(nullptr);
       session = Session::find(self.owner, call_python(package::forced_options(), self.options));
@@ -51,11 +52,7 @@ PyObject* call(PyObject* object, PyObject* const* args, std::size_t nargsf, PyOb
         args, PyVectorcall_NARGS(nargsf) + (keywords != nullptr ? PyTuple_GET_SIZE(keywords) : 0));
     const auto prefix = tuple_items(self.args);
     if (prefix.empty()) return call_optimized(session, self.func, self.shown, given, keywords);
-    std::vector<PyObject*> all;
-    all.reserve(prefix.size() + given.size());
-    all.insert(all.end(), prefix.begin(), prefix.end());
-    all.insert(all.end(), given.begin(), given.end());
-    return call_optimized(session, self.func, self.shown, all, keywords);
+    return call_optimized(session, self.func, self.shown, ArgumentList(prefix, given).items(), keywords);
   });
 }
 
@@ -70,7 +67,7 @@ PyObject* create(PyTypeObject* type, PyObject* args, PyObject* /*keywords*/) {
     Ref object = steal_or_throw(type->tp_alloc(type, 0));
     Optimized& self = self_of(object);
     self.vectorcall = call;
-    self.session = new std::shared_ptr<Session>();
+    self.session = new Shared<Session>();
     for (std::size_t index = 0; index < parts.size(); ++index)
       *self.references()[index] = Py_NewRef(parts[index]);
     return object;

@@ -26,7 +26,7 @@ Ref trace_whole_call(Positional args) {
       decode(PyFunction_GET_CODE(arguments[0])).parameter_count() != std::ssize(arguments) - 1) {
     throw_python(PyExc_TypeError, "expected a function and a value for each of its parameters");
   }
-  const std::shared_ptr<Session> session = args[3] != Py_None ? Session::find(args[2], args[3]) : nullptr;
+  const Shared<Session> session = args[3] != Py_None ? Session::find(args[2], args[3]) : nullptr;
   return trace_whole(arguments, tuple_items(as_tuple(args[1])), session.get(), args[4] == Py_True,
                      args[5] == Py_True);
 }

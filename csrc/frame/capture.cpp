@@ -131,7 +131,7 @@ class Capturer {
                                : Successors{Start{.frames = exit_.frames, .is_left_to_python = is_inspected}};
     for (const Way way : {kFallsThrough, kJumps, kRaises}) {
       if (!successors[way]) continue;
-      const std::shared_ptr<Site> next = session_.resume_site(*successors[way], site_);
+      const Shared<Site> next = session_.resume_site(*successors[way], site_);
       if (!next->stub || stub_of(next->stub).number == 0) {
         const FrameShape& shape = next->start.frames.back();
         const PyCodeObject* code = decode(shape.code).object;

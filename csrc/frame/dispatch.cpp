@@ -68,7 +68,7 @@ Progress recover(const Session& session, const Site& site, const Entry& entry, A
   return {.failure = failure.exception};
 }
 
-Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments arguments) {
+Progress run_site(const Shared<Session>& session, Site& site, Arguments arguments) {
   Hit hit;
   try {
     hit = find_entry(*session, site, arguments);
@@ -106,7 +106,7 @@ Progress run_site(const std::shared_ptr<Session>& session, Site& site, Arguments
 }
 
 // The frames become the only owners of their values, which then die where they would in eager.
-Ref finish_in_python(const std::shared_ptr<Session>& session, Site& site, Ref pending) {
+Ref finish_in_python(const Shared<Session>& session, Site& site, Ref pending) {
   const Ref stub = Ref::create(tuple_items(pending)[0]);  // it owns the site
   const Ref state = steal_or_throw(PySequence_List(tuple_items(pending)[1]));
   pending = {};
@@ -118,7 +118,7 @@ Ref finish_in_python(const std::shared_ptr<Session>& session, Site& site, Ref pe
 
 }  // namespace
 
-Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Arguments arguments) {
+Ref run_frame(const Shared<Session>& session, Site& entry_site, Arguments arguments) {
   const HookScope unhooked(nullptr);
   const DynamoPause pause;
   const CallScope call(*session);
@@ -144,16 +144,17 @@ Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site, Argumen
                                : std::move(progress.result);
 }
 
-Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, PyObject* shown,
-                   Arguments args, PyObject* keywords) {
+Ref call_optimized(const Shared<Session>& session, PyObject* function, PyObject* shown, Arguments args,
+                   PyObject* keywords) {
   if (is_stack_low()) throw_python(PyExc_RecursionError, "maximum recursion depth exceeded");
-  const std::shared_ptr<Site> site = session->entry_site(function, shown);
-  const bool suspends = decode(site->code).has_flag(CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR);
+  const Shared<Site> site = session->entry_site(function, shown);
+  const Code& code = decode(site->code);
+  const bool suspends = code.has_flag(CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR);
   if (suspends && !site->is_closed)
     give_up(*session, *site,
             Break::in(*site, {Reason::Unsupported, "a generator or coroutine as the optimized function"}));
   if (suspends) ++site->history.misses.count;
-  if (BoundCall call; !suspends && call.bind(function, args, keywords)) {
+  if (BoundCall call(function, code); !suspends && call.bind(args, keywords)) {
     if (Ref result = run_frame(session, *site, call.values())) return result;
   }
   const HookScope unhooked(nullptr);

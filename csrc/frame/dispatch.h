@@ -10,11 +10,10 @@ namespace torchtrace {
 
 // Calls a Python function under capture. `args` and `keywords` are a vectorcall's; `shown` is for
 // Session::entry_site.
-Ref call_optimized(const std::shared_ptr<Session>& session, PyObject* function, PyObject* shown,
+Ref call_optimized(const Shared<Session>& session, PyObject* function, PyObject* shown,
                    std::span<PyObject* const> args, PyObject* keywords);
 
 // `arguments` are the function and its bound parameters. Null if the frame is to run in CPython.
-Ref run_frame(const std::shared_ptr<Session>& session, Site& entry_site,
-              std::span<PyObject* const> arguments);
+Ref run_frame(const Shared<Session>& session, Site& entry_site, std::span<PyObject* const> arguments);
 
 }  // namespace torchtrace

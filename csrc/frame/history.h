@@ -9,6 +9,7 @@
 
 #include "frame/break.h"
 #include "guards/explain.h"
+#include "python/shared.h"
 
 namespace torchtrace {
 
@@ -51,9 +52,9 @@ struct TraceRecord {
   std::vector<Difference> differences;
   std::string stub;  // the compiled stub's name, if there was tensor work
   std::optional<Break> ending;
-  std::vector<std::weak_ptr<const Site>> successors;
+  std::vector<Weak<const Site>> successors;
   bool raises = false;  // so the frame is left to CPython
-  std::weak_ptr<const Entry> entry;
+  Weak<const Entry> entry;
   double trace_seconds = 0;
   double backend_seconds = 0;
   Visits visits;

@@ -6,6 +6,7 @@
 #include "frame/dispatch.h"
 #include "frame/interest.h"
 #include "frame/reach.h"
+#include "python/argument_list.h"
 #include "python/finalization.h"
 #include "python/frame_hook.h"
 
@@ -16,7 +17,7 @@ using Arguments = std::span<PyObject* const>;
 
 // The sessions that the hook captures for on this thread, innermost last.
 struct Capture {
-  std::shared_ptr<Session> session;
+  Shared<Session> session;
   Ref block_options;  // of a `with` block; null for the instruction at a break
   FrameHandler previous;
   Reach* reach = nullptr;  // instead of a session
@@ -26,7 +27,7 @@ thread_local PyObject* skipped_functions = nullptr;     // a tuple, during call_
 
 std::optional<Ref> on_frame(PyObject* function, Arguments parameters);
 
-void push_capture(std::shared_ptr<Session> session, PyObject* block_options, Reach* reach = nullptr) {
+void push_capture(Shared<Session> session, PyObject* block_options, Reach* reach = nullptr) {
   if (captures == nullptr) captures = new std::vector<Capture>();
   captures->push_back({std::move(session), Ref::create(block_options), set_frame_handler(on_frame), reach});
 }
@@ -49,7 +50,7 @@ void pop_capture(PyObject* block_options) {
 }
 
 // Null if nothing is to be captured. A `with` block outlives reset(), with a new session.
-std::shared_ptr<Session> capturing_session() {
+Shared<Session> capturing_session() {
   // A block may have ended under a HookScope, which then put its handler back.
   if (captures == nullptr || is_finalizing()) {
     set_frame_handler(nullptr);
@@ -59,25 +60,23 @@ std::shared_ptr<Session> capturing_session() {
   const Ref options = captures->back().block_options;
   if (!options) return nullptr;
   const HookScope unhooked(nullptr);
-  std::shared_ptr<Session> session = Session::find(Py_None, options);
+  Shared<Session> session = Session::find(Py_None, options);
   if (captures != nullptr && captures->back().block_options.get() == options.get())
     captures->back().session = session;
   return session;
 }
 
-std::optional<Ref> run_hooked(const std::shared_ptr<Session>& session, Site& site, PyObject* function,
+std::optional<Ref> run_hooked(const Shared<Session>& session, Site& site, PyObject* function,
                               Arguments parameters) {
-  std::vector<PyObject*> arguments = {function};
-  arguments.insert(arguments.end(), parameters.begin(), parameters.end());
-  Ref result = run_frame(session, site, arguments);
+  Ref result = run_frame(session, site, ArgumentList({&function, 1}, parameters).items());
   return result ? std::optional(std::move(result)) : std::nullopt;
 }
 
 std::optional<Ref> on_frame_of_method(Reach& reach, PyObject* function, Arguments parameters) {
   const Reach::Target* target = reach.target_of(function, parameters);
   if (target == nullptr) return std::nullopt;
-  const std::shared_ptr<Session> session = target->session;
-  const std::shared_ptr<Site> site = session->entry_site(function, target->shown);
+  const Shared<Session> session = target->session;
+  const Shared<Site> site = session->entry_site(function, target->shown);
   if (std::optional<Ref> result = run_hooked(session, *site, function, parameters)) return result;
   // Or its `forward` and each of its parts would be tried in turn.
   return call_uncaptured(function, parameters);
@@ -88,9 +87,9 @@ std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
     return std::nullopt;
   if (captures != nullptr && captures->back().reach != nullptr && !is_finalizing())
     return on_frame_of_method(*captures->back().reach, function, parameters);
-  const std::shared_ptr<Session> session = capturing_session();
+  const Shared<Session> session = capturing_session();
   if (!session) return std::nullopt;
-  const std::shared_ptr<Site> site = session->entry_site(function, function);
+  const Shared<Site> site = session->entry_site(function, function);
   if (is_module_constructor(function, parameters)) return call_uncaptured(function, parameters);
   if (!is_interesting(*site, function, parameters)) {
     if (site->interest != Site::Interest::NorInItsCallees) return std::nullopt;
@@ -102,7 +101,7 @@ std::optional<Ref> on_frame(PyObject* function, Arguments parameters) {
 
 }  // namespace
 
-CaptureScope::CaptureScope(const std::shared_ptr<Session>& session) { push_capture(session, nullptr); }
+CaptureScope::CaptureScope(const Shared<Session>& session) { push_capture(session, nullptr); }
 
 CaptureScope::~CaptureScope() { pop_capture(nullptr); }
 

@@ -10,7 +10,7 @@ namespace torchtrace {
 // Meanwhile the Python functions that this thread calls are captured for the session.
 class CaptureScope {
  public:
-  explicit CaptureScope(const std::shared_ptr<Session>& session);
+  explicit CaptureScope(const Shared<Session>& session);
   CaptureScope(const CaptureScope&) = delete;
   CaptureScope& operator=(const CaptureScope&) = delete;
   ~CaptureScope();

@@ -76,7 +76,7 @@ void install(Session& session, Site& site, Captured& captured, TraceRecord recor
   }
   const std::vector<Ref> fresh = relate_stubs(session, site, captured);
   entry.record = site.history.traces.emplace_back(completed(std::move(record), captured));
-  const auto installed = std::make_shared<const Entry>(std::move(entry));
+  const auto installed = share<const Entry>(std::move(entry));
   site.entries.insert(site.entries.begin(), installed);
   installed->record->entry = installed;
   announce_all(fresh);

@@ -26,7 +26,7 @@ constexpr std::chrono::seconds kPatience(10);
 Hit look_up(Site& site, Arguments arguments, const Modes& modes, bool has_mortal) {
   std::vector<Ref> values;
   for (std::size_t index = 0; index < site.entries.size(); ++index) {
-    std::shared_ptr<const Entry> entry = site.entries[index];
+    Shared<const Entry> entry = site.entries[index];
     if (has_mortal && entry->lacks_mortals) continue;
     const auto holds = [&](const GuardSet& guards) { return guards.holds(arguments, modes, values); };
     Ref inputs =

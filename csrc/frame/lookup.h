@@ -9,7 +9,7 @@
 namespace torchtrace {
 
 struct Hit {
-  std::shared_ptr<const Entry> entry;
+  Shared<const Entry> entry;
   Ref inputs;  // for its function
 };
 

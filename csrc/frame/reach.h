@@ -13,7 +13,7 @@ namespace torchtrace {
 class Reach {
  public:
   struct Target {
-    std::shared_ptr<Session> session;  // the one that the module would have if it were optimized itself
+    Shared<Session> session;  // the one that the module would have if it were optimized itself
     Ref shown;
   };
 

@@ -11,8 +11,8 @@ namespace torchtrace {
 namespace {
 
 // Never destroyed: its Refs can't be released once the interpreter has gone.
-std::vector<std::shared_ptr<Session>>& sessions() {
-  static auto* const all = new std::vector<std::shared_ptr<Session>>();
+std::vector<Shared<Session>>& sessions() {
+  static auto* const all = new std::vector<Shared<Session>>();
   return *all;
 }
 
@@ -22,8 +22,8 @@ constexpr std::ptrdiff_t kMostIdleSessions = 64;
 
 std::size_t total_sites = 0;
 
-std::vector<std::shared_ptr<Session>> sessions_where(const auto& test) {
-  std::vector<std::shared_ptr<Session>> chosen;
+std::vector<Shared<Session>> sessions_where(const auto& test) {
+  std::vector<Shared<Session>> chosen;
   std::ranges::copy_if(sessions(), std::back_inserter(chosen), test);
   return chosen;
 }
@@ -70,22 +70,22 @@ Session::Session(PyObject* owner, PyObject* options)
       owner_(owner),
       owner_watch_(watch(owner)) {}
 
-std::shared_ptr<Session> Session::find(PyObject* owner, PyObject* options) {
+Shared<Session> Session::find(PyObject* owner, PyObject* options) {
   // Comparing options runs Python code, in which sessions can come and go.
   for (std::size_t index = 0; index < sessions().size(); ++index) {  // NOLINT(modernize-loop-convert)
     if (!sessions()[index]->belongs_to(owner)) continue;
-    const std::shared_ptr<Session> session = sessions()[index];
+    const Shared<Session> session = sessions()[index];
     if (check(PyObject_RichCompareBool(Ref(session->options), options, Py_EQ)) != 0 && !session->is_retired())
       return session;
   }
   make_room_for_session(owner);
   sweep_with_collector();
-  auto session = std::make_shared<Session>(owner, options);
+  auto session = share<Session>(owner, options);
   sessions().push_back(session);
   return session;
 }
 
-std::vector<std::shared_ptr<Session>> Session::all() { return sessions(); }
+std::vector<Shared<Session>> Session::all() { return sessions(); }
 
 void Session::reset_all() {
   for (const auto& session : all()) session->retire();
@@ -96,30 +96,30 @@ void Session::reset_all() {
 
 std::size_t Session::site_count() { return total_sites; }
 
-std::shared_ptr<Site> Session::entry_site(PyObject* function, PyObject* shown) {
+Shared<Site> Session::entry_site(PyObject* function, PyObject* shown) {
   PyObject* code = PyFunction_GET_CODE(function);
   // Most sessions have one, and finding a bucket takes a division.
   if (!entry_sites_.empty() && entry_sites_.begin()->first == code) return entry_sites_.begin()->second;
   if (const auto found = entry_sites_.find(code); found != entry_sites_.end()) return found->second;
-  auto site = std::make_shared<Site>(
-      Site{.subject = Subject::of(shown), .code = Ref::create(code), .is_closed = is_retired_});
+  auto site =
+      share<Site>(Site{.subject = Subject::of(shown), .code = Ref::create(code), .is_closed = is_retired_});
   if (is_retired_) return site;
   ++total_sites;
   return entry_sites_[code] = std::move(site);
 }
 
-std::shared_ptr<Site> Session::resume_site(Start start, const Site& from) {
+Shared<Site> Session::resume_site(Start start, const Site& from) {
   const auto found =
       std::ranges::find_if(resume_sites_, [&](const auto& site) { return site->start == start; });
   if (found != resume_sites_.end()) return *found;
   const bool is_closed = start.is_left_to_python || is_retired_;
   ++total_sites;
-  return resume_sites_.emplace_back(std::make_shared<Site>(
+  return resume_sites_.emplace_back(share<Site>(
       Site{.start = std::move(start), .subject = from.subject, .code = from.code, .is_closed = is_closed}));
 }
 
-std::vector<std::shared_ptr<Site>> Session::sites() const {
-  std::vector<std::shared_ptr<Site>> all = resume_sites_;
+std::vector<Shared<Site>> Session::sites() const {
+  std::vector<Shared<Site>> all = resume_sites_;
   for (const auto& [code, site] : entry_sites_) all.push_back(site);
   return all;
 }
@@ -127,7 +127,7 @@ std::vector<std::shared_ptr<Site>> Session::sites() const {
 // Letting go runs finalizers, which may use the session, so all is taken out of it first.
 void Session::drop_where(const auto& has_code) {
   std::vector<Ref> dropped_stubs;
-  std::vector<std::shared_ptr<Site>> dropped_sites;
+  std::vector<Shared<Site>> dropped_sites;
   const auto take = [&](const Subject& subject, const auto& item, auto& into) {
     if (has_code(subject.code)) into.push_back(item);
     return has_code(subject.code);
@@ -153,7 +153,7 @@ void Session::lose_owner() {
 }
 
 void Session::retire() {
-  const std::shared_ptr<Session> self = shared_from_this();
+  const Shared<Session> self = shared_from_this();
   std::erase(sessions(), self);
   is_retired_ = true;
   drop_where([](PyObject* /*code*/) { return true; });

@@ -60,7 +60,7 @@ struct Site {
   Ref stub;  // the resume stub that leads here, if any
   Interest interest = Interest::Unknown;
 
-  std::vector<std::shared_ptr<const Entry>> entries;
+  std::vector<Shared<const Entry>> entries;
   std::set<std::string> varying;  // see TraceSettings
   int compile_count = 0;
   bool has_graph = false;
@@ -83,21 +83,21 @@ struct Site {
   }
 };
 
-class Session : public std::enable_shared_from_this<Session> {
+class Session : public SharesItself<Session> {
  public:
   // `options` is a torchtrace._capture.options.Options. The session ends with `owner`, which is None for
   // `with`.
-  static std::shared_ptr<Session> find(PyObject* owner, PyObject* options);
+  static Shared<Session> find(PyObject* owner, PyObject* options);
   static void reset_all();
-  static std::vector<std::shared_ptr<Session>> all();
+  static std::vector<Shared<Session>> all();
   static std::size_t site_count();
 
   Session(PyObject* owner, PyObject* options);
 
   // `shown` is the function to report it as.
-  std::shared_ptr<Site> entry_site(PyObject* function, PyObject* shown);
-  std::shared_ptr<Site> resume_site(Start start, const Site& from);
-  std::vector<std::shared_ptr<Site>> sites() const;
+  Shared<Site> entry_site(PyObject* function, PyObject* shown);
+  Shared<Site> resume_site(Start start, const Site& from);
+  std::vector<Shared<Site>> sites() const;
 
   // Drops the sites and stubs of the functions with this code.
   void forget(const std::unordered_set<PyObject*>& codes);
@@ -126,8 +126,8 @@ class Session : public std::enable_shared_from_this<Session> {
   PyObject* owner_;  // never followed: only compared
   Ref owner_watch_;
   bool is_retired_ = false;
-  std::unordered_map<PyObject*, std::shared_ptr<Site>> entry_sites_;  // by code object
-  std::vector<std::shared_ptr<Site>> resume_sites_;
+  std::unordered_map<PyObject*, Shared<Site>> entry_sites_;  // by code object
+  std::vector<Shared<Site>> resume_sites_;
 };
 
 }  // namespace torchtrace

@@ -39,7 +39,7 @@ struct Stub {
   std::unique_ptr<std::atomic<double>> seconds = std::make_unique<std::atomic<double>>();  // of those
 
   // Of a resume stub.
-  std::shared_ptr<Site> site;
+  Shared<Site> site;
   std::string reason;
 
   // These count as the cache's, whoever else has the stub: the globals must keep no model alive.

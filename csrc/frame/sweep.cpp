@@ -15,12 +15,11 @@ using References = std::vector<const Ref*>;
 
 // A session is wanted while its owner is, and its part for one function while that function's code is too.
 struct Part {
-  std::shared_ptr<Session> session;
+  Shared<Session> session;
   PyObject* code;  // null for the session itself
 };
 
-void list_parts(const std::shared_ptr<Session>& session, std::vector<Part>& parts,
-                std::vector<Holding>& holdings) {
+void list_parts(const Shared<Session>& session, std::vector<Part>& parts, std::vector<Holding>& holdings) {
   parts.push_back({session, nullptr});
   holdings.push_back({{session->owner()}, {&session->options, &session->owner_watch()}});
   std::unordered_map<PyObject*, References> by_code;
@@ -42,8 +41,8 @@ void sweep() {
   for (const auto& session : Session::all()) list_parts(session, parts, holdings);
   const std::vector<bool> wanted = find_wanted(holdings);
 
-  std::vector<std::shared_ptr<Session>> unwanted;
-  std::unordered_map<std::shared_ptr<Session>, std::unordered_set<PyObject*>> unwanted_code;
+  std::vector<Shared<Session>> unwanted;
+  std::unordered_map<Shared<Session>, std::unordered_set<PyObject*>> unwanted_code;
   for (std::size_t index = 0; index < parts.size(); ++index) {
     const auto& [session, code] = parts[index];
     if (wanted[index]) continue;

@@ -7,8 +7,7 @@ thread_local StoppageListener* newest_listener = nullptr;
 
 }  // namespace
 
-StoppageListener::StoppageListener() : outer_(std::exchange(newest_listener, this)) {}
-StoppageListener::~StoppageListener() { newest_listener = outer_; }
+StoppageListener::StoppageListener() : newest_(newest_listener), outer_(std::exchange(newest_, this)) {}
 
 void StoppageListener::report(const Graph& graph, NodeId node, const std::function<Ref(NodeId)>& value_of) {
   if (newest_listener == nullptr) return;

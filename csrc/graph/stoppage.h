@@ -18,7 +18,7 @@ struct Stoppage {
 class StoppageListener {
  public:
   StoppageListener();
-  ~StoppageListener();
+  ~StoppageListener() { newest_ = outer_; }
   StoppageListener(const StoppageListener&) = delete;
   StoppageListener& operator=(const StoppageListener&) = delete;
 
@@ -28,6 +28,7 @@ class StoppageListener {
   std::unique_ptr<Stoppage> take() { return std::move(stoppage_); }
 
  private:
+  StoppageListener*& newest_;
   StoppageListener* outer_;
   std::unique_ptr<Stoppage> stoppage_;
 };

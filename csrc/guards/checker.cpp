@@ -19,7 +19,7 @@ constexpr int kRestless = 2;
 // because the words and comparisons before this one have shown that it can still be reached, and none of them
 // can run Python code.
 struct Comparison {
-  enum class Test : std::uint8_t { Argument, Constant, InstanceDict, Fetch };
+  enum class Test : std::uint8_t { Argument, HandledException, Constant, InstanceDict, Fetch };
   Test test;
   std::uint32_t words_before;
   PyObject* object;
@@ -54,6 +54,7 @@ bool holds(const Comparison& comparison, std::span<PyObject* const> arguments) {
   PyObject* object = comparison.object;
   switch (comparison.test) {
     case Test::Argument: return arguments[comparison.source->index] == object;
+    case Test::HandledException: return handled_exception().get() == object;
     case Test::Constant: return is_same_constant(object, *static_cast<const Ref*>(comparison.expected));
     case Test::InstanceDict: return is_instance_dict(object, comparison.expected);
     case Test::Fetch: return is_fetched(*comparison.source, object, comparison.expected);
@@ -131,7 +132,7 @@ class Checker::Learner {
         is_versioned_(values.size()) {}
 
   // Null if another thread has changed something since it was checked.
-  std::shared_ptr<const Witness> learn() && {
+  Shared<const Witness> learn() && {
     note_changes();
     find_needed_tuples();
     for (SourceId id = 0; id < guards_.size(); ++id) {
@@ -140,7 +141,7 @@ class Checker::Learner {
       standings_[id] == Standing::Live ? witness_.live.push_back(id) : add_comparisons(id);
     }
     remember_what_is_needed();
-    return std::make_shared<Witness>(std::move(witness_));
+    return share<Witness>(std::move(witness_));
   }
 
  private:
@@ -202,6 +203,7 @@ class Checker::Learner {
         checker_.history_[id].object_changes < kRestless ? Standing::Fetched : Standing::Live;
     switch (source.kind) {
       case Kind::Argument:
+      case Kind::HandledException:
       case Kind::SequenceItem: return fetched;
       case Kind::InstanceDict: return PyType_Check(values_[source.base].get()) ? Standing::Implied : fetched;
       case Kind::TypeAttribute: return vouches(source.base) ? Standing::Implied : fetched;
@@ -258,6 +260,7 @@ class Checker::Learner {
   void add_fetch(SourceId id) {
     const Source& source = guards_[id].source;
     if (source.kind == Kind::Argument) return add(Test::Argument, id, nullptr, &source);
+    if (source.kind == Kind::HandledException) return add(Test::HandledException, id, nullptr, nullptr);
     PyObject* base = values_[source.base];
     const std::optional<Word> word =
         source.kind == Kind::InstanceDict ? word_of_instance_dict(base, values_[id])
@@ -364,7 +367,7 @@ bool Checker::check_live(const Witness& witness, std::span<PyObject* const> argu
 
 Ref Checker::check(std::span<PyObject* const> arguments, const Modes& modes) {
   if (modes != guards_->modes) return {};
-  if (const std::shared_ptr<const Witness> witness = witness_) {
+  if (const Shared<const Witness> witness = witness_) {
     // Made first, since that can run the collector, and nothing owns what is remembered.
     Ref wanted = steal_or_throw(PyTuple_New(std::ssize(wanted_)));
     if (guards_->is_stale()) return {};

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "guards/guard_set.h"
+#include "python/shared.h"
 
 namespace torchtrace {
 
@@ -44,7 +45,7 @@ class Checker {
   std::shared_ptr<const GuardSet> guards_;
   std::vector<SourceId> wanted_;
   std::vector<History> history_;
-  std::shared_ptr<const Witness> witness_;
+  Shared<const Witness> witness_;
   std::vector<Ref> spare_values_;  // all null; a check takes it, so that another can start meanwhile
 };
 

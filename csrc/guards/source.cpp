@@ -42,10 +42,7 @@ PyObject* new_reference_to(const Source& source, std::span<const Ref> earlier,
   switch (source.kind) {
     case Source::Kind::Argument: return Py_NewRef(arguments[source.index]);
     case Source::Kind::Known: return Py_NewRef(source.object);
-    case Source::Kind::HandledException: {
-      PyObject* handled = PyErr_GetHandledException();
-      return handled != nullptr ? handled : Py_NewRef(Py_None);
-    }
+    case Source::Kind::HandledException: return handled_exception().release();
     case Source::Kind::InstanceDict:
       return PyType_Check(base) ? namespace_of(as_type(base)).release()
                                 : PyObject_GenericGetDict(base, nullptr);
@@ -77,6 +74,11 @@ Ref fetch(const Source& source, std::span<const Ref> earlier, std::span<PyObject
   PyObject* value = new_reference_to(source, earlier, arguments);
   if (value == nullptr && PyErr_Occurred() != nullptr) drop_error();
   return Ref::steal(value);
+}
+
+Ref handled_exception() {
+  PyObject* handled = PyErr_GetHandledException();
+  return handled != nullptr ? Ref::steal(handled) : Ref::create(Py_None);
 }
 
 Py_ssize_t length_of(PyObject* container) {

@@ -39,6 +39,9 @@ struct Source {
 // The source's value, given those of earlier sources; null if there is none. Leaves no exception pending.
 Ref fetch(const Source& source, std::span<const Ref> earlier, std::span<PyObject* const> arguments);
 
+// sys.exception()
+Ref handled_exception();
+
 // The size of a built-in container, whatever its class overrides.
 Py_ssize_t length_of(PyObject* container);
 

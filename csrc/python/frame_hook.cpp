@@ -2,9 +2,7 @@
 
 #include <pthread.h>
 
-#include <array>
-#include <vector>
-
+#include "python/argument_list.h"
 #include "python/c_stack.h"
 #include "python/finalization.h"
 #include "python/interpreter_frame.h"
@@ -56,6 +54,17 @@ void uninstall() {
   if (current == evaluate_frame || current == _PyEval_EvalFrameDefault) is_in_chain = false;
 }
 
+inline FrameHandler replace_handler(FrameHandler& current, FrameHandler handler) {
+  const FrameHandler previous = std::exchange(current, handler);
+  if (handler != nullptr) {
+    if (previous == nullptr) ++active_threads;
+    install();
+  } else if (previous != nullptr && --active_threads == 0) {
+    uninstall();
+  }
+  return previous;
+}
+
 // Only the thread that forks lives on in the child.
 const int kForkRegistration =
     pthread_atfork(nullptr, nullptr, [] { active_threads = this_thread.handler != nullptr ? 1 : 0; });
@@ -93,11 +102,9 @@ std::size_t parameter_count(PyObject* function) {
                                                  InterpreterFrame* frame) noexcept {
   try {
     const std::size_t count = parameter_count(function);
-    std::array<PyObject*, 16> few;  // NOLINT(cppcoreguidelines-pro-type-member-init)
-    std::vector<PyObject*> many(count > few.size() ? count : 0);
-    const std::span<PyObject*> arguments(many.empty() ? few.data() : many.data(), count);
-    read_arguments(frame, arguments);
-    std::optional<Ref> result = handler(function, arguments);
+    ArgumentList arguments(count);
+    read_arguments(frame, arguments.extend(count));
+    std::optional<Ref> result = handler(function, arguments.items());
     if (!result) return std::nullopt;
     return result->release();
   } catch (...) {
@@ -149,19 +156,13 @@ bool has_monitoring_debugger() {
 
 }  // namespace
 
-HookScope::HookScope(FrameHandler handler) : previous_(set_frame_handler(handler)) {}
+HookScope::HookScope(FrameHandler handler)
+    : current_(hook_of_this_thread().handler), previous_(replace_handler(current_, handler)) {}
 
-HookScope::~HookScope() { set_frame_handler(previous_); }
+HookScope::~HookScope() { replace_handler(current_, previous_); }
 
 FrameHandler set_frame_handler(FrameHandler handler) {
-  const FrameHandler previous = std::exchange(hook_of_this_thread().handler, handler);
-  if (handler != nullptr) {
-    if (previous == nullptr) ++active_threads;
-    install();
-  } else if (previous != nullptr && --active_threads == 0) {
-    uninstall();
-  }
-  return previous;
+  return replace_handler(hook_of_this_thread().handler, handler);
 }
 
 Ref call_unhooked(PyObject* function, PyObject* const* args, std::size_t nargsf, PyObject* kwnames) {

@@ -24,6 +24,7 @@ class HookScope {
   HookScope& operator=(const HookScope&) = delete;
 
  private:
+  FrameHandler& current_;
   FrameHandler previous_;
 };
 

@@ -9,8 +9,7 @@ thread_local InterruptHolder* innermost_holder = nullptr;
 
 }  // namespace
 
-InterruptHolder::InterruptHolder() : outer_(std::exchange(innermost_holder, this)) {}
-InterruptHolder::~InterruptHolder() { innermost_holder = outer_; }
+InterruptHolder::InterruptHolder() : innermost_(innermost_holder), outer_(std::exchange(innermost_, this)) {}
 
 void InterruptHolder::hold_any() {
   if (PyErr_CheckSignals() == 0) return;

@@ -12,7 +12,7 @@ namespace torchtrace {
 class InterruptHolder {
  public:
   InterruptHolder();
-  ~InterruptHolder();
+  ~InterruptHolder() { innermost_ = outer_; }
   InterruptHolder(const InterruptHolder&) = delete;
   InterruptHolder& operator=(const InterruptHolder&) = delete;
 
@@ -25,6 +25,7 @@ class InterruptHolder {
   Ref take() { return std::exchange(exception_, {}); }
 
  private:
+  InterruptHolder*& innermost_;
   InterruptHolder* outer_;
   Ref exception_;
 };

@@ -67,6 +67,8 @@ std::optional<Word> word_of_field(PyObject* object, PyObject* descriptor, PyObje
     return if_it_holds(static_cast<const void*>(&place), expected);
   };
   PyObject* name = PyDescr_NAME(descriptor);
+  if (PyDescr_TYPE(descriptor) == &PyBaseObject_Type && name == "__class__"_py)
+    return if_it_holds(static_cast<const void*>(&object->ob_type), value);
   if (PyCell_Check(object) && name == "cell_contents"_py)
     return pointer(reinterpret_cast<PyCellObject*>(object)->ob_ref, value);
   if (!PyFunction_Check(object)) return std::nullopt;

@@ -42,13 +42,13 @@ void set_function_modes(std::span<PyObject* const> modes) {
 }
 
 FunctionModesSuspended::FunctionModesSuspended(const Modes& modes)
-    : outer_(std::exchange(newest_suspension, this)) {
+    : newest_(newest_suspension), outer_(std::exchange(newest_, this)) {
   if (modes.intercepted && at::impl::torch_function_mode_enabled()) taken_ = pop_all();
 }
 
 FunctionModesSuspended::~FunctionModesSuspended() {
   for (const Ref& mode : taken_) push(mode);
-  newest_suspension = outer_;
+  newest_ = outer_;
 }
 
 std::span<const Ref> FunctionModesSuspended::taken() {

@@ -33,6 +33,7 @@ class FunctionModesSuspended {
 
  private:
   std::vector<Ref> taken_;
+  const FunctionModesSuspended*& newest_;
   const FunctionModesSuspended* outer_;
 };
 

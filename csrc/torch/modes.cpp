@@ -44,8 +44,8 @@ constexpr std::array<AutocastDevice, 8> kAutocastDevices = {{
 
 // What Modes::settings holds. It has no padding, so equal settings have equal bytes.
 struct Settings {
-  std::uint64_t excluded_keys;  // autocast is enabled for a device when its key is not among them
-  std::array<c10::ScalarType, kAutocastDevices.size()> autocast_dtypes;
+  std::uint64_t excluded_keys;    // autocast is enabled for a device when its key is not among them
+  std::uint64_t autocast_dtypes;  // a byte for each device
   std::int16_t autocast_nesting;
   std::uint16_t switches;  // bit i is kSwitches[i]
   c10::ScalarType default_dtype;
@@ -53,6 +53,9 @@ struct Settings {
   bool tracks_views;
   bool forward_grad;
 
+  c10::ScalarType autocast_dtype(std::size_t device) const {
+    return static_cast<c10::ScalarType>(static_cast<std::int8_t>(autocast_dtypes >> (8 * device)));
+  }
   DispatchKeySet excluded() const { return {DispatchKeySet::RAW, excluded_keys}; }
 };
 
@@ -85,6 +88,26 @@ Settings settings_of(const Modes& modes) { return std::bit_cast<Settings>(modes.
 int autocast_nesting() {
   at::autocast::increment_nesting();
   return at::autocast::decrement_nesting();
+}
+
+std::uint64_t autocast_dtypes() {
+  std::uint64_t packed = 0;
+#pragma GCC unroll 8
+  for (std::size_t i = 0; i < kAutocastDevices.size(); ++i)
+    packed |= static_cast<std::uint64_t>(at::autocast::get_autocast_dtype(kAutocastDevices[i].type))
+              << (8 * i);
+  return packed;
+}
+
+std::uint16_t switches() {
+  const at::Context& context = at::globalContext();
+  unsigned packed = 0;
+#pragma GCC unroll 16
+  for (std::size_t i = 0; i < std::size(kSwitches); ++i) {
+    const auto is_on = kSwitches[i].is_on;  // g++'s bounds sanitizer miscompiles this within the call
+    packed |= static_cast<unsigned>((context.*is_on)()) << i;
+  }
+  return static_cast<std::uint16_t>(packed);
 }
 
 std::string dtype_name(c10::ScalarType dtype) {
@@ -122,21 +145,14 @@ void watch_current_device() {
 Modes current_modes() {
   const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
   const c10::AutogradState& autograd = c10::AutogradState::get_tls_state();
-  Settings settings{.excluded_keys = keys.excluded_.raw_repr(),
-                    .autocast_nesting = static_cast<std::int16_t>(autocast_nesting()),
-                    .default_dtype = c10::get_default_dtype_as_scalartype(),
-                    .autocast_cache = at::autocast::is_autocast_cache_enabled(),
-                    .tracks_views = keys.included_.has(DispatchKey::ADInplaceOrView),
-                    .forward_grad = autograd.get_fw_grad_mode()};
-  for (std::size_t i = 0; i < kAutocastDevices.size(); ++i) {
-    settings.autocast_dtypes[i] = at::autocast::get_autocast_dtype(kAutocastDevices[i].type);
-  }
-  const at::Context& context = at::globalContext();
-#pragma GCC unroll 16
-  for (std::size_t i = 0; i < std::size(kSwitches); ++i) {
-    const auto is_on = kSwitches[i].is_on;  // g++'s bounds sanitizer miscompiles this within the call
-    if ((context.*is_on)()) settings.switches |= 1U << i;
-  }
+  const Settings settings{.excluded_keys = keys.excluded_.raw_repr(),
+                          .autocast_dtypes = autocast_dtypes(),
+                          .autocast_nesting = static_cast<std::int16_t>(autocast_nesting()),
+                          .switches = switches(),
+                          .default_dtype = c10::get_default_dtype_as_scalartype(),
+                          .autocast_cache = at::autocast::is_autocast_cache_enabled(),
+                          .tracks_views = keys.included_.has(DispatchKey::ADInplaceOrView),
+                          .forward_grad = autograd.get_fw_grad_mode()};
   // Dispatch modes, torch.func and the JIT tracer all work by adding a key for the thread.
   const bool has_extra_keys = !(keys.included_ - c10::default_included_set).empty();
   const auto* const devices = cuda_devices.load(std::memory_order_relaxed);
@@ -161,7 +177,7 @@ void restore_modes(const Modes& modes) {
   c10::impl::tls_set_dispatch_key_included(DispatchKey::ADInplaceOrView, settings.tracks_views);
 
   for (std::size_t i = 0; i < kAutocastDevices.size(); ++i) {
-    at::autocast::set_autocast_dtype(kAutocastDevices[i].type, settings.autocast_dtypes[i]);
+    at::autocast::set_autocast_dtype(kAutocastDevices[i].type, settings.autocast_dtype(i));
   }
   for (std::size_t i = 0; i < std::size(kSwitches) && are_switches_traced; ++i) {
     const auto set = kSwitches[i].set;
@@ -190,7 +206,7 @@ std::string to_string(const Modes& modes) {
   for (std::size_t i = 0; i < kAutocastDevices.size(); ++i) {
     if (settings.excluded().has(kAutocastDevices[i].key)) continue;
     text += ", autocast " + c10::DeviceTypeName(kAutocastDevices[i].type, true) + " " +
-            dtype_name(settings.autocast_dtypes[i]);
+            dtype_name(settings.autocast_dtype(i));
   }
   if (settings.autocast_nesting > 1 || (settings.autocast_nesting == 1 && !is_autocasting(modes))) {
     text += ", autocast depth " + std::to_string(settings.autocast_nesting);

@@ -113,7 +113,7 @@ bool is_inert(const at::Tensor& tensor) {
 }
 
 // True of nearly every tensor that matches a meta without symbols, and of no other.
-bool plainly_matches(const at::Tensor& tensor, const TensorMeta& meta) {
+[[gnu::flatten]] bool plainly_matches(const at::Tensor& tensor, const TensorMeta& meta) {
   const c10::TensorImpl& impl = *tensor.unsafeGetTensorImpl();
   const std::optional<c10::Device>& device = impl.*Fields::kDevice;
   const c10::impl::SizesAndStrides& layout = impl.*Fields::kLayout;
