@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import fx
 
-from torchtrace._backends import Backend, aot_limits, aot_modes
+from torchtrace._backends import Backend, aot_modes
 from torchtrace._backends.registry import BUILT_IN
 from torchtrace._fx.builder import copy_graph
 
@@ -28,7 +28,11 @@ def call_backend(backend: Backend, gm: fx.GraphModule, example_inputs: list[Any]
     watch = _Watch()
     if not _needs_preparing(gm, example_inputs):
         compiled = backend(gm, example_inputs)
-        return aot_limits.where_valid(compiled, gm, example_inputs) if watch.saw_bare_aot() else compiled
+        if not watch.saw_bare_aot():
+            return compiled
+        from torchtrace._backends import aot_limits
+
+        return aot_limits.where_valid(compiled, gm, example_inputs)
 
     unedited, initial_modes = copy_graph(gm.graph), aot_modes.current(gm.graph)
     try:

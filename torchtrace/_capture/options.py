@@ -34,7 +34,7 @@ class _StoredOptions(dict[str, Any]):
         return dict, (dict(self),)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, repr=False)
 class Options:
     """The arguments of one `optimize`. Calls with equal options share a cache."""
 

@@ -16,9 +16,12 @@ from torchtrace._tracing.rules import PYTHON_NAMESPACES, Owner, is_pytorch, owne
 Lookup = tuple[Any, str, object]
 
 _FOLLOWED = (*PYTHON_NAMESPACES, "torch._tensor", "torch._jit_internal")
+_DESCRIPTORS = (types.MethodDescriptorType, types.GetSetDescriptorType)  # nearly all of a tensor's members
 
 
 def _is_foreign(value: object) -> bool:
+    if isinstance(value, _DESCRIPTORS):
+        return False
     if isinstance(value, types.FunctionType):
         filename = value.__code__.co_filename
         return not is_pytorch(filename) and owner_of(filename) != Owner.LIBRARY
