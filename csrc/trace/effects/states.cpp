@@ -93,6 +93,26 @@ std::uint64_t digest_of(const Value* value) {
   return digest.value();
 }
 
+// Whether its digest can ever differ from what it is now.
+bool can_change(const Value* value) {
+  if (value->is_outside())
+    return value->kind == Kind::Iterator || value->kind == Kind::List || value->kind == Kind::Tensor;
+  return value->kind != Kind::Constant && value->kind != Kind::Method && value->type != &PyTuple_Type;
+}
+
+// A model may have hundreds of subgraphs, and each looks at all of these twice.
+const std::vector<const Value*>& changeable_values(const Trace& trace) {
+  struct Sifted {
+    std::size_t seen = 0;
+    std::vector<const Value*> values;
+  };
+  auto& [seen, values] = trace.notes<Sifted>();
+  for (; seen < trace.values().size(); ++seen) {
+    if (const Value* value = trace.values()[seen].get(); can_change(value)) values.push_back(value);
+  }
+  return values;
+}
+
 // dict[key] = value, on an outside dict and with a constant key
 bool stores_item(const Effect& effect) {
   const PyObject* function = effect.call.function;
@@ -138,8 +158,9 @@ State::State(Trace& trace)
       snapshot_count_(trace.recording.snapshots.size()),
       overrides_(trace.overrides),
       context_values_(trace.journal.context_values) {
-  digests_.reserve(trace.values().size());
-  for (const auto& value : trace.values()) digests_.push_back(digest_of(value.get()));
+  const std::vector<const Value*>& values = changeable_values(trace);
+  digests_.resize(values.size());
+  std::ranges::transform(values, digests_.begin(), digest_of);
 }
 
 void State::drop_undone_effects() const {
@@ -164,8 +185,9 @@ std::optional<std::string> State::first_change() const {
   if (trace_.recording.snapshots.size() != snapshot_count_) return "a write to a tensor that was printed";
   if (trace_.overrides != overrides_) return "a change of __torch_function__ modes";
   if (trace_.journal.context_values != context_values_) return "a change of a context variable";
-  for (std::size_t index = 0; index < trace_.values().size(); ++index) {
-    const Value* value = trace_.values()[index].get();
+  const std::vector<const Value*>& values = changeable_values(trace_);
+  for (std::size_t index = 0; index < values.size(); ++index) {
+    const Value* value = values[index];
     const bool is_earlier = index < digests_.size();
     if ((is_earlier || value->is_outside()) && digest_of(value) != (is_earlier ? digests_[index] : 0))
       return "a change to " + describe(trace_, value);

@@ -25,7 +25,7 @@ class State {
   std::size_t snapshot_count_;
   Overrides overrides_;
   std::map<Value*, Value*> context_values_;
-  std::vector<std::uint64_t> digests_;  // one for each value
+  std::vector<std::uint64_t> digests_;  // one for each value that can change
 };
 
 // All that rebuilding a new object would load. A part may be null.
