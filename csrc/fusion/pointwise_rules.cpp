@@ -121,10 +121,11 @@ bool gelu_loses_infinity(const Term& x) {
 void gelu(Recipe& r) {
   const Expr x = r.input(0);
   const bool is_exact = r.constant(1).toStringView() == "none";
-  r.give(apply(!is_exact                                ? Op::GeluTanh
-               : !r.is_on_gpu && gelu_loses_infinity(x) ? Op::GeluOverflowing
-                                                        : Op::Gelu,
-               {x}));
+  const bool overflows = is_exact && !r.is_on_gpu && gelu_loses_infinity(x);
+  // With an odd stride in a dimension of size 1, oneDNN's kernel depends on what it has cached.
+  r.refuse_unless(!overflows ||
+                  std::ranges::equal(x.strides, contiguous_strides({x.sizes.begin(), x.sizes.end()})));
+  r.give(apply(!is_exact ? Op::GeluTanh : overflows ? Op::GeluOverflowing : Op::Gelu, {x}));
 }
 
 void softplus(Recipe& r) {

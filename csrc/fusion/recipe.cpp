@@ -48,7 +48,7 @@ c10::Scalar converted(const c10::Scalar& value, Type type) {
 c10::ScalarType result_dtype(Op op, c10::ScalarType operands) {
   if (op >= Op::Equal && op <= Op::LessEqual) return c10::kBool;
   if (op == Op::MeanOf || op == Op::VarianceOf) return c10::kFloat;
-  return op == Op::Moments ? c10::kLong : operands;
+  return gives_moments(op) ? c10::kLong : operands;
 }
 
 void widen_to_cover(Dims& shape, const Dims& other) {
@@ -327,10 +327,10 @@ Expr Recipe::reduce(Op op, const Expr& narrow, c10::IntArrayRef dims) {
       spread ==
       Access::dense(columns).add_outer({row_length, 0}).add_outer({product_of(shape) / columns, columns}));
   refuse_unless(columns == 1 ||
-                (columns % kernels::kCarryStep == 0 && op != Op::Moments && x.dtype != c10::kBool));
+                (columns % kernels::kCarryStep == 0 && !gives_moments(op) && x.dtype != c10::kBool));
   // A few long rows or columns would leave most of a GPU idle.
   refuse_unless(!is_on_gpu || (columns == 1 && is_at_most(row_length, kernels::kLongestWholeRow)));
-  const bool needs_whole_rows = op == Op::Moments || op == Op::RunningSum;
+  const bool needs_whole_rows = gives_moments(op) || op == Op::RunningSum;
   refuse_unless(columns != 1 || !needs_whole_rows || is_at_most(row_length, kernels::kLongestWholeRow));
   // Beyond this many steps, PyTorch's sum moves its partial results up less often than ours.
   constexpr std::int64_t kLongestCascade = 1 << 19;

@@ -168,7 +168,7 @@ std::pair<Expr, Expr> moments_of(const Rows& rows, const Expr& x) {
     const Expr centred = x - mean;
     return {mean, rows.mean(centred * centred)};
   }
-  const Expr moments = rows.reduce(Op::Moments, x);
+  const Expr moments = rows.reduce(x.dtype == c10::kBFloat16 ? Op::MomentsOfBFloat16 : Op::Moments, x);
   return {apply(Op::MeanOf, {moments}), apply(Op::VarianceOf, {moments})};
 }
 

@@ -125,6 +125,18 @@ def test_activations_at_the_extremes(name, step):
     assert fused(lambda x: getattr(F, name)(x), x[::step]).fused_operations == 1
 
 
+@pytest.mark.parametrize("strides", [(4, 4, 1), (4, 0, 1)])
+def test_gelu_of_infinity_with_any_stride_of_a_unit_dimension(strides):
+    fused(lambda x: F.gelu(x), torch.full((40,), torch.inf).as_strided((2 + strides[1], 1, 4), strides))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("length", [8, 9, 17, 64])
+def test_a_variance_that_overflows(dtype, length):
+    x = (torch.randn(length, length) + 1e30 * torch.eye(length)).to(dtype)
+    assert fused(lambda x: F.layer_norm(x, (length,)), x).fused_operations == 1
+
+
 def test_any_byte_but_zero_is_true():
     mask = torch.tensor([0, 255, 1, 2] * 40, dtype=torch.uint8).view(torch.bool)
     fused(lambda mask, x: (mask.sum(), mask * x, mask == (x > 0), mask.any().long()), mask, torch.randn(160))

@@ -12,9 +12,6 @@
 
 namespace torchtrace::kernels {
 
-// Longer rows are reduced in pieces, so the reduction ends its kernel.
-constexpr std::int64_t kLongestWholeRow = 8192;
-
 // A buffer that is read or written in order.
 struct Stream {
   int buffer = -1;

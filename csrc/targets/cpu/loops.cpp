@@ -30,7 +30,7 @@ const LoopTables& loop_tables() {
 Loop find_loop(Op op, Type operands) {
 #ifdef TORCHTRACE_X86_LOOPS
   // PyTorch's norms do without AVX-512, and the width of the vectors decides how they round.
-  if (op == Op::Moments && loop_tables().single == find_avx512_loop) return find_avx2_loop(op, operands);
+  if (gives_moments(op) && loop_tables().single == find_avx512_loop) return find_avx2_loop(op, operands);
 #endif
   return loop_tables().single(op, operands);
 }

@@ -45,6 +45,7 @@ enum class Op : std::uint8_t {
   Sum, Max, Min,
   RunningSum,          // in the order of PyTorch's softmax, for rows that are not long
   Moments,             // of Float32 rows that are not long: the mean and the variance, side by side in an Int64
+  MomentsOfBFloat16,   // the same of rows that were of that type
   MeanOf, VarianceOf,  // pointwise, from such an Int64
   // Between a dense tile and strided memory.
   Gather, Scatter,
@@ -52,6 +53,8 @@ enum class Op : std::uint8_t {
   Take,  // rows of the first operand, which start at the offsets in the second
 };
 // clang-format on
+
+constexpr bool gives_moments(Op op) { return op == Op::Moments || op == Op::MomentsOfBFloat16; }
 
 // One dimension of strided memory, in elements.
 template <typename Number>
@@ -61,6 +64,9 @@ struct BasicRun {
   bool operator==(const BasicRun&) const = default;
 };
 using Run = BasicRun<std::int64_t>;
+
+// Longer rows are reduced in pieces, so the reduction ends its kernel.
+constexpr std::int64_t kLongestWholeRow = 8192;
 
 // What a reduction remembers between the tiles of one long row. It starts as zeros.
 using Carry = std::array<std::byte, 576>;

@@ -70,12 +70,13 @@ Loop float_loop(Op op) {
     case Op::MultiplyAdd: return vector_loop<T, 3>([](V x, V y, V z) { return at::vec::fmadd(x, y, z); });
     case Op::Sum: return sum<T>;
     case Op::RunningSum: return running_sum<T>;
-    case Op::Moments: return std::is_same_v<T, float> ? moments : nullptr;
     default: return nullptr;
   }
 }
 
 Loop float32_loop(Op op) {
+  if (op == Op::Moments) return moments;
+  if (op == Op::MomentsOfBFloat16) return moments_of_bfloat16;
   if (op == Op::ToBFloat16) return element_loop<std::uint16_t, float>([](float x) { return to_bfloat16(x); });
   return op == Op::ToFloat16 ? to_float16 : float_loop<float>(op);
 }

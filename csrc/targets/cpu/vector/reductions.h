@@ -5,6 +5,7 @@
 #include <ATen/cpu/vec/vec.h>
 #include <ATen/native/cpu/moments_utils.h>
 
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
@@ -172,6 +173,18 @@ inline void moments(const Tile& tile) {
   auto* result = static_cast<Moments*>(tile.result);
   for (std::int64_t first = 0; first < tile.count; first += tile.row_length) {
     const auto [mean, variance] = at::native::RowwiseMoments(data + first, tile.row_length);
+    *result++ = {mean, variance};
+  }
+}
+
+// For this type the routine takes another order, which decides whether an overflow gives infinity or NaN.
+inline void moments_of_bfloat16(const Tile& tile) {
+  const auto* const data = static_cast<const float*>(tile.operands[0]);
+  auto* result = static_cast<Moments*>(tile.result);
+  std::array<c10::BFloat16, kLongestWholeRow> row;  // NOLINT(cppcoreguidelines-pro-type-member-init)
+  for (std::int64_t first = 0; first < tile.count; first += tile.row_length) {
+    at::vec::convert(data + first, row.data(), tile.row_length);
+    const auto [mean, variance] = at::native::RowwiseMoments(row.data(), tile.row_length);
     *result++ = {mean, variance};
   }
 }
