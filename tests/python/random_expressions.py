@@ -74,7 +74,8 @@ a.lerp(b, 0.75)
 SUMMED = """
 a.sum(); a.sum(d); a.sum(-1, True); a.mean(); a.mean(-1); a.mean((-1, -2), True); a.var(-1)
 a.std(d, True, True)
-a.softmax(d); a.softmax(-1); a.log_softmax(-1); F.mse_loss(a, b); a - a.amax(-1, True); a.sign() @ b.sign().mT
+a.softmax(d); a.softmax(-1); a.log_softmax(-1); F.mse_loss(a, b); a - a.amax(-1, True)
+a.sign() @ b.sign().mT + 0
 a.mean(d); a.var(d); a.log_softmax(d); a.logsumexp(d); a.norm(dim=d); F.normalize(a, dim=d)
 F.layer_norm(x0, x0.shape[-1:]); F.layer_norm(x0, x0.shape[-2:], x0[0, 0].expand(x0.shape[-2:]))
 F.rms_norm(a, a.shape[-1:], eps=1e-6); F.group_norm(x0, 2)
@@ -174,6 +175,20 @@ def observe(program, arguments, device):
     return outputs, inputs[:3], (traits(outputs, inputs[:3]), [tensor._version for tensor in inputs[:3]])
 
 
+def assert_like_eager(actual, expected, program, arguments):
+    for place, (ours, eagers) in enumerate(zip(actual, expected, strict=True)):
+        try:
+            torch.testing.assert_close(ours, eagers, equal_nan=True)
+        except AssertionError:
+            threads = torch.get_num_threads()
+            if ours.dtype not in (torch.float16, torch.bfloat16) or ours.dim() > 0 or not ours.is_cpu:
+                raise
+            torch.set_num_threads(1)  # or eager rounds each thread's part of a sum to the half type
+            serial = observe(program, arguments, "cpu")[0]
+            torch.set_num_threads(threads)
+            torch.testing.assert_close(ours, serial[place], equal_nan=True)
+
+
 def compiled(lines, results, arguments):
     """Returns the program's source, and itself."""
     body = "".join(f"    {line}\n" for line in lines)
@@ -197,7 +212,7 @@ def check(seed, device="cpu"):
             actual, actual_inputs, actual_traits = observe(optimized, given, device)
         try:
             assert actual_traits == expected_traits, f"{actual_traits} is not {expected_traits}"
-            torch.testing.assert_close(actual, expected, equal_nan=True)
+            assert_like_eager(actual, expected, program, given)
             torch.testing.assert_close(actual_inputs, expected_inputs, rtol=0, atol=0, equal_nan=True)
         except AssertionError as error:
             layouts = {name: _C._describe(value) for name, value in given.items()}

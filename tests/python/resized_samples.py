@@ -122,6 +122,8 @@ def main():
     operators = [op for op in database.op_db if not options.only or op.full_name in options.only]
     # Their offsets don't fit resized data, and then eager leaves rows uninitialized or reads past the end.
     operators = [op for op in operators if op.name not in ("nn.functional.embedding_bag", "_segment_reduce")]
+    # Resized data has too low a rank, for which eager's own solution changes from call to call.
+    operators = [op for op in operators if op.name != "linalg.lstsq"]
     print(json.dumps({variant: survey(variant, operators, options.samples) for variant in options.variants}))
 
 
