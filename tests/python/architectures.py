@@ -7,6 +7,7 @@ An architecture counts if its default config, made small, builds and runs in eag
 
 import argparse
 import copy
+import functools
 import inspect
 import json
 import multiprocessing
@@ -147,15 +148,30 @@ def check_agreement(actual, expected, noise):
         torch.testing.assert_close(got, want, rtol=1e-3, atol=1e-3 * magnitude(want) + floor, equal_nan=True)
 
 
-def check_rounding(gradients, expected, model, inputs):
-    """Gradients that nearly cancel are mostly rounding, in eager too, so float64 has to judge them."""
+def observe_in_float64(model, inputs):
     wide = {name: each.double() if each.is_floating_point() else each for name, each in inputs.items()}
-    exact = observe(model.double(), model, wide)[1]
+    return observe(model.double(), model, wide)
+
+
+def check_rounding(actual, expected, exact):
+    """What nearly cancels is mostly rounding, in eager too, so float64 has to judge it."""
     ours, eagers = (
         max(magnitude(got - want) for got, want in zip(found, exact, strict=True))
-        for found in (gradients, expected)
+        for found in (actual, expected)
     )
-    assert ours <= 4 * eagers, f"the gradients are off by {ours}, and eager's by {eagers}"
+    assert ours <= 4 * eagers, f"off by {ours}, and eager by {eagers}"
+
+
+def check_value(got, want, exact):
+    """A deep, untrained stack of batch norms magnifies the rounding of its convolutions."""
+    assert (got.shape, got.dtype) == (want.shape, want.dtype)
+    if want.is_floating_point() and want.isfinite().all() and got.isfinite().all():
+        try:
+            check_agreement([got], [want], noise=1e-7)
+        except AssertionError:
+            check_rounding([got], [want], [exact])
+    else:
+        check_agreement([got], [want], noise=1e-7)
 
 
 def verdict(model, inputs, is_training, backend):
@@ -165,17 +181,24 @@ def verdict(model, inputs, is_training, backend):
         expected = observe(eager, eager, inputs)
     except Exception:
         return None
+    exact = functools.cache(lambda: observe_in_float64(copy.deepcopy(model).train(is_training), inputs))
     torchtrace.reset()
     try:
         values, gradients = observe(torchtrace.optimize(backend)(ours), ours, inputs)
-        check_agreement(values, expected[0], noise=1e-7)
+        try:
+            check_agreement(values, expected[0], noise=1e-7)
+        except AssertionError:
+            if backend != "native":
+                raise
+            for each in zip(values, expected[0], exact()[0], strict=True):
+                check_value(*each)
         try:
             # A gradient that cancels to nothing, as a bias's before a norm, is all rounding.
             check_agreement(gradients, expected[1], noise=1e-3 if backend == "native" else 0)
         except AssertionError:
             if backend != "native":
                 raise
-            check_rounding(gradients, expected[1], copy.deepcopy(model).train(is_training), inputs)
+            check_rounding(gradients, expected[1], exact()[1])
     except Exception as error:
         return f"wrong: {type(error).__name__}: {error}"
     for row in json.loads(torchtrace.report().to_json())["breaks"]:

@@ -108,6 +108,11 @@ def survey(variant, operators, count):
     return report
 
 
+# Their offsets or pivots don't fit resized data, so eager leaves rows uninitialized or reads past the end.
+# For lstsq such data has too low a rank, and eager's own solution changes from call to call.
+NOT_RESIZABLE = {"nn.functional.embedding_bag", "_segment_reduce", "lu_unpack", "linalg.lstsq"}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument(
@@ -120,10 +125,7 @@ def main():
     torch.set_num_threads(1)
     database.wrapper_set_seed = lambda op, *args, **kwargs: op(*args, **kwargs)
     operators = [op for op in database.op_db if not options.only or op.full_name in options.only]
-    # Their offsets don't fit resized data, and then eager leaves rows uninitialized or reads past the end.
-    operators = [op for op in operators if op.name not in ("nn.functional.embedding_bag", "_segment_reduce")]
-    # Resized data has too low a rank, for which eager's own solution changes from call to call.
-    operators = [op for op in operators if op.name != "linalg.lstsq"]
+    operators = [op for op in operators if op.name not in NOT_RESIZABLE]
     print(json.dumps({variant: survey(variant, operators, options.samples) for variant in options.variants}))
 
 
