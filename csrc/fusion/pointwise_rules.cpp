@@ -4,10 +4,12 @@
 #include <ATen/ops/full.h>
 #include <ATen/ops/gelu.h>
 
+#include <algorithm>
 #include <cmath>
 #include <map>
 
 #include "fusion/recipe.h"
+#include "torch/layout.h"
 
 namespace torchtrace::fusion {
 namespace {
