@@ -1,7 +1,9 @@
 #include "runtime/jobs.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/grad_mode.h>
 #include <ATen/record_function.h>
+#include <c10/core/InferenceMode.h>
 #include <sys/mman.h>
 
 #include <algorithm>
@@ -29,6 +31,12 @@ at::Tensor with_huge_pages(at::Tensor tensor) {
   if (bytes >= kLargeBytes) madvise(reinterpret_cast<void*>(start / kPage * kPage), bytes, MADV_HUGEPAGE);
 #endif
   return tensor;
+}
+
+// Its parts may write to what they make, and the program can see that in `_version`.
+bool hands_out_composites_result(const LibraryCall& call, const std::vector<Buffer>& buffers) {
+  return call.call().facts->has(OperatorFacts::kKeptWhole) && !c10::InferenceMode::is_enabled() &&
+         std::ranges::any_of(call.results, [&](BufferId id) { return id >= 0 && buffers[id].is_exported; });
 }
 
 template <typename Index>
@@ -288,7 +296,15 @@ void JobRunner::call_library(const LibraryCall& call,
   if (out_overload) {
     for (const BufferId id : call.results) stack.emplace_back(whole_window(id));
   }
-  out_overload.value_or(call.call().op).callBoxed(stack);
+  if (hands_out_composites_result(call, schedule_.buffers)) {
+    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+    const c10::impl::ForceDispatchKeyGuard counts_writes(keys);
+    const at::NoGradGuard makes_no_history;
+    call.call().op.callBoxed(stack);
+  } else {
+    out_overload.value_or(call.call().op).callBoxed(stack);
+  }
 
   std::size_t count = 0;
   ir::pop_results(stack, [&](c10::IValue value) {

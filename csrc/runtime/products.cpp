@@ -36,6 +36,8 @@ std::optional<ProductOperands> as_product(const fusion::LibraryCall& call,
       product.left.sizes.empty() || product.right.sizes.size() != 2) {
     return std::nullopt;
   }
+  // LibTorch reshapes a vector's product in place, which the program can see in `_version`.
+  if (product.left.sizes.size() == 1 && buffers[call.results[0]].is_exported) return std::nullopt;
   if (first == 1) {
     product.bias = call.operands[0];
     const fusion::Term& bias = *product.bias;

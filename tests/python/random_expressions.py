@@ -75,7 +75,7 @@ SUMMED = """
 a.sum(); a.sum(d); a.sum(-1, True); a.mean(); a.mean(-1); a.mean((-1, -2), True); a.var(-1)
 a.std(d, True, True)
 a.softmax(d); a.softmax(-1); a.log_softmax(-1); F.mse_loss(a, b); a - a.amax(-1, True)
-a.sign() @ b.sign().mT + 0
+a.sign() @ b.sign().mT
 a.mean(d); a.var(d); a.log_softmax(d); a.logsumexp(d); a.norm(dim=d); F.normalize(a, dim=d)
 F.layer_norm(x0, x0.shape[-1:]); F.layer_norm(x0, x0.shape[-2:], x0[0, 0].expand(x0.shape[-2:]))
 F.rms_norm(a, a.shape[-1:], eps=1e-6); F.group_norm(x0, 2)

@@ -344,6 +344,23 @@ def test_intermediates_are_freed_after_their_last_use():
     assert alive == [False]
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("function", "shapes"),
+    [
+        (torch.matmul, [(5,), (5, 7)]),
+        (torch.matmul, [(7, 5), (5,)]),
+        (F.linear, [(5,), (7, 5)]),
+        (lambda x: F.one_hot((x > 0).long(), 5), [(4,)]),
+        (lambda x: F.max_pool1d(x, 2), [(3, 8)]),
+    ],
+)
+def test_a_composites_result_starts_at_eagers_version(function, shapes, dynamic):
+    inputs = [torch.randn(shape) for shape in shapes]
+    optimized = torchtrace.optimize("native", dynamic=dynamic, nopython=True)(lambda *args: function(*args))
+    assert [optimized(*inputs)._version for _ in range(2)] == [function(*inputs)._version] * 2
+
+
 def test_concurrent_calls():
     def function(x):
         for _ in range(20):
