@@ -74,13 +74,31 @@ def gradients_of(run, optimize, target, args, kwargs):
     return [leaf.grad for leaf in leaves_in(args, kwargs)], torch.rand(())
 
 
-def assert_same(actual, expected):
+def in_float64(tensor):
+    return (
+        tensor.detach().double().requires_grad_(tensor.requires_grad)
+        if tensor.is_floating_point()
+        else tensor
+    )
+
+
+def assert_same(actual, expected, tolerance=1e-5):
     """An element may be the small difference of terms that are as large as any other."""
     for got, want in zip(actual, expected, strict=True):
         assert (got is None) == (want is None), "another leaf has no gradient"
         if want is not None and want.numel() > 0:
             largest = want.abs().nan_to_num(0, 0, 0).max().item()
-            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5 * max(largest, 1), equal_nan=True)
+            torch.testing.assert_close(got, want, rtol=1e-4, atol=tolerance * max(largest, 1), equal_nan=True)
+
+
+def assert_only_rounded(actual, expected, exact):
+    """Where eager's own rounding nears the tolerance, as under a saturated softmax, float64 has to judge."""
+    assert_same(actual, expected, tolerance=1e-4)
+    ours, eagers = (
+        max((got - want).abs().max() for got, want in zip(found, exact, strict=True) if want is not None)
+        for found in (actual, expected)
+    )
+    assert ours <= 4 * eagers, f"off by {ours}, and eager by {eagers}"
 
 
 def is_differentiated_by_us(stubs):
@@ -104,7 +122,13 @@ def survey(variant, operators, count):
                 try:
                     optimize = torchtrace.optimize(dynamic=variant == "symbolic")
                     actual, drawn = gradients_of(run, optimize, target, args, kwargs)
-                    assert_same(actual, expected)
+                    try:
+                        assert_same(actual, expected)
+                    except AssertionError:
+                        wide = map_tensors(in_float64, (args, kwargs))
+                        assert_only_rounded(
+                            actual, expected, gradients_of(run, lambda f: f, target, *wide)[0]
+                        )
                     assert drawn == next_random, "drew other random numbers"
                 except Exception as error:
                     report["wrong"][op.full_name] = f"{run.__name__}: {type(error).__name__}: {error}"

@@ -36,6 +36,10 @@ bool tells_size_from_tuple(PyObject* target) {
          (PyFunction_Check(target) && owner_of(decode(PyFunction_GET_CODE(target))) == Owner::User);
 }
 
+bool is_left_out(const Outcome& result) {
+  return result.kind == Outcome::Kind::Tensor && result.meta.rank() == 1 && result.meta.sizes[0] == 0;
+}
+
 bool is_generator_input(const Trace& trace, Value* value) {
   return type_of(value) == global_type<"torch", "Generator">() && may_be_late(trace) &&
          !trace.settings.is_export;
@@ -395,6 +399,10 @@ Value* Operation::sequence_result(const Outcome& outcome, NodeId id) {
                                      .args = {Argument::of_node(id),
                                               Argument::of_constant(make_int(std::ssize(items)))},
                                      .exit = {.is_unforeseen = is_unforeseen}});
+    // An operator gives `empty(0)` for a result that it leaves out, as it may only do for the example's data.
+    if (uncertainty_ && uncertainty_->is_unforeseen && is_left_out(item) &&
+        !expect_structure(trace_, part, item))
+      graph_break(Reason::DataDependentShape, "and it decides how many dimensions there are");
     items.push_back(result(item, part));
   }
   if (as_type(outcome.object) == &PyList_Type) return trace_.list(std::move(items));

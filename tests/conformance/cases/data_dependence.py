@@ -136,6 +136,19 @@ def only_the_real_count_fits(opt):
 
 
 @case("any")
+def data_decides_whether_a_result_is_left_out(opt):
+    """Only matrices of full rank have residuals."""
+
+    def f(a, b, driver):
+        residuals = torch.linalg.lstsq(a, b, driver=driver).residuals
+        return residuals.dim(), residuals.shape, residuals * 2
+
+    g, b = opt(f), torch.randn(2, 4, 3)
+    matrices = torch.ones(2, 4, 3), torch.randn(2, 4, 3)
+    return [g(a, b, driver) for driver in ("gelsd", "gelsy") for a in matrices * 2]
+
+
+@case("any")
 def width_is_guessed_wrong(opt):
     def f(x, mask):
         rows = x[mask][:1].clamp(max=1)
