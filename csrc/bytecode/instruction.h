@@ -170,6 +170,7 @@ struct Instruction {
   Position position{};
   Handler handler{};
   std::uint8_t opcode = 0;  // for Untraceable, the real opcode; `arg` is then its real argument
+  bool keeps_gil = false;   // for a Call in new code: CPython may not switch threads after it
 };
 
 }  // namespace torchtrace

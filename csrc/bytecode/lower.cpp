@@ -6,6 +6,7 @@
 
 #include "bytecode/code.h"
 #include "bytecode/ops.h"
+#include "bytecode/subscript_caller.h"
 #include "bytecode/verify.h"
 
 namespace torchtrace {
@@ -322,6 +323,7 @@ class Lowerer {
         fail("has keywords that don't name its last arguments");
       }
     }
+    if (ops_[index_].keeps_gil) return write_call_by_subscript(count, keywords);
     if (keywords != nullptr && PyTuple_GET_SIZE(keywords) > 0) {
       if ("CALL_KW"_op != nullptr) {
         add("LOAD_CONST"_op, constant(keywords));
@@ -332,6 +334,19 @@ class Lowerer {
     // PRECALL only speeds a call up. Once specialized it skips a CALL of fixed length, without EXTENDED_ARG.
     if ("PRECALL"_op != nullptr && count <= 0xFF) add("PRECALL"_op, count);
     add("CALL"_op, count);
+  }
+
+  // One of the two slots under the arguments must be null, as prepare_call makes it.
+  void write_call_by_subscript(int count, PyObject* keywords) {
+    add("BUILD_TUPLE"_op, count);
+    if (!kNullAboveCallee) add("SWAP"_op, 2);
+    add("SWAP"_op, kNullAboveCallee ? 2 : 3);  // callee, arguments, null
+    write_pop(kNullSlot);
+    add("LOAD_CONST"_op, constant(keywords != nullptr ? keywords : Py_None));
+    add("BUILD_TUPLE"_op, 3);
+    add("LOAD_CONST"_op, constant(subscript_caller()));
+    add("SWAP"_op, 2);
+    write_either("BINARY_SUBSCR"_op, "BINARY_OP"_op, kSubscript);
   }
 
   void write_make_function(int parts) {

@@ -70,6 +70,7 @@ struct CodeWriter::State {
   void add(Instruction instruction) {
     instruction.position = position;
     instruction.handler = handler;
+    instruction.keeps_gil = keeps_gil;
     instructions.push_back(instruction);
   }
 
@@ -108,6 +109,7 @@ struct CodeWriter::State {
   std::vector<int> labels;  // where each is bound in `instructions`
   std::vector<LastiHandler> lasti_handlers;
   bool needs_body = false;
+  bool keeps_gil = false;
   Position position;
   Handler handler;
 };
@@ -167,6 +169,8 @@ void CodeWriter::retract(std::size_t first, std::size_t end) {
 }
 
 void CodeWriter::clear_handler() { state_->handler = {}; }
+
+void CodeWriter::set_keeps_gil(bool keeps_gil) { state_->keeps_gil = keeps_gil; }
 
 void CodeWriter::emit(Op op, int arg, PyObject* object) {
   if (is_jump(op) || arg < 0) {

@@ -33,6 +33,8 @@ class CodeWriter {
   void set_position(const Position& position);
   void set_handler(Label target, int depth, bool pushes_lasti);
   void clear_handler();
+  // While it is set, other threads only get to run at a Call if its callee lets them.
+  void set_keeps_gil(bool keeps_gil);
 
   // StoreLocal and LoadLocal move the cell itself in and out of a cell or free variable's slot; once it is
   // stored, the Deref instructions, locals() and super() work as in the original.

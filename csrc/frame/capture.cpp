@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "frame/recheck.h"
 #include "python/collector.h"
 #include "rewrite/rebuild.h"
 #include "trace/tensors/sizes.h"
@@ -106,6 +107,10 @@ class Capturer {
                     ? make_stub({.subject = site_.subject, .parent = site_.stub})
                     : Ref();
     exit_ = {.compiled_stub = compiled_};
+    if (trace.updates.are_any) {
+      exit_.begin_updates = Recheck::begin_updates();
+      exit_.end_updates = Recheck::end_updates();
+    }
     for (const Frame* frame : traced_.frames) exit_.frames.push_back(FrameShape::of(*frame, trace));
     if (!exit_.frames.empty()) plan_resumption();
     exit_.returns_extras = compiled_ && exit_.frames.empty() && !session_.may_break;

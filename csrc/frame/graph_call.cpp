@@ -26,7 +26,6 @@ GraphCall::GraphCall(const Trace& trace)
       first_committed_(trace.exits.first_committed()),
       has_unseen_writes_(trace.recording.has_unseen_writes),
       has_other_effects_(trace.recording.has_other_effects),
-      has_updates_(trace.updates.are_any),
       is_random_(trace.recording.is_random),
       has_subclass_inputs_(std::ranges::any_of(
           trace.recording.tensors,
@@ -81,6 +80,10 @@ Ref GraphCall::run(PyObject* compiled, const Graph& graph, std::span<PyObject* c
 void GraphCall::discard_if_possible() const {
   if (first_committed_) return;
   restore_modes(modes_);
+  leave_frame_to_python();
+}
+
+void leave_frame_to_python() {
   const Ref signal = call_python(PyExc_RuntimeError);
   delete std::exchange(last_failure, new GraphFailure{GraphFailure::Remedy::RunInPython, signal, none()});
   throw PythonError(signal);

@@ -30,6 +30,8 @@ struct GraphFailure {
 
 // Of the exception that just left rewritten code; null unless that came from its graph.
 std::unique_ptr<GraphFailure> take_graph_failure();
+// For rewritten code that has changed nothing yet: has its frames run in CPython instead.
+[[noreturn]] void leave_frame_to_python();
 
 class GraphCall {
  public:
@@ -51,7 +53,6 @@ class GraphCall {
   // Has the frames run in CPython instead, by throwing, unless the graph has done something for good.
   void discard_if_possible() const;
 
-  bool has_updates() const { return has_updates_; }
   std::size_t input_count() const { return input_count_; }
   // The positions of the inputs that the graph writes to.
   const std::vector<int>& written() const { return written_; }
@@ -70,7 +71,6 @@ class GraphCall {
   std::optional<int> first_committed_;
   bool has_unseen_writes_;
   bool has_other_effects_;
-  bool has_updates_;
   bool is_random_;
   bool has_subclass_inputs_;
   Modes modes_;

@@ -67,7 +67,7 @@ void install(Session& session, Site& site, Captured& captured, TraceRecord recor
   entry.compiled = captured.compiled;
   entry.settings = trace.settings;
   entry.lacks_mortals = trace.is_resumed && trace.mortals.empty();
-  entry.needs_recheck = captured.compiled && trace.updates.are_any;
+  entry.needs_recheck = trace.updates.are_any;
   Stub* stub = captured.compiled ? &stub_of(captured.compiled) : nullptr;
   if (stub != nullptr) {
     stub->outline = std::move(captured.outline);

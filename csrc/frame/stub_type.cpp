@@ -1,5 +1,4 @@
 // torchtrace.Stub: what rewritten code calls is also the user's live view of it.
-#include "frame/recheck.h"
 #include "frame/stubs.h"
 #include "frame/traceback.h"
 #include "guards/explain.h"
@@ -47,7 +46,6 @@ Ref call_stub(PyObject* self, Positional inputs) {
   const HookScope unhooked(nullptr);
   Ref outputs = run_graph(stub, inputs);
   check_outputs(stub, outputs);
-  if (stub.call->has_updates() && !Recheck::passes(self)) stub.call->discard_if_possible();
   return outputs;
 }
 

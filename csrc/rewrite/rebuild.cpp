@@ -3,6 +3,7 @@
 #include "rewrite/rebuild.h"
 
 #include <algorithm>
+#include <set>
 
 #include "python/frame_hook.h"
 #include "python/introspection.h"
@@ -169,7 +170,7 @@ void Rebuilder::create(Value* value) {
     case Kind::Set: create_set(static_cast<Set*>(value)); break;
     default:
       if (is_stand_in(value)) cannot_rebuild(value);
-      if (is_pending_text(value)) prepare_copies(recipe->args);
+      if (is_pending_text(value)) prepare_text(value, recipe->args);
       if (value->type == &PyList_Type || (value->type == &PyDict_Type && recipe == nullptr)) {
         writer_.emit(value->kind == Kind::List ? Op::BuildList : Op::BuildDict, 0);
       } else if (recipe != nullptr) {
@@ -308,7 +309,10 @@ void Rebuilder::prepare(Value* value) {
 }
 
 // What else is unfilled has to wait, since it may hold the object that is being made. Nothing holds these.
-void Rebuilder::prepare_copies(const Args& args) {
+void Rebuilder::prepare_text(const Value* text, const Args& args) {
+  if (overwritten_ && trace_.settings.may_break && is_beside_other_threads(trace_))
+    throw CannotRebuild{text->birth,
+                        "text that shows a tensor, beside an update that other threads may make too"};
   Values unfilled = std::exchange(unfilled_, {});
   Values unkeyed = std::exchange(unkeyed_, {});
   for (Value* value : args.positional) prepare(value);
@@ -360,6 +364,30 @@ void Rebuilder::call_from(const Effect& effect) {
   call({frame_like(effect.callers[1]), {{inner}}});
 }
 
+// if begin(): overwritten = (what each place holds, ...)
+void Rebuilder::begin_updates(PyObject* begin) {
+  writer_.set_keeps_gil(true);
+  overwritten_ = writer_.add_local(".overwritten");
+  const Label done = writer_.new_label();
+  writer_.emit(Op::LoadConst, 0, Py_None);
+  call({Ref::create(begin)});
+  writer_.emit_jump(Op::JumpIfFalse, done);
+  std::set<std::pair<Value*, PyObject*>> seen;
+  for (const auto& [fetch, operands] : trace_.updates.overwritten) {
+    if (!seen.emplace(operands.front(), operands.back()->real).second) continue;
+    call({Ref::create(fetch), {operands}});
+  }
+  writer_.emit(Op::BuildTuple, static_cast<int>(seen.size()) + 1);
+  writer_.bind(done);
+  writer_.emit(Op::StoreLocal, *overwritten_);
+}
+
+void Rebuilder::end_updates(PyObject* end) {
+  call({Ref::create(end)});
+  writer_.emit(Op::PopTop);
+  writer_.set_keeps_gil(false);
+}
+
 void Rebuilder::apply_effects(const Values& values) {
   const std::vector<Effect> effects = gather_effects();
   for (const Effect& effect : effects) {
@@ -390,6 +418,7 @@ void Rebuilder::load_result(Value* value) {
 
 void Rebuilder::forget() {
   std::vector<int> locals = {inputs_, outputs_};
+  if (overwritten_) locals.push_back(*overwritten_);
   for (const auto& entry : locals_) locals.push_back(entry.second);
   std::ranges::sort(locals);
   for (const int local : locals) writer_.emit(Op::DeleteLocal, local);

@@ -1,6 +1,7 @@
 // Bytecode that makes real what a trace only imagined: its new objects, and its changes to outside ones.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -21,6 +22,9 @@ class Rebuilder {
   // `inputs` and `outputs` are the local variables that hold the values of `sources()` and `nodes()`.
   Rebuilder(Trace& trace, CodeWriter& writer, int inputs, int outputs);
 
+  // Each calls its function. From the first to the second, or to a return, nothing releases the GIL.
+  void begin_updates(PyObject* begin);
+  void end_updates(PyObject* end);
   // Makes every object that `values` or the effects reach, with its aliasing and cycles, then applies the
   // effects.
   void apply_effects(const Values& values);
@@ -48,7 +52,7 @@ class Rebuilder {
   void fill_objects();
   void fill_pending();
   void prepare(Value* value);
-  void prepare_copies(const Args& args);
+  void prepare_text(const Value* text, const Args& args);
   void begin_call(PyObject* function);
   void call(const Recipe& recipe);
   void call_from(const Effect& effect);
@@ -59,6 +63,7 @@ class Rebuilder {
   CodeWriter& writer_;
   int inputs_;
   int outputs_;
+  std::optional<int> overwritten_;  // the local variable that holds what updates replace
   long long load_count_ = 0;
   std::vector<SourceId> sources_;
   std::vector<NodeId> nodes_;

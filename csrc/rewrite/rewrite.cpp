@@ -74,9 +74,10 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
   const auto [slicing, slicing_end] = write_graph_call(writer, inputs, exit.compiled_stub, input_count);
   writer.emit(Op::StoreLocal, outputs);
 
-  const std::size_t first_step = writer.written().size();
   const Values results = exit.frames.empty() ? Values{traced.result} : state_of(traced);
   Rebuilder rebuilder(*traced.trace, writer, inputs, outputs);
+  if (exit.begin_updates != nullptr) rebuilder.begin_updates(exit.begin_updates);
+  const std::size_t first_step = writer.written().size();
   rebuilder.apply_effects(results);
   if (exit.returns_extras) {
     writer.emit(Op::LoadConst, 0, runtime::with_extras());
@@ -93,6 +94,7 @@ Rewritten rewrite(Traced& traced, const Code& root, PyObject* globals, const Exi
     writer.emit(Op::Return);
   } else {
     writer.emit(Op::BuildTuple, static_cast<int>(results.size()));
+    if (exit.end_updates != nullptr) rebuilder.end_updates(exit.end_updates);
     rebuilder.forget();
     exit.runs_instruction ? write_step(writer, exit.frames, exit.resume_stubs)
                           : write_resume(writer, exit.resume_stubs[kFallsThrough]);

@@ -29,6 +29,10 @@ struct Exit {
   ResumeStubs resume_stubs{};
   bool returns_extras = false;   // outputs that a pass or backend appends to the graph join the result
   bool runs_instruction = true;  // otherwise the stub for kFallsThrough gets the frames as they are
+  // If given, they are called before and after the effects, and no other thread runs in between. The first
+  // returns whether there are any.
+  PyObject* begin_updates = nullptr;
+  PyObject* end_updates = nullptr;
 };
 
 // Also gives the graph its output. Throws CannotRebuild, or a GraphBreak at a limit.

@@ -25,6 +25,8 @@ bool is_trainable(PyObject* tensor) {
          (meta->requires_grad || Py_IS_TYPE(tensor, (global_type<"torch.nn", "Parameter">())));
 }
 
+Ref stored_gradient(PyObject* tensor) { return wrap(unwrap(tensor).unsafeGetTensorImpl()->grad()); }
+
 bool is_plain_leaf(PyObject* tensor) {
   namespace impl = torch::autograd::impl;
   const at::Tensor& leaf = unwrap(tensor);

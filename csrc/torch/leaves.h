@@ -12,6 +12,9 @@ bool is_trainable(PyObject* tensor);
 // Whether the engine just stores or adds the gradient, in the tensor's own dtype, and calls no hook.
 bool is_plain_leaf(PyObject* tensor);
 
+// Its `.grad`, without the warning that the attribute gives if it is no leaf.
+Ref stored_gradient(PyObject* tensor);
+
 // Of the `.grad` that a backward pass gives the leaf. It may assume conditions.
 TensorMeta meta_of_gradient(const TensorMeta& leaf);
 

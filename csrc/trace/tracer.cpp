@@ -109,6 +109,26 @@ bool FrameShape::operator==(const FrameShape& other) const {
 
 namespace {
 
+// Some breaks are only known to be needed once the trace has ended.
+void break_where_hindsight_says(Traced& traced) {
+  Trace& trace = *traced.trace;
+  const auto breaks_at = [&](Step step, Reason reason, const char* detail = "") {
+    if (step == 0) return false;
+    traced.ending = Traced::Ending::Broke;
+    traced.cause = {reason, detail};
+    traced.break_step = step;
+    return true;
+  };
+  breaks_at(first_call_that_cannot_wait(trace), Reason::UnknownCall,
+            "a custom operator, log handler or warning hook that shares state with this code");
+  if (traced.ending != Traced::Ending::Returned && traced.ending != Traced::Ending::Stopped) return;
+  if (breaks_at(step_after_counters(trace), Reason::SharedCounter)) return;
+  if (breaks_at(step_of_guarded_update(trace), Reason::SharedCounter)) return;
+  if (breaks_at(step_of_shared_backward(trace), Reason::SharedGradient)) return;
+  breaks_at(step_of_output_before_update(trace), Reason::UnknownCall,
+            "output before an update that other threads may make too");
+}
+
 Traced trace_once(const Start& start, std::span<PyObject* const> arguments, const TraceSettings& settings,
                   Step stop_at, std::optional<Failure> failure) {
   const ModesKept modes;
@@ -134,25 +154,7 @@ Traced trace_once(const Start& start, std::span<PyObject* const> arguments, cons
   trace.exits.finish();
   for (Frame* frame = trace.frame; frame != nullptr; frame = frame->caller) traced.frames.push_back(frame);
   std::ranges::reverse(traced.frames);
-  if (const Step step = first_call_that_cannot_wait(trace); step > 0 && !trace.exits.failure) {
-    traced.ending = Traced::Ending::Broke;
-    traced.cause = {Reason::UnknownCall,
-                    "a custom operator, log handler or warning hook that shares state with this code"};
-    traced.break_step = step;
-  }
-  const bool is_usable =
-      traced.ending == Traced::Ending::Returned || traced.ending == Traced::Ending::Stopped;
-  if (const Step step = is_usable && !trace.exits.failure ? step_after_counters(trace) : 0; step > 0) {
-    traced.ending = Traced::Ending::Broke;
-    traced.cause = {Reason::SharedCounter, ""};
-    traced.break_step = step;
-  }
-  if (const Step step = is_usable && !trace.exits.failure ? step_of_shared_backward(trace) : 0;
-      step > 0 && traced.ending != Traced::Ending::Broke) {
-    traced.ending = Traced::Ending::Broke;
-    traced.cause = {Reason::SharedGradient, ""};
-    traced.break_step = step;
-  }
+  if (!trace.exits.failure) break_where_hindsight_says(traced);
   if (traced.ending != Traced::Ending::Broke) drop_generators(trace);
   trace.budget.lift();
   trace.tallies.finish();

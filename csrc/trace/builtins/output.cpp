@@ -62,6 +62,7 @@ Value* defer(const Invocation& call, std::size_t kept) {
     update_lists(trace);
     trace.journal.has_put_off_print = true;
   }
+  if (trace.updates.first_output == 0) trace.updates.first_output = trace.current_step();
   trace.add_effect(std::move(effect));
   return trace.none();
 }

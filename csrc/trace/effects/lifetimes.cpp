@@ -4,6 +4,7 @@
 
 #include "python/introspection.h"
 #include "python/native_function.h"
+#include "torch/leaves.h"
 #include "trace/builtins/builtin.h"
 
 namespace torchtrace {
@@ -69,27 +70,39 @@ bool runs_code_at_death(PyObject* object, int depth) {
          });
 }
 
-bool has_finalizer(PyObject* object) { return object != nullptr && runs_code_at_death(object, kSearchDepth); }
+bool has_finalizer(PyObject* object) { return runs_code_at_death(object, kSearchDepth); }
 
 // (dict, key)
-Ref item_has_finalizer(Positional args) { return make_bool(has_finalizer(PyDict_GetItem(args[0], args[1]))); }
+Ref item_at(Positional args) {
+  PyObject* item = PyDict_GetItem(args[0], args[1]);
+  return item != nullptr ? Ref::create(item) : none();
+}
 
 // (container)
+Ref all_items(Positional args) { return tuple_of(referents(args[0])); }
+
+// (owner, descriptor)
+Ref field_at(Positional args) {
+  Ref field = Ref::steal(Py_TYPE(args[1])->tp_descr_get(args[1], args[0], nullptr));
+  if (!field) PyErr_Clear();
+  return field ? field : none();
+}
+
+// (tensor)
+Ref gradient_at(Positional args) { return stored_gradient(args[0]); }
+
+Ref item_has_finalizer(Positional args) { return make_bool(has_finalizer(item_at(args))); }
+Ref field_has_finalizer(Positional args) { return make_bool(has_finalizer(field_at(args))); }
+
 Ref any_has_finalizer(Positional args) {
   return make_bool(std::ranges::any_of(referents(args[0]), has_finalizer));
 }
 
-// (owner, descriptor)
-Ref field_has_finalizer(Positional args) {
-  const Ref field = Ref::steal(Py_TYPE(args[1])->tp_descr_get(args[1], args[0], nullptr));
-  if (!field) PyErr_Clear();
-  return make_bool(has_finalizer(field));
-}
-
 // The guards ask again, so that what is replaced may be anything else without a recompile.
-void check_replaced(Trace& trace, PyObject* question, const Values& place) {
-  if (trace.settings.may_break && trace.pin(trace.read_call(question, place)) == Py_True)
+void check_replaced(Trace& trace, PyObject* question, Place place) {
+  if (trace.settings.may_break && trace.pin(trace.read_call(question, place.operands)) == Py_True)
     unsupported("letting go of an object that has a finalizer");
+  trace.updates.overwritten.push_back(std::move(place));
 }
 
 const BuiltinTable lifetimes_table = {
@@ -116,17 +129,22 @@ bool has_plain_mortal(std::span<PyObject* const> state) {
 
 void check_replaced_item(Trace& trace, Dict* dict, Value* key) {
   if (key->kind != Value::Kind::Constant) return check_replaced_items(trace, dict);
-  check_replaced(trace, native_function<item_has_finalizer, 2>("item_has_finalizer"), {dict, key});
+  check_replaced(trace, native_function<item_has_finalizer, 2>("item_has_finalizer"),
+                 {native_function<item_at, 2>("item_at"), {dict, key}});
 }
 
 void check_replaced_items(Trace& trace, Value* container) {
-  check_replaced(trace, native_function<any_has_finalizer, 1>("any_has_finalizer"), {container});
+  check_replaced(trace, native_function<any_has_finalizer, 1>("any_has_finalizer"),
+                 {native_function<all_items, 1>("all_items"), {container}});
 }
 
 void check_replaced_field(Trace& trace, Value* owner, PyObject* descriptor) {
-  if (owner->kind != Value::Kind::Tensor)
+  if (owner->kind != Value::Kind::Tensor) {
     check_replaced(trace, native_function<field_has_finalizer, 2>("field_has_finalizer"),
-                   {owner, trace.known(descriptor)});
+                   {native_function<field_at, 2>("field_at"), {owner, trace.known(descriptor)}});
+  } else if (PyDescr_NAME(descriptor) == "grad"_py) {
+    trace.updates.overwritten.push_back({native_function<gradient_at, 1>("gradient_at"), {owner}});
+  }
 }
 
 void check_mortals(Trace& trace) {

@@ -16,6 +16,7 @@ bool has_plain_mortal(std::span<PyObject* const> state);
 void check_mortals(Trace& trace);
 
 // Break the graph before an outside object lets go of something that has a finalizer, which must run at once.
+// Otherwise they note the place, in Updates::overwritten.
 void check_replaced_item(Trace& trace, Dict* dict, Value* key);
 void check_replaced_items(Trace& trace, Value* container);
 void check_replaced_field(Trace& trace, Value* owner, PyObject* descriptor);

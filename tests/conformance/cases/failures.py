@@ -342,8 +342,9 @@ def threads_take_different_jobs(opt):
     return sorted(side_by_side(4, lambda: take().item()))
 
 
-@case("partial", max_graphs=2, min_ops=8)
+@case("partial", max_graphs=2, min_ops=2)
 def threads_draw_different_tickets(opt):
+    """While the number is a constant, a thread that is overtaken runs in CPython. All but one may be."""
     office = types.SimpleNamespace(tickets=0)
 
     def serve(x):
