@@ -13,7 +13,15 @@ import json
 import warnings
 
 import torch
-from operator_samples import calls_of, copy_of, database, map_tensors, tensors_in
+from operator_samples import (
+    assert_only_rounded,
+    calls_of,
+    copy_of,
+    database,
+    in_float64,
+    map_tensors,
+    tensors_in,
+)
 
 import torchtrace
 
@@ -74,31 +82,13 @@ def gradients_of(run, optimize, target, args, kwargs):
     return [leaf.grad for leaf in leaves_in(args, kwargs)], torch.rand(())
 
 
-def in_float64(tensor):
-    return (
-        tensor.detach().double().requires_grad_(tensor.requires_grad)
-        if tensor.is_floating_point()
-        else tensor
-    )
-
-
-def assert_same(actual, expected, tolerance=1e-5):
+def assert_same(actual, expected):
     """An element may be the small difference of terms that are as large as any other."""
     for got, want in zip(actual, expected, strict=True):
         assert (got is None) == (want is None), "another leaf has no gradient"
         if want is not None and want.numel() > 0:
             largest = want.abs().nan_to_num(0, 0, 0).max().item()
-            torch.testing.assert_close(got, want, rtol=1e-4, atol=tolerance * max(largest, 1), equal_nan=True)
-
-
-def assert_only_rounded(actual, expected, exact):
-    """Where eager's own rounding nears the tolerance, as under a saturated softmax, float64 has to judge."""
-    assert_same(actual, expected, tolerance=1e-4)
-    ours, eagers = (
-        max((got - want).abs().max() for got, want in zip(found, exact, strict=True) if want is not None)
-        for found in (actual, expected)
-    )
-    assert ours <= 4 * eagers, f"off by {ours}, and eager by {eagers}"
+            torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-5 * max(largest, 1), equal_nan=True)
 
 
 def is_differentiated_by_us(stubs):

@@ -168,6 +168,23 @@ def map_tensors(function, value):
     return function(value) if isinstance(value, torch.Tensor) else value
 
 
+def in_float64(tensor):
+    if not tensor.is_floating_point():
+        return tensor
+    return tensor.detach().double().requires_grad_(tensor.requires_grad)
+
+
+def assert_only_rounded(actual, expected, exact):
+    """Where eager's own rounding nears the tolerance, as under a saturated softmax, float64 has to judge."""
+    for got, want, truth in zip(actual, expected, exact, strict=True):
+        assert (got is None) == (want is None)
+        if want is not None and not torch.equal(got, want):
+            slack = max(1e-4, torch.finfo(want.dtype).eps) * want.abs().max().item()
+            torch.testing.assert_close(got, want, rtol=0, atol=slack)
+            ours, eagers = ((each - truth).norm() for each in (got, want))
+            assert ours <= 4 * eagers, f"off by {ours}, and eager by {eagers}"
+
+
 def calls_of(op, variant, count, device="cpu"):
     dtype = torch.int64 if variant == "integers" else torch.float32
     target = op.inplace_variant if variant == "in_place" else op.op

@@ -12,7 +12,17 @@ import json
 import warnings
 
 import torch
-from operator_samples import MODES, UNCHECKED, Observation, calls_of, database, map_tensors, tensors_in
+from operator_samples import (
+    MODES,
+    UNCHECKED,
+    Observation,
+    assert_only_rounded,
+    calls_of,
+    database,
+    in_float64,
+    map_tensors,
+    tensors_in,
+)
 
 import torchtrace
 
@@ -59,6 +69,10 @@ def observe(function, args, kwargs):
         return type(error)
 
 
+def as_autocast_rounds(tensor):
+    return in_float64(tensor.bfloat16() if tensor.is_floating_point() else tensor)
+
+
 def compare(op, target, args, kwargs):
     """Whether one graph served two sizes."""
 
@@ -85,7 +99,14 @@ def compare(op, target, args, kwargs):
         assert (actual.aliasing, actual.next_random) == (expected.aliasing, expected.next_random)
         if "empty" not in op.name and "resize" not in op.name:  # those return uninitialized memory
             values = [tensors_in((side.result, side.inputs)) for side in (actual, expected)]
-            torch.testing.assert_close(*values, equal_nan=True)
+            try:
+                torch.testing.assert_close(*values, equal_nan=True)
+            except AssertionError:
+                if not torch.is_autocast_enabled("cpu"):
+                    raise
+                wide = {name: map_tensors(as_autocast_rounds, value) for name, value in each_kwargs.items()}
+                exact = observe(call, map_tensors(as_autocast_rounds, each_args), wide)
+                assert_only_rounded(*values, tensors_in((exact.result, exact.inputs)))
         ran = tuple(stub.name for stub in torchtrace.stubs() if stub.calls > calls.get(stub.name, 0))
         served[ran].add(str(shapes))
     stubs = torchtrace.stubs()
