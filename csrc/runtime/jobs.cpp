@@ -1,8 +1,8 @@
 #include "runtime/jobs.h"
 
 #include <ATen/EmptyTensor.h>
-#include <ATen/core/grad_mode.h>
 #include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
 #include <c10/core/InferenceMode.h>
 #include <sys/mman.h>
 
@@ -37,6 +37,17 @@ at::Tensor with_huge_pages(at::Tensor tensor) {
 bool hands_out_composites_result(const LibraryCall& call, const std::vector<Buffer>& buffers) {
   return call.call().facts->has(OperatorFacts::kKeptWhole) && !c10::InferenceMode::is_enabled() &&
          std::ranges::any_of(call.results, [&](BufferId id) { return id >= 0 && buffers[id].is_exported; });
+}
+
+// Writes are counted on the way through autograd, which is to make no history.
+void call_counting_writes(const c10::OperatorHandle& op, Stack& stack) {
+  c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+  keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
+  const c10::impl::ForceDispatchKeyGuard through_autograd(keys);
+  bool has_grad_mode = c10::GradMode::is_enabled();
+  for_each_tensor(stack, [&](const at::Tensor& operand) { has_grad_mode &= !operand.requires_grad(); });
+  const c10::AutoGradMode mode(has_grad_mode);
+  op.callBoxed(stack);
 }
 
 template <typename Index>
@@ -297,11 +308,7 @@ void JobRunner::call_library(const LibraryCall& call,
     for (const BufferId id : call.results) stack.emplace_back(whole_window(id));
   }
   if (hands_out_composites_result(call, schedule_.buffers)) {
-    c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
-    keys.excluded_ = keys.excluded_ - c10::autograd_dispatch_keyset_with_ADInplaceOrView;
-    const c10::impl::ForceDispatchKeyGuard counts_writes(keys);
-    const at::NoGradGuard makes_no_history;
-    call.call().op.callBoxed(stack);
+    call_counting_writes(call.call().op, stack);
   } else {
     out_overload.value_or(call.call().op).callBoxed(stack);
   }
