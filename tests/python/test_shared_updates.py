@@ -133,6 +133,29 @@ def test_no_count_is_lost(update, backend):
     assert update is without_a_graph or sum(stub.calls for stub in torchtrace.stubs(optimized)) > CALLS
 
 
+@pytest.mark.parametrize("writes", [False, True])
+def test_only_one_thread_sets_a_default(writes):
+    state = types.SimpleNamespace()
+
+    def claim(x):
+        x = x.mul_(2) if writes else x * 2
+        return state.owners.setdefault("owner", x)
+
+    def work(x):
+        start.wait()
+        winners.append(optimized(x))
+
+    def end_round():
+        counts.add(len(set(map(id, winners))))
+        winners.clear()
+        state.owners = {}
+
+    winners, counts = [], set()
+    optimized, start = torchtrace.optimize()(claim), threading.Barrier(THREADS, end_round)
+    call_in_threads(work)
+    assert counts == {0, 1}
+
+
 def test_no_update_is_lost_wherever_it_is_kept():
     global in_module
     in_module = in_cell = 0

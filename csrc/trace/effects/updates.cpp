@@ -41,6 +41,16 @@ bool is_likely_the_frames_own(const Trace& trace, const Value* container) {
                          (container->kind == Value::Kind::Iterator && trace.is_resumed));
 }
 
+void note_update(Trace& trace, Step read_at, SourceId old) {
+  Updates& updates = trace.updates;
+  updates.are_any = true;
+  updates.follow_output = updates.first_output > 0;
+  if (updates.first_operation > 0 && read_at > updates.first_operation)
+    updates.late_reads.emplace_back(read_at, old);
+  if (updates.first_operation == 0 && updates.first_counter == 0)
+    updates.first_counter = trace.current_step();
+}
+
 }  // namespace
 
 bool is_beside_other_threads(Trace& trace) {
@@ -66,15 +76,16 @@ void note_replacement(Trace& trace, Value* old) {
   if (old == nullptr || !old->is_outside()) return;
   const bool is_number = old->type == &PyLong_Type || old->type == &PyFloat_Type;
   if (!is_number && !is_sequence(old)) return;
-  Updates& updates = trace.updates;
-  updates.are_any = true;
-  updates.follow_output = updates.first_output > 0;
-  if (updates.first_operation > 0 && read_at > updates.first_operation)
-    updates.late_reads.emplace_back(read_at, old->source);
+  note_update(trace, read_at, old->source);
   if (is_number && trace.guards[old->source].source.kind != Source::Kind::Call)
-    updates.counters.push_back(old->source);
-  if (updates.first_operation == 0 && updates.first_counter == 0)
-    updates.first_counter = trace.current_step();
+    trace.updates.counters.push_back(old->source);
+}
+
+void note_insertion(Trace& trace, Value* dict, Value* key) {
+  const bool is_one_step =
+      trace.frame != nullptr && trace.frame->owner == Owner::StandIn && key->kind == Value::Kind::Constant;
+  if (is_one_step && !is_likely_the_frames_own(trace, dict))
+    note_update(trace, trace.current_step(), kNoSource);
 }
 
 Step step_after_counters(Trace& trace) {
@@ -93,7 +104,7 @@ Step step_of_guarded_update(Trace& trace) {
   };
   if (!is_beside_other_threads(trace) || std::ranges::any_of(counters_to_vary(trace), will_vary)) return 0;
   for (const auto& [step, source] : trace.updates.late_reads) {
-    if (has_conditions(trace.guards, source)) return step;
+    if (source == kNoSource || has_conditions(trace.guards, source)) return step;
   }
   return 0;
 }

@@ -23,7 +23,7 @@ struct Updates {
   std::vector<Place> overwritten;  // freeing a tensor releases the GIL, so what they hold has to wait
   Step first_output = 0;
   bool follow_output = false;
-  // What was read and then replaced, if a tensor operation came before the read, and where that was.
+  // The updates that were read after a tensor operation: where, and what, unless it was absent.
   std::vector<std::pair<Step, SourceId>> late_reads;
   std::vector<SourceId> counters;  // the numbers that were read and then replaced
   Step first_counter = 0;          // where the first was replaced, if that was before any tensor operation
@@ -39,6 +39,8 @@ bool is_beside_other_threads(Trace& trace);
 void note_removal(Trace& trace, Value* container);
 // `old` was read from outside, or is null.
 void note_replacement(Trace& trace, Value* old);
+// The key was looked up and found absent. `setdefault` and a defaultdict then store it in the same step.
+void note_insertion(Trace& trace, Value* dict, Value* key);
 
 // Where to stop, so that counters are raised before the graph starts; 0 if there is no need.
 Step step_after_counters(Trace& trace);

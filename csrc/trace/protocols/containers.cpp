@@ -171,7 +171,10 @@ void dict_store(Trace& trace, Dict* dict, Value* key, Value* value) {
     trace.mark_written(dict);
     const auto known = searching(dict, [&] { return dict->positions.find(hashed); });
     if (value == nullptr) note_removal(trace, dict);
-    if (known != dict->positions.end()) note_replacement(trace, dict->entries[known->second].value);
+    Value* old = known != dict->positions.end() ? dict->entries[known->second].value : nullptr;
+    if (old != nullptr) note_replacement(trace, old);
+    if (old == nullptr && (known != dict->positions.end() || dict->is_loaded))
+      note_insertion(trace, dict, resolve(key));
   }
   const std::size_t entry_count = dict->entries.size();
   if (dict->is_loaded) {
