@@ -1,4 +1,4 @@
-"""CPython lets no thread in between the read and the write of `count += 1`, and neither may rewritten code."""
+"""CPython lets no thread in between the read and the write of `count += 1`. Nor may rewritten code."""
 
 import os
 import sys
