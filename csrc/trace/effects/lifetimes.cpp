@@ -99,7 +99,7 @@ Ref any_has_finalizer(Positional args) {
 }
 
 // The guards ask again, so that what is replaced may be anything else without a recompile.
-void check_replaced(Trace& trace, PyObject* question, Place place) {
+void check_replaced(Trace& trace, PyObject* question, WrittenPlace place) {
   if (trace.settings.may_break && trace.pin(trace.read_call(question, place.operands)) == Py_True)
     unsupported("letting go of an object that has a finalizer");
   trace.updates.overwritten.push_back(std::move(place));

@@ -13,14 +13,14 @@
 namespace torchtrace {
 
 // Somewhere outside that is written to. `fetch(*operands)` gives what is there.
-struct Place {
+struct WrittenPlace {
   PyObject* fetch;
   Values operands;
 };
 
 struct Updates {
   bool are_any = false;
-  std::vector<Place> overwritten;  // freeing a tensor releases the GIL, so what they hold has to wait
+  std::vector<WrittenPlace> overwritten;  // freeing a tensor releases the GIL, so what they hold has to wait
   Step first_output = 0;
   bool follow_output = false;
   // The updates that were read after a tensor operation: where, and what, unless it was absent.
