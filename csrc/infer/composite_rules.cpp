@@ -79,10 +79,11 @@ bool is_attention_on_gpu(const OperatorCall& call) {
   const Sizes keys = sizes_of(call.tensor(1));
   if (!query.is_floating_point() || (!call.args[7].toBool() && !is_equal(queries[1], keys[1]))) return false;
   if (is_causal) is_equal(queries[2], keys[2]);  // which some kernels need
-  // Flash attention pads other widths, and its result is then a part of a wider tensor.
+  const std::int64_t width = fixed(queries[3]);  // each has its own kernels
   const at::SDPBackend backend = attention_backend(call.args);
   if (backend == at::SDPBackend::math) return cuda::is_preview_on();
-  return backend != at::SDPBackend::flash_attention || fixed(queries[3]) % 8 == 0;
+  // Flash attention pads other widths, and its result is then a part of a wider tensor.
+  return backend != at::SDPBackend::flash_attention || width % 8 == 0;
 }
 
 Stack attended(const OperatorCall& call) {

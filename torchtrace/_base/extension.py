@@ -44,9 +44,11 @@ def _build_problem() -> str | None:
 
     # Importing torch also loads the libraries that the extension links to.
     torch = importlib.import_module("torch.version")
-    if (version, commit) == (torch.__version__, torch.git_version):
+    # What follows a "+" names the devices, as in 2.13.0+cu130, and the extension serves them all.
+    is_same_release = version.partition("+")[0] == torch.__version__.partition("+")[0]
+    if is_same_release and commit == torch.git_version:
         return None
-    installed = f"torch {torch.__version__}" if version != torch.__version__ else "another build of it"
+    installed = "another build of it" if is_same_release else f"torch {torch.__version__}"
     problem = f"torchtrace was built for torch {version}, but {installed} is installed."
     return f"{problem} To rebuild it, {_how_to_build()}."
 

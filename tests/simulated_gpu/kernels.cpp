@@ -1,0 +1,158 @@
+#include "kernels.h"
+
+#include <dlfcn.h>
+#include <elf.h>
+#include <ucontext.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+#include <filesystem>
+#include <fstream>
+#include <memory>
+#include <stdexcept>
+#include <string>
+
+namespace simulated_gpu {
+namespace {
+
+constexpr unsigned kWarp = 32;
+constexpr unsigned kMostThreads = 1024;
+
+// Threads that have returned are not waited for.
+struct Barrier {
+  unsigned living = 0;
+  unsigned waiting = 0;
+  unsigned passes = 0;
+
+  void open_if_full() {
+    if (waiting == 0 || waiting < living) return;
+    waiting = 0;
+    ++passes;
+  }
+};
+
+// A thread runs until it has to wait, so a missing barrier shows as a wrong result. Only one block runs at a time.
+class Block {
+ public:
+  static Block& only() {
+    static auto* const block = new Block;
+    return *block;
+  }
+
+  void run(const Entry& entry, unsigned index, unsigned count, void** arguments) {
+    threads_.block = {index};
+    threads_.count = {count};
+    entry_ = &entry;
+    arguments_ = arguments;
+    if (entry.has_barriers) return interleave(count);
+    for (threads_.thread = {0}; threads_.thread.x < count; ++threads_.thread.x) entry.run_thread(threads_, arguments);
+  }
+
+ private:
+  struct Fiber {
+    ucontext_t context;
+    const Barrier* awaited;  // null once it has returned
+    unsigned passes_seen;
+    std::array<std::byte, 1 << 16> stack;
+  };
+  struct Warp {
+    Barrier barrier;
+    std::array<Offers, 2> offers;  // a lane may make its next before the others have read the last
+  };
+
+  Block() {
+    for (Fiber& fiber : fibers_) getcontext(&fiber.context);
+  }
+
+  void interleave(unsigned count) {
+    static constexpr Barrier kStart{.passes = 1};
+    whole_ = {.living = count};
+    for (unsigned id = 0; id < count; ++id) {
+      Fiber& fiber = fibers_[id];
+      fiber.context.uc_stack = {.ss_sp = fiber.stack.data(), .ss_size = fiber.stack.size()};
+      fiber.context.uc_link = &scheduler_;
+      makecontext(&fiber.context, [] { only().live(); }, 0);
+      fiber.awaited = &kStart;
+      fiber.passes_seen = 0;
+      warps_[id / kWarp].barrier = {.living = std::min(kWarp, count - id / kWarp * kWarp)};
+    }
+    while (whole_.living > 0) {
+      bool has_moved = false;
+      for (unsigned id = 0; id < count; ++id) {
+        if (fibers_[id].awaited == nullptr || fibers_[id].awaited->passes == fibers_[id].passes_seen) continue;
+        has_moved = true;
+        threads_.thread = {id};
+        swapcontext(&scheduler_, &fibers_[id].context);
+      }
+      if (!has_moved) throw std::logic_error("the threads of a block wait at different barriers");
+    }
+  }
+
+  void live() {
+    entry_->run_thread(threads_, arguments_);
+    fibers_[threads_.thread.x].awaited = nullptr;
+    for (Barrier* barrier : {&whole_, &warps_[threads_.thread.x / kWarp].barrier}) {
+      --barrier->living;
+      barrier->open_if_full();
+    }
+  }
+
+  void wait_at(Barrier& barrier) {
+    Fiber& fiber = fibers_[threads_.thread.x];
+    fiber.awaited = &barrier;
+    fiber.passes_seen = barrier.passes;
+    ++barrier.waiting;
+    barrier.open_if_full();
+    swapcontext(&fiber.context, &scheduler_);
+  }
+
+  const Offers& offer(const void* data, unsigned bytes) {
+    Warp& warp = warps_[threads_.thread.x / kWarp];
+    Offers& offers = warp.offers[warp.barrier.passes % 2];
+    std::memcpy(offers.of_lane[threads_.thread.x % kWarp], data, bytes);
+    wait_at(warp.barrier);
+    return offers;
+  }
+
+  Threads threads_{
+      .wait_for_block = [] { only().wait_at(only().whole_); },
+      .offer = [](const void* data, unsigned bytes) -> const Offers& { return only().offer(data, bytes); }};
+  const Entry* entry_ = nullptr;
+  void** arguments_ = nullptr;
+  ucontext_t scheduler_{};
+  Barrier whole_;
+  std::array<Warp, kMostThreads / kWarp> warps_;
+  std::array<Fiber, kMostThreads> fibers_;
+};
+
+}  // namespace
+
+Kernel* Kernel::load(const void* image) {
+  if (std::strncmp(static_cast<const char*>(image), ELFMAG, SELFMAG) != 0) return nullptr;
+  const auto& header = *static_cast<const Elf64_Ehdr*>(image);
+  std::string path = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
+  close(mkstemp(path.data()));
+  std::ofstream(path, std::ios::binary)
+      .write(static_cast<const char*>(image), header.e_shoff + header.e_shnum * header.e_shentsize);
+  void* const library = dlopen(path.c_str(), RTLD_NOW);
+  std::filesystem::remove(path);
+  return library == nullptr ? nullptr : new Kernel(*static_cast<const Entry*>(dlsym(library, "entry")));
+}
+
+Work Kernel::bind(unsigned blocks, unsigned threads, void** arguments) const {
+  std::vector<std::vector<void*>> words;
+  for (const unsigned* bytes = entry_.argument_bytes; *bytes != 0; ++bytes) {
+    std::vector<void*>& argument = words.emplace_back((*bytes + sizeof(void*) - 1) / sizeof(void*));
+    std::memcpy(static_cast<void*>(argument.data()), *arguments++, *bytes);
+    std::ranges::transform(argument, argument.begin(), contents_of);
+  }
+  return [&entry = entry_, blocks, threads, words]() mutable {
+    std::vector<void*> passed;
+    for (std::vector<void*>& argument : words) passed.push_back(static_cast<void*>(argument.data()));
+    for (unsigned block = 0; block < blocks; ++block) Block::only().run(entry, block, threads, passed.data());
+  };
+}
+
+}  // namespace simulated_gpu
