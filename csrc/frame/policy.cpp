@@ -41,6 +41,7 @@ TraceSettings settings_for(const Session& session, const Site& site, PyObject* o
   settings.makes_guesses = !site.has_guessed_wrong;
   settings.says_where_it_stops = is_set("says_where_it_stops");
   settings.follows_tallies = settings.captures_steps = is_set("captures_steps");
+  settings.fuses = is_set("fuses");
   settings.varying = site.varying;
   settings.numbers_vary = dynamic.get() == Py_True    ? Variation::Always
                           : dynamic.get() == Py_False ? Variation::Never

@@ -1,16 +1,20 @@
-// Rules for the operators that autograd's derivatives call. The half types round on the way in PyTorch's
-// kernels, and are left to those.
+// Rules for the operators that autograd's derivatives call.
 #include <numbers>
 
 #include "fusion/recipe.h"
 #include "targets/cpu/kernel.h"
+#include "torch/cuda_driver.h"
 
 namespace torchtrace::fusion {
 namespace {
 
+// Where PyTorch's kernel rounds a half type on the way, it is left to that kernel. All of the CPU's do.
+enum class OnGpu : std::uint8_t { RoundsOnTheWay, RoundsOnce };
+
 // The gradient, and the tensor that autograd has saved.
-std::pair<Expr, Expr> operands_of(Recipe& r) {
-  r.refuse_unless(r.dtype() == c10::kFloat || r.dtype() == c10::kDouble);
+std::pair<Expr, Expr> operands_of(Recipe& r, OnGpu kernel = OnGpu::RoundsOnTheWay) {
+  const bool takes_halves = r.is_on_gpu && kernel == OnGpu::RoundsOnce && cuda::is_preview_on();
+  r.refuse_unless(r.dtype() == c10::kFloat || r.dtype() == c10::kDouble || (takes_halves && is_half(r.dtype())));
   r.beats_library = true;
   return {r.input(0), r.input(1)};
 }
@@ -26,17 +30,17 @@ void sigmoid_backward(Recipe& r) {
 }
 
 void threshold_backward(Recipe& r) {
-  const auto [gradient, x] = operands_of(r);
+  const auto [gradient, x] = operands_of(r, OnGpu::RoundsOnce);
   r.give(where(x <= r.argument(2), 0.0, gradient));
 }
 
 void leaky_relu_backward(Recipe& r) {
-  const auto [gradient, x] = operands_of(r);
+  const auto [gradient, x] = operands_of(r, OnGpu::RoundsOnce);
   r.give(where(0.0 < x, gradient, gradient * r.argument(2)));
 }
 
 void silu_backward(Recipe& r) {
-  const auto [gradient, x] = operands_of(r);
+  const auto [gradient, x] = operands_of(r, OnGpu::RoundsOnce);
   const Expr gate = apply(Op::Sigmoid, {x});
   r.give(gradient * gate * apply(Op::MultiplyAdd, {x, 1.0 - gate, 1.0}));
 }
@@ -44,7 +48,7 @@ void silu_backward(Recipe& r) {
 void gelu_backward(Recipe& r) {
   using std::numbers::inv_sqrtpi;
   using std::numbers::sqrt2;
-  const auto [gradient, x] = operands_of(r);
+  const auto [gradient, x] = operands_of(r, OnGpu::RoundsOnce);
   r.beats_library = false;  // oneDNN's does it in one loop
   if (r.constant(2).toStringView() == "none") {
     const Expr share = apply(Op::MultiplyAdd, {apply(Op::Erf, {x * (1 / sqrt2)}), 0.5, 0.5});
@@ -63,7 +67,7 @@ void gelu_backward(Recipe& r) {
 // (gradient, result, dim, input_dtype)
 template <bool kIsLogarithm>
 void softmax_backward(Recipe& r) {
-  const auto [gradient, y] = operands_of(r);
+  const auto [gradient, y] = operands_of(r, kIsLogarithm ? OnGpu::RoundsOnce : OnGpu::RoundsOnTheWay);
   r.refuse_unless(!y.sizes.empty() && r.argument(0).dtype == r.dtype());
   if (r.is_refused()) return;
   const std::int64_t dim = c10::maybe_wrap_dim(r.constant(2).toInt(), std::ssize(y.sizes));

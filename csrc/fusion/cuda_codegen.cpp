@@ -63,6 +63,24 @@ bool is_multiple(const Size& size, std::int64_t factor) {
   return size.is_constant() ? size.hint() % factor == 0 : size % factor == 0;
 }
 
+// Its name. It is added to the list if it is new.
+template <typename Item>
+std::string parameter(const char* prefix, std::vector<Item>& items, const Item& item) {
+  const auto position = std::ranges::find(items, item) - items.begin();
+  if (position == std::ssize(items)) items.push_back(item);
+  return str(prefix, position);
+}
+
+std::string parameters_of(const cuda::GeneratedKernel& kernel, const std::vector<Buffer>& buffers) {
+  const auto type_in = [&](BufferId buffer) { return name_of(*type_of(buffers[buffer].dtype)); };
+  std::string text;
+  for (std::size_t i = 0; i < kernel.tensors.size(); ++i) text += str(type_in(kernel.tensors[i]), "* tensor", i, ", ");
+  for (std::size_t i = 0; i < kernel.numbers.size(); ++i) text += str(type_in(kernel.numbers[i]), " number", i, ", ");
+  for (std::size_t i = 0; i < kernel.sizes.size(); ++i) text += str(i > 0 ? ", " : "", "Int64 size", i);
+  for (std::size_t i = 1; i < kernel.parts.size(); ++i) text += str(", Int64 start", i);
+  return text;
+}
+
 class CudaGenerator {
  public:
   CudaGenerator(const Group& group, const std::vector<Buffer>& buffers, const std::vector<bool>& is_stored)
@@ -78,16 +96,15 @@ class CudaGenerator {
     std::ranges::sort(stores_, {}, &Store::value);
   }
 
+  // Its code is a function `run`, which takes the block's number before the kernel's parameters.
   cuda::GeneratedKernel finish() {
     kernel_.sizes = {has_rows_ ? group_.count / group_.row_length : group_.count};
     choose_pack();
     const std::string body = has_rows_ ? body_for_rows() : body_for_elements();
-    kernel_.title = group_.name;
-    kernel_.code.name = identifier_for(group_.name);
+    kernel_.parts = {{0, per_block_}};
     kernel_.code.text =
         str("using Index = ", fits_32_bits() ? "unsigned" : "Int64", ";\nconstexpr int kPack = ", pack_,
-            ";\n\nextern \"C\" __global__ void __launch_bounds__(", kernel_.threads, ") ", kernel_.code.name,
-            "(", parameters(), ") {\nafter_earlier_kernels();\n", body, "}\n");
+            ";\ninline void run(unsigned block, ", parameters_of(kernel_, buffers_), ") {\n", body, "}\n");
     return std::move(kernel_);
   }
 
@@ -116,13 +133,6 @@ class CudaGenerator {
   int emit(Value value) {
     values_.push_back(std::move(value));
     return static_cast<int>(values_.size()) - 1;
-  }
-
-  template <typename Item>
-  static std::string parameter(const char* prefix, std::vector<Item>& items, const Item& item) {
-    const auto position = std::ranges::find(items, item) - items.begin();
-    if (position == std::ssize(items)) items.push_back(item);
-    return str(prefix, position);
   }
 
   int value_of(const Source& source, Type type, bool is_per_row) {
@@ -177,16 +187,6 @@ class CudaGenerator {
     return fits(group_.count) && std::ranges::all_of(kernel_.tensors, [&](BufferId buffer) {
              return fits(buffers_[buffer].extent);
            });
-  }
-
-  std::string parameters() const {
-    std::string text;
-    for (std::size_t i = 0; i < kernel_.tensors.size(); ++i)
-      text += str(name_of(type_in(kernel_.tensors[i])), "* tensor", i, ", ");
-    for (std::size_t i = 0; i < kernel_.numbers.size(); ++i)
-      text += str(name_of(type_in(kernel_.numbers[i])), " number", i, ", ");
-    for (std::size_t i = 0; i < kernel_.sizes.size(); ++i) text += str(i > 0 ? ", " : "", "Int64 size", i);
-    return text;
   }
 
   std::string spell(const Size& size, const char* type = "Index") {
@@ -271,8 +271,8 @@ class CudaGenerator {
 
   std::string body_for_elements() {
     kernel_.threads = 128;
-    kernel_.per_block = kernel_.threads * pack_;
-    std::string text = str("const Index i = (Index(blockIdx.x) * ", kernel_.threads,
+    per_block_ = kernel_.threads * pack_;
+    std::string text = str("const Index i = (Index(block) * ", kernel_.threads,
                            " + threadIdx.x) * kPack;\n", "if (i >= Index(size0)) return;\n");
     for (int id = 0; id < std::ssize(values_); ++id) {
       if (values_[id].is_per_row) text += definition_of(id);
@@ -293,13 +293,13 @@ class CudaGenerator {
   std::string body_for_rows() {
     const int threads = threads_per_row();
     kernel_.threads = threads > 32 ? threads : 128;
-    kernel_.per_block = kernel_.threads / threads;
+    per_block_ = kernel_.threads / threads;
     const std::string length = spell(group_.row_length);
     const std::string along_row =
         str("#pragma unroll 4\nfor (Index j = lane * kPack; j < ", length, "; j += ", threads,
             " * kPack) {\nconst Index i = row * ", length, " + j;\n");
     std::string text =
-        str("const Index own_row = Index(blockIdx.x) * ", kernel_.per_block, " + threadIdx.x / ", threads,
+        str("const Index own_row = Index(block) * ", per_block_, " + threadIdx.x / ", threads,
             ";\nconst Index row = min(own_row, Index(size0 - 1)), lane = threadIdx.x % ", threads, ";\n");
     for (int id = 0; id < std::ssize(values_); ++id) {
       const Value& value = values_[id];
@@ -330,6 +330,7 @@ class CudaGenerator {
   std::map<BufferId, int> made_;
   std::vector<Store> stores_;
   std::int64_t pack_ = 1;
+  std::int64_t per_block_ = 1;
   cuda::GeneratedKernel kernel_;
 };
 
@@ -337,7 +338,27 @@ class CudaGenerator {
 
 cuda::GeneratedKernel generate_cuda_kernel(const Group& group, const std::vector<Buffer>& buffers,
                                            const std::vector<bool>& is_stored) {
-  return CudaGenerator(group, buffers, is_stored).finish();
+  cuda::GeneratedKernel kernel{.code = {.name = identifier_for(group.name)}, .title = group.name};
+  std::vector<std::string> routines;
+  std::string calls;
+  for (std::size_t i = 0; i <= group.companions.size(); ++i) {
+    const cuda::GeneratedKernel part = CudaGenerator(i == 0 ? group : group.companions[i - 1], buffers, is_stored).finish();
+    std::string arguments = i == 0 ? "blockIdx.x" : str("blockIdx.x - start", i);
+    for (const BufferId buffer : part.tensors) arguments += ", " + parameter("tensor", kernel.tensors, buffer);
+    for (const BufferId buffer : part.numbers) arguments += ", " + parameter("number", kernel.numbers, buffer);
+    kernel.parts.push_back({kernel.sizes.size(), part.parts[0].per_block});
+    for (const Size& size : part.sizes) {
+      arguments += str(", size", kernel.sizes.size());
+      kernel.sizes.push_back(size);
+    }
+    kernel.threads = part.threads;
+    calls += str(i < group.companions.size() ? str("if (blockIdx.x < start", i + 1, ") ") : "", "return ",
+                 parameter("part", routines, part.code.text), "::run(", arguments, ");\n");
+  }
+  for (std::size_t i = 0; i < routines.size(); ++i) kernel.code.text += str("namespace part", i, " {\n", routines[i], "}\n\n");
+  kernel.code.text += str("extern \"C\" __global__ void __launch_bounds__(", kernel.threads, ") ", kernel.code.name, "(",
+                          parameters_of(kernel, buffers), ") {\nafter_earlier_kernels();\n", calls, "}\n");
+  return kernel;
 }
 
 }  // namespace torchtrace::fusion

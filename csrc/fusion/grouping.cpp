@@ -39,7 +39,8 @@ struct Position {
 
 class Grouper {
  public:
-  explicit Grouper(const std::vector<Buffer>& buffers) : buffers_(buffers), producers_(buffers.size()) {}
+  Grouper(const std::vector<Buffer>& buffers, c10::Device device)
+      : buffers_(buffers), has_tiles_(device.is_cpu()), producers_(buffers.size()) {}
 
   void add(LibraryCall call) {
     for (const Term& operand : call.operands) close(group_of(operand.buffer));
@@ -146,7 +147,7 @@ class Grouper {
   // Nothing if it had to close a group, which may change the answer.
   std::optional<Position> position_among_producers(const Primitive& primitive) {
     const Position alone{primitive.count, primitive.row_length, false,
-                         primitive.columns != 1 || is_less(kernels::kLongestWholeRow, primitive.row_length)};
+                         primitive.columns != 1 || (has_tiles_ && is_less(kernels::kLongestWholeRow, primitive.row_length))};
     std::optional<Position> position;
     if (primitive.is_reduction()) position = alone;
     for (const Source& source : primitive.sources) {
@@ -200,6 +201,7 @@ class Grouper {
   }
 
   const std::vector<Buffer>& buffers_;
+  bool has_tiles_;
   std::vector<Producer> producers_;
   std::map<int, Group> open_;
   std::set<int> holding_;  // the open groups that read a held buffer
@@ -211,8 +213,8 @@ class Grouper {
 
 }  // namespace
 
-std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers) {
-  Grouper grouper(buffers);
+std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers, c10::Device device) {
+  Grouper grouper(buffers, device);
   for (Task& task : tasks) std::visit([&](auto& work) { grouper.add(std::move(work)); }, task);
   return grouper.finish();
 }

@@ -21,11 +21,18 @@ struct Group {
   std::vector<Member> members{};
   std::string name{};                                  // for the profiler
   std::vector<const ir::Instruction*> instructions{};  // that it computes
+  std::vector<Group> companions{};                     // in its launch on a GPU; those two cover them too
+
+  template <typename Visit>
+  void for_each_primitive(Visit&& visit) const {
+    for (const Member& member : members) visit(member.primitive);
+    for (const Group& companion : companions) companion.for_each_primitive(visit);
+  }
 };
 
 using Work = std::variant<Group, LibraryCall>;
 
 // In an order in which they can run.
-std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers);
+std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers, c10::Device device);
 
 }  // namespace torchtrace::fusion

@@ -3,13 +3,16 @@
 #include <algorithm>
 #include <ranges>
 
+#include "fusion/batching.h"
+#include "torch/cuda_driver.h"
+
 namespace torchtrace::fusion {
 namespace {
 
 // Up to here, avoiding the dispatcher pays even for a call that fuses with nothing.
 constexpr std::int64_t kSmallCount = 4096;
 
-Selection group_what_is_used(const std::vector<Operation>& operations, const std::vector<Buffer>& buffers) {
+Selection group_what_is_used(const std::vector<Operation>& operations, const std::vector<Buffer>& buffers, c10::Device device) {
   std::vector<bool> is_used;
   is_used.reserve(buffers.size());
   for (const Buffer& buffer : buffers) is_used.push_back(buffer.is_seen_outside());
@@ -43,7 +46,7 @@ Selection group_what_is_used(const std::vector<Operation>& operations, const std
     }
   }
   std::ranges::reverse(tasks);
-  return {form_groups(std::move(tasks), buffers), fused_calls};
+  return {form_groups(std::move(tasks), buffers, device), fused_calls};
 }
 
 // LibTorch's kernels for these handle one element at a time.
@@ -81,12 +84,12 @@ bool drop_lone_recipes(const std::vector<Work>& works, std::vector<Operation>& o
 std::string name_of(const Group& group, const std::vector<Operation>& operations) {
   std::vector<std::string_view> named;
   std::string name = "fused(";
-  for (const Group::Member& member : group.members) {
-    const std::string& op = operations[member.primitive.operation].call.call().facts->name;
-    if (std::ranges::count(named, op) > 0) continue;
+  group.for_each_primitive([&](const Primitive& primitive) {
+    const std::string& op = operations[primitive.operation].call.call().facts->name;
+    if (std::ranges::count(named, op) > 0) return;
     name += (named.empty() ? "" : ", ") + op;
     named.emplace_back(op);
-  }
+  });
   return name + ")";
 }
 
@@ -94,15 +97,17 @@ std::string name_of(const Group& group, const std::vector<Operation>& operations
 
 Selection select_work(std::vector<Operation> operations, const std::vector<Buffer>& buffers,
                       c10::Device device) {
-  Selection selection = group_what_is_used(operations, buffers);
+  Selection selection = group_what_is_used(operations, buffers, device);
   if (device.is_cpu() && drop_lone_recipes(selection.works, operations, buffers))
-    selection = group_what_is_used(operations, buffers);
+    selection = group_what_is_used(operations, buffers, device);
+  if (device.is_cuda() && cuda::is_preview_on()) selection.works = share_launches(std::move(selection.works), buffers);
   for (Work& work : selection.works) {
     Group* const group = std::get_if<Group>(&work);
     if (group == nullptr) continue;
     group->name = name_of(*group, operations);
-    for (const Group::Member& member : group->members)
-      group->instructions.push_back(operations[member.primitive.operation].call.instruction);
+    group->for_each_primitive([&](const Primitive& primitive) {
+      group->instructions.push_back(operations[primitive.operation].call.instruction);
+    });
   }
   return selection;
 }

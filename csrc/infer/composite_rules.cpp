@@ -9,9 +9,12 @@
 
 #include "infer/dataless.h"
 #include "infer/probe_keys.h"
+#include "ops/saving_attention.h"
 #include "ops/size_rules.h"
 #include "sizes/conditions.h"
+#include "torch/autograd_nodes.h"
 #include "torch/cuda_driver.h"
+#include "torch/leaves.h"
 #include "torch/symbolic.h"
 
 namespace torchtrace {
@@ -32,14 +35,30 @@ bool needs_gradient(const OperatorCall& call) {
 at::Tensor make_result(const OperatorCall& call, const Sizes& sizes, c10::IntArrayRef order = {}) {
   const std::vector<std::int64_t> shape = hints_of(sizes);
   const at::Tensor& first = call.tensor(0);
-  TensorMeta meta = plain_meta(shape,
-                               order.empty() ? c10::IntArrayRef(c10::contiguous_strides(shape))
-                                             : at::infer_dense_strides(shape, order),
-                               first.scalar_type(), first.device());
-  meta.requires_grad = needs_gradient(call);
-  meta.is_leaf = !meta.requires_grad;
-  return make_dataless(meta);
+  return make_dataless(plain_meta(shape,
+                                  order.empty() ? c10::IntArrayRef(c10::contiguous_strides(shape))
+                                                : at::infer_dense_strides(shape, order),
+                                  first.scalar_type(), first.device()));
 }
+
+// Stands for the nodes of a call's parts, so that a rehearsed backward pass reaches what the real one will.
+struct UnseenParts final : torch::autograd::Node {
+  explicit UnseenParts(const OperatorCall& call) {
+    for_each_tensor(call.args, [&](const at::Tensor& operand) {
+      if (!operand.requires_grad()) return;
+      add_next_edge(torch::autograd::impl::gradient_edge(operand));
+      gradients.push_back(meta_of_gradient(plain_meta(operand)));
+    });
+  }
+
+  torch::autograd::variable_list apply(torch::autograd::variable_list&& /*given*/) override {
+    torch::autograd::variable_list results;
+    for (const TensorMeta& meta : gradients) results.push_back(make_dataless(meta));
+    return results;
+  }
+
+  std::vector<TensorMeta> gradients;
+};
 
 Stack contiguous_result(const OperatorCall& call) {
   return {make_result(call, call.facts->sizes(call).at(0))};
@@ -79,22 +98,16 @@ bool is_attention_on_gpu(const OperatorCall& call) {
   const Sizes keys = sizes_of(call.tensor(1));
   if (!query.is_floating_point() || (!call.args[7].toBool() && !is_equal(queries[1], keys[1]))) return false;
   if (is_causal) is_equal(queries[2], keys[2]);  // which some kernels need
-  const std::int64_t width = fixed(queries[3]);  // each has its own kernels
+  // Each width has its own kernels.
+  const std::int64_t width = fixed(queries[3]);
+  fixed(sizes_of(call.tensor(2))[3]);
   const at::SDPBackend backend = attention_backend(call.args);
-  if (backend == at::SDPBackend::math) return cuda::is_preview_on();
+  if (backend == at::SDPBackend::math) return cuda::is_preview_on() && !needs_gradient(call);
   // Flash attention pads other widths, and its result is then a part of a wider tensor.
   return backend != at::SDPBackend::flash_attention || width % 8 == 0;
 }
 
-Stack attended(const OperatorCall& call) {
-  constexpr std::int64_t kHeadsWithinRows[] = {4, 2, 3, 1};
-  const Sizes sizes = call.facts->sizes(call).at(0);
-  switch (attention_backend(call.args)) {
-    case at::SDPBackend::math: return {make_result(call, sizes)};
-    case at::SDPBackend::efficient_attention: return {make_result(call, sizes, kHeadsWithinRows)};
-    default: return {make_result(call, sizes, call.tensor(0).strides())};
-  }
-}
+Stack attended(const OperatorCall& call) { return {attention_result(call)}; }
 
 // cuDNN's takes the weights apart by their addresses. nn.RNNBase has checked the sizes.
 bool is_recurrence_on_gpu(const OperatorCall& call) {
@@ -148,6 +161,25 @@ at::SDPBackend attention_backend(const Stack& arguments) {
   return static_cast<at::SDPBackend>(call_sibling("aten::_fused_sdp_choice", arguments)[0].toInt());
 }
 
+at::Tensor attention_result(const OperatorCall& call) {
+  constexpr std::int64_t kHeadsWithinRows[] = {4, 2, 3, 1};
+  constexpr int kArgumentCount = 8;
+  const Sizes sizes = call.facts->sizes(call).at(0);
+  switch (attention_backend({call.args.begin(), call.args.begin() + kArgumentCount})) {
+    case at::SDPBackend::math: return make_result(call, sizes);
+    case at::SDPBackend::efficient_attention: return make_result(call, sizes, kHeadsWithinRows);
+    default: return make_result(call, sizes, call.tensor(0).strides());
+  }
+}
+
+std::optional<Stack> attend_for_training(const OperatorCall& call) {
+  const bool is_transformed = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+  if (call.facts->name != "scaled_dot_product_attention" || !cuda::is_preview_on() || is_transformed ||
+      !needs_gradient(call) || !is_attention_on_gpu(call))
+    return std::nullopt;
+  return Stack{attend_and_save(call.args)};
+}
+
 std::optional<Stack> multiply_in_parts(const OperatorCall& call) {
   if (call.facts->name != "matmul" || call.args.size() != 2 || !needs_gradient(call)) return std::nullopt;
   const at::Tensor& left = call.tensor(0);
@@ -175,6 +207,14 @@ bool has_composite_rule(const OperatorCall& call) {
   return rule != nullptr && rule->applies(call);
 }
 
-Stack apply_composite_rule(const OperatorCall& call) { return composite_rule_for(call)->apply(call); }
+Stack apply_composite_rule(const OperatorCall& call) {
+  Stack results = composite_rule_for(call)->apply(call);
+  if (!needs_gradient(call)) return results;
+  const auto node = make_node<UnseenParts>(call);
+  for_each_tensor(results, [&](const at::Tensor& result) {
+    torch::autograd::impl::set_gradient_edge(result, {node, node->add_input_metadata(result)});
+  });
+  return results;
+}
 
 }  // namespace torchtrace

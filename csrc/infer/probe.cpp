@@ -14,6 +14,7 @@
 #include "infer/probe_keys.h"
 #include "ops/replacement.h"
 #include "torch/autocast.h"
+#include "torch/leaves.h"
 #include "torch/symbolic.h"
 
 namespace torchtrace {
@@ -103,11 +104,6 @@ void refuse_symbolic_numbers(const OperatorCall& call) {
   });
 }
 
-// Autocast keeps such a cast for the rest of its region, however the weight changes.
-bool may_be_cached_cast(const OperatorCall& call) {
-  return call.facts->name == "_to_copy" && call.tensor(0).requires_grad() && call.tensor(0).is_leaf();
-}
-
 bool may_be_kept_whole(const OperatorCall& call) {
   return (call.facts->has(OperatorFacts::kKeptWhole) ||
           (call.facts->has(OperatorFacts::kWholeOnGpu) && call.device().is_cuda())) &&
@@ -119,6 +115,22 @@ std::optional<c10::DispatchKey> autocast_key_if_on(const OperatorCall& call) {
   const c10::DispatchKey key =
       call.device().is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
   return c10::impl::tls_is_dispatch_key_excluded(key) ? std::nullopt : std::optional(key);
+}
+
+// Autocast turns itself off while it makes its casts.
+bool may_be_cached_cast(const OperatorCall& call) {
+  if (call.facts->name != "_to_copy" || autocast_key_if_on(call)) return false;
+  const at::Tensor& weight = call.tensor(0);
+  return weight.requires_grad() && weight.is_leaf() && weight.scalar_type() == c10::kFloat;
+}
+
+// Of one that may be: a stretch can get it from the cache.
+bool is_usual_cached_cast(const OperatorCall& call, c10::DispatchKeySet outer_excluded) {
+  const at::Tensor& weight = call.tensor(0);
+  const c10::IValue& dtype = *call.named("dtype");
+  const c10::DispatchKey key = weight.is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+  return !outer_excluded.has(key) && is_trained_natively(plain_meta(weight)) && call.device() == weight.device() && dtype.isInt() &&
+         dtype.toScalarType() == at::autocast::get_autocast_dtype(weight.device().type());
 }
 
 bool is_cast_by_autocast(const OperatorCall& call) {
@@ -231,6 +243,7 @@ Stack Probe::handle_call(OperatorCall call, c10::DispatchKeySet keys) {
   is_repeatable_ &= facts.is_aten && !names_current_device(call);
   if (!is_repeatable_) decomposed_.give_up();
   checks_data_ |= call.checks_data();
+  names_dtype_ = call.named("dtype") != nullptr && !call.named("dtype")->isNone();
   const c10::DispatchKeySet skipped_keys = c10::impl::tls_local_dispatch_key_set().excluded_ - excluded_keys_;
   if (!facts.is_aten || c10::GradMode::is_enabled() != modes_.grad_enabled) as_called_.give_up();
   // Seldom do the calls within this one matter here.
@@ -274,6 +287,7 @@ Stack Probe::carry_out(const OperatorCall& call, c10::DispatchKeySet keys) {
   const bool is_symbolic = has_symbols_ && has_symbols(call);
   if (std::optional<Stack> product = is_symbolic ? multiply_in_parts(call) : std::nullopt)
     return *std::move(product);
+  if (std::optional<Stack> attended = attend_for_training(call)) return *std::move(attended);
   if (!(is_symbolic && call.facts->has(OperatorFacts::kKeptWhole)) && !has_composite_rule(call))
     return redispatch(call);
   if (autocast_key_if_on(call)) decomposed_.give_up();  // its parts are cast, unseen
@@ -298,12 +312,13 @@ Stack Probe::record_kernel(const OperatorCall& call, c10::function_ref<Stack()> 
   // And a kernel that we know little of may call operators that autocast changes, as bilinear's does.
   const bool may_cast_within = autocast_key_if_on(call) && call.facts->sizes == nullptr &&
                                call.facts->form != OperatorFacts::Form::View;
+  const bool is_cached_cast = is_autocasting(modes_) && caches_casts_ && may_be_cached_cast(call);
   if (may_cast_within || (findings().has_estimates && subject_ == Subject::Call) ||
       c10::GradMode::is_enabled() != modes_.grad_enabled ||
-      (is_autocasting(modes_) && caches_casts_ && may_be_cached_cast(call))) {
+      (is_cached_cast && (names_dtype_ || !is_usual_cached_cast(call, excluded_keys_)))) {
     decomposed_.give_up();
   }
-  decomposed_.begin(call);
+  decomposed_.begin(call, {}, is_cached_cast);
   Effects& effects = simulator_.effects();
   const Effects earlier = std::exchange(effects, {});
   may_warn_ = false;

@@ -89,6 +89,7 @@ class Probe {
   bool may_warn_ = false;  // the kernel in hand
   bool has_warned_ = false;
   bool caches_casts_ = false;
+  bool names_dtype_ = false;  // the outermost call does, so a cast within it may be its own
   bool is_repeatable_ = true;
 
   Probe* outer_;

@@ -151,7 +151,7 @@ ValueId Recorder::define(const at::Tensor& tensor, const OperatorCall& call) {
   return id;
 }
 
-void Recorder::begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys) {
+void Recorder::begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys, bool is_cached_cast) {
   if (!is_faithful_) return;
   ir::Instruction instruction{kind_of(*call.facts, is_above_autograd_)};
   std::vector<Parameter> parameters;
@@ -159,7 +159,7 @@ void Recorder::begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys)
   for (const c10::IValue& value : call.args)
     parameters.push_back(parameter_for(value, call, instruction.operands));
   instruction.call =
-      std::make_shared<ir::Call>(ir::Call{call.op, call.facts, std::move(parameters), skipped_keys});
+      std::make_shared<ir::Call>(ir::Call{call.op, call.facts, std::move(parameters), skipped_keys, is_cached_cast});
   function_.instructions.push_back(std::move(instruction));
 }
 

@@ -18,7 +18,7 @@ class Recorder {
   // Another tensor with the memory and layout of one of these then counts as that one. They must outlive it.
   void accept_aliases_of(std::span<const at::Tensor> operands) { aliased_ = operands; }
 
-  void begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys = {});
+  void begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys = {}, bool is_cached_cast = false);
   void end(const OperatorCall& call, const Stack& results, bool has_effect = false);
   // Something happened that replaying the operators would not do.
   void give_up() { is_faithful_ = false; }

@@ -2,6 +2,7 @@
 // PyTorch's version, come from running the real kernel on miniatures.
 #include "infer/shape_rules.h"
 
+#include <ATen/ExpandUtils.h>
 #include <ATen/native/ConvUtils.h>
 #include <c10/core/DefaultDtype.h>
 #include <c10/core/impl/DeviceGuardImplInterface.h>
@@ -9,6 +10,7 @@
 #include <algorithm>
 #include <string_view>
 
+#include "infer/composite_rules.h"
 #include "infer/dataless.h"
 #include "infer/trial.h"
 #include "ops/size_rules.h"
@@ -98,6 +100,31 @@ Results convolution_gradients(const OperatorCall& call, const Shapes& shapes) {
                                    : at::Tensor());
   }
   return results;
+}
+
+Results saving_attention(const OperatorCall& call, const Shapes& shapes) {
+  return Stack{attention_result(call), make_dataless(shapes[1], c10::kByte, call.device(), c10::MemoryFormat::Contiguous)};
+}
+
+// (gradient, query, key, value, attn_mask, ...)
+Results saved_attention_gradients(const OperatorCall& call, const Shapes& /*shapes*/) {
+  Stack results(4, at::Tensor());
+  for (int i = 0; i < 4; ++i) {
+    if (!call.named("output_mask")->toBoolList()[i]) continue;
+    const at::Tensor& operand = call.tensor(i + 1);
+    results[i] = make_dataless(plain_meta(operand.sizes(), at::infer_dense_strides(operand.sizes(), operand.strides()),
+                                          operand.scalar_type(), operand.device()));
+  }
+  return results;
+}
+
+// All of a model's gradients together are too large to try.
+Results norms(const OperatorCall& call, const Shapes& /*shapes*/) {
+  const Stack small = map_tensors({call.args[0]}, [](const at::Tensor& each) {
+    return make_dataless({std::min<std::int64_t>(each.numel(), 1)}, each.scalar_type(), each.device(),
+                         c10::MemoryFormat::Contiguous);
+  });
+  return run_on_scratch(with_argument(call, 0, small[0]));
 }
 
 // (input, weight, bias, batch, channels, area, groups, eps)
@@ -198,6 +225,7 @@ constexpr ShapeRule kShapeRules[] = {
     {"_adaptive_avg_pool3d", with_sizes_shrunk},
     {"_embedding_bag", embedding_bag},
     {"_embedding_bag_forward_only", embedding_bag},
+    {"_foreach_norm", norms},
     {"_fused_rms_norm", with_sizes_shrunk},
     {"_grouped_mm", grouped_mm},
     {"arange", arange, Form::Out},
@@ -218,6 +246,8 @@ constexpr ShapeRule kShapeRules[] = {
     {"replication_pad1d", pad},
     {"replication_pad2d", pad},
     {"replication_pad3d", pad},
+    {"saved_attention_backward", saved_attention_gradients},
+    {"saving_attention", saving_attention},
 };
 
 Results apply(const OperatorCall& call, Results (*rule)(const OperatorCall&, const Shapes&)) {
@@ -243,8 +273,10 @@ std::optional<Stack> apply_elementwise_rule(const OperatorCall& call) {
 }
 
 std::optional<Stack> apply_size_rule(const OperatorCall& call) {
-  return call.facts->sizes != nullptr && call.facts->form == Form::Functional ? apply(call, unchanged)
-                                                                              : std::nullopt;
+  // Miniatures alone would contradict the other arguments of an operator that has a shape rule.
+  const bool applies = call.facts->sizes != nullptr && call.facts->form == Form::Functional &&
+                       std::ranges::count(kShapeRules, call.facts->name, &ShapeRule::name) == 0;
+  return applies ? apply(call, unchanged) : std::nullopt;
 }
 
 std::optional<Stack> allocate_dataless(const OperatorCall& call) {

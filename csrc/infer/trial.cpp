@@ -10,6 +10,7 @@
 
 #include "infer/dataless.h"
 #include "infer/probe_keys.h"
+#include "ops/replacement.h"
 
 namespace torchtrace {
 namespace {
@@ -227,9 +228,15 @@ std::optional<Stack> run_on_miniatures(const OperatorCall& call, const std::vect
   return results;
 }
 
-bool runs_on_single_elements(const OperatorCall& call) {
+bool runs_on_single_elements(const OperatorCall& call, const Stack& results) {
+  OperatorCall tried = call;
+  // A kernel in Python might compile another for these sizes, as PyTorch's own for bmm on a GPU does.
+  if (const auto plain = is_written_in_python(call.op, call.device().type()) ? out_overload(call.op) : std::nullopt) {
+    tried = {*plain, facts_of(*plain), call.args};
+    tried.args.insert(tried.args.end(), results.begin(), results.end());
+  }
   try {
-    const Trial trial(call, [](const at::Tensor& tensor) {
+    const Trial trial(tried, [](const at::Tensor& tensor) {
       TensorMeta layout = plain_meta(tensor);
       for (std::int64_t& size : layout.sizes) size = std::min<std::int64_t>(size, 1);
       return layout;

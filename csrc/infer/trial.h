@@ -22,7 +22,7 @@ Stack run_on_scratch(const OperatorCall& call);
 std::optional<Stack> run_on_miniatures(const OperatorCall& call, const std::vector<Shape>& shapes);
 
 // Whether the kernel accepts these dtypes and options, tried with one element in each tensor.
-bool runs_on_single_elements(const OperatorCall& call);
+bool runs_on_single_elements(const OperatorCall& call, const Stack& results);
 
 // Gives an out= argument the layout of the result that it is to hold, unless it has the right sizes.
 void resize_out(const at::Tensor& out, const at::Tensor& result);

@@ -35,6 +35,7 @@ struct Call {
   std::shared_ptr<const OperatorFacts> facts;
   std::vector<Parameter> parameters;
   c10::DispatchKeySet skipped_keys{};  // the binding turned these off around it, as factories do autograd
+  bool is_cached_cast = false;         // see lower/cached_casts.h
 };
 
 // The argument for a number where the schema takes a tensor.

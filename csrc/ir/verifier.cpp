@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <stdexcept>
 
+#include "ops/cached_cast.h"
+
 namespace torchtrace::ir {
 namespace {
 
@@ -56,7 +58,8 @@ class Verifier {
     if (instruction.kind == Kind::Retype) require(instruction.operands.size() == 1, "it has one operand");
 
     require(!instruction.is_in_stretch() || is_checked_, "an exit comes between a real call and a stretch");
-    if (instruction.kind == Kind::Eager || instruction.kind == Kind::Python) is_checked_ = false;
+    const bool is_real_call = instruction.kind == Kind::Eager && instruction.call->facts->name != kCachedCast;
+    if (is_real_call || instruction.kind == Kind::Python) is_checked_ = false;
     if (instruction.kind == Kind::Exit) is_checked_ = true;
   }
 

@@ -8,6 +8,7 @@
 #include "infer/lowering.h"
 #include "infer/size_arithmetic.h"
 #include "lower/backward.h"
+#include "lower/cached_casts.h"
 #include "lower/inlining.h"
 #include "lower/placer.h"
 #include "lower/segments.h"
@@ -47,6 +48,7 @@ class Lowerer : Placer {
     leave_stretch();
     std::ranges::copy(values_used_by(graph_[script_.output]), std::back_inserter(function_.outputs));
     keep_values_for_exits();
+    hoist_cached_casts(function_);
     function_.instructions.insert(function_.instructions.begin(), sizes_.begin(), sizes_.end());
     function_.symbols = symbols_.all();
     return std::move(lowered_);
@@ -319,6 +321,9 @@ class Lowerer : Placer {
     const std::optional<c10::Device> device = device_for_stretch(*lowering->decomposed);
     if (!device) return std::nullopt;
     move_to(*device);
+    if (has_cached_cast(*lowering->decomposed) &&
+        (has_cleared_casts_ || !has_left_weights_alone(function_, tape_.first())))
+      add_exit(node_ - 1);
     std::optional<ir::ValueIds> outputs = join_stretch(call, inference);
     if (outputs || tape_.entries().empty()) return outputs;
     leave_stretch();  // it may write to what the tape has saved

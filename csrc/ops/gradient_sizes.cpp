@@ -22,6 +22,17 @@ ResultSizes attention_gradients(const OperatorCall& call) {
   return {sizes_of(call.tensor(1)), sizes_of(call.tensor(2)), sizes_of(call.tensor(3))};
 }
 
+// (gradient, query, key, value, attn_mask, ...) -> those that `output_mask` asks for
+ResultSizes saved_attention_gradients(const OperatorCall& call) {
+  ResultSizes sizes;
+  for (int i = 0; i < 4; ++i) {
+    if (call.named("output_mask")->toBoolList()[i]) sizes.push_back(sizes_of(call.tensor(i + 1)));
+  }
+  return sizes;
+}
+
+ResultSizes single_numbers(const OperatorCall& /*call*/) { return {Sizes()}; }
+
 // (gradient, indices, num_weights, ...)
 ResultSizes table_gradient(const OperatorCall& call) {
   const Sizes sizes = sizes_of(call.tensor(0));

@@ -188,6 +188,11 @@ ResultSizes whole_attention(const OperatorCall& call) {
   return {{query[0], query[1], query[2], value[3]}};
 }
 
+ResultSizes saving_attention(const OperatorCall& call) {
+  const ResultSizes output = whole_attention(call);
+  return output.empty() ? output : ResultSizes{output[0], {1}};
+}
+
 // (input, states, weights, has_biases, layers, dropout, train, bidirectional, batch_first) -> (output,
 // *states)
 ResultSizes recurrence(const OperatorCall& call) {

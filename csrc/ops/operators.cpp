@@ -31,10 +31,14 @@ Form form_of(const c10::OperatorHandle& op) {
                                                                                      : Form::Functional;
 }
 
+bool is_in_table(std::string_view name) {
+  constexpr std::string_view kOwn = "torchtrace::";
+  return name.starts_with("aten::") || (name.starts_with(kOwn) && find_row(name.substr(kOwn.size()), "") != nullptr);
+}
+
 OperatorFacts study(const c10::OperatorHandle& op) {
   const c10::FunctionSchema& schema = op.schema();
-  OperatorFacts facts{
-      .name = schema.name(), .form = form_of(op), .is_aten = schema.name().starts_with("aten::")};
+  OperatorFacts facts{.name = schema.name(), .form = form_of(op), .is_aten = is_in_table(schema.name())};
   if (facts.form != Form::View) {
     for (int i = 0; i < std::ssize(schema.arguments()); ++i) {
       if (is_written(schema.arguments()[i])) facts.written.push_back(i);
@@ -43,7 +47,7 @@ OperatorFacts study(const c10::OperatorHandle& op) {
   if (!facts.is_aten) return facts;
 
   std::string& name = facts.name;
-  name.erase(0, std::string_view("aten::").size());
+  name.erase(0, name.rfind(':') + 1);
   if (name.ends_with('_') && !name.ends_with("__")) name.pop_back();
   if (const OperatorRow* row = find_row(name, schema.overload_name())) {
     facts.is_known = true;
@@ -87,7 +91,7 @@ c10::IValue map_tensors(const c10::IValue& value, c10::function_ref<at::Tensor(c
 
 std::shared_ptr<const OperatorFacts> facts_of(const c10::OperatorHandle& op) {
   // Another library's operator can be removed, and its address reused.
-  if (!op.schema().name().starts_with("aten::")) return std::make_shared<OperatorFacts>(study(op));
+  if (!is_in_table(op.schema().name())) return std::make_shared<OperatorFacts>(study(op));
   thread_local std::unordered_map<c10::OperatorHandle, std::shared_ptr<const OperatorFacts>> known;
   auto& facts = known[op];
   if (!facts) facts = std::make_shared<OperatorFacts>(study(op));

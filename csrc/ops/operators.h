@@ -51,12 +51,13 @@ struct OperatorFacts {
     kAssertsOnDevice = 1 << 9,  // on a GPU its kernel checks the data, and the host raises nothing
     kWholeOnGpu = 1 << 10,      // it is made of other operators, which there return more than tensors
     kSureLayout = 1 << 11,      // it has one kernel at all sizes, so miniatures leave no doubt of its layout
+    kWorksOnHost = 1 << 12,     // beside launching kernels, so a CUDA graph can't stand in for it
   };
 
   std::string name;  // "add" for add.Tensor, add_.Scalar and add.out
   Form form = Form::Functional;
   std::vector<int> written;  // the arguments whose data it changes
-  bool is_aten = false;
+  bool is_aten = false;        // or one of our own that has a row
   bool is_known = false;       // it has a row, or is tagged as pointwise
   bool is_structured = false;  // has a C++ meta function, apart from its kernel
   bool is_random = false;

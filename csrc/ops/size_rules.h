@@ -58,6 +58,7 @@ ResultSizes weight_norm(const OperatorCall& call);
 ResultSizes gated(const OperatorCall& call);
 ResultSizes attention(const OperatorCall& call);
 ResultSizes whole_attention(const OperatorCall& call);
+ResultSizes saving_attention(const OperatorCall& call);
 ResultSizes recurrence(const OperatorCall& call);
 ResultSizes convolution(const OperatorCall& call);
 ResultSizes pool(const OperatorCall& call);
@@ -67,6 +68,8 @@ ResultSizes grid_sample(const OperatorCall& call);
 // Gradients. Autograd has paired these calls with valid ones, so they compare nothing.
 ResultSizes layer_gradients(const OperatorCall& call);  // those that `output_mask` asks for
 ResultSizes attention_gradients(const OperatorCall& call);
+ResultSizes saved_attention_gradients(const OperatorCall& call);
+ResultSizes single_numbers(const OperatorCall& call);
 ResultSizes table_gradient(const OperatorCall& call);
 ResultSizes like_input_sizes(const OperatorCall& call);
 

@@ -27,6 +27,7 @@ inline constexpr const char* kIntrinsics = "torchtrace._tracing.standins.intrins
 inline constinit Name set_inference_mode = {"_C", "set_inference_mode"};
 
 inline constinit Name config = {"_base.config", "config"};
+inline constinit Name has_pytorchs_own_override = {"_base.cuda", "has_pytorchs_own_override"};
 inline constinit Name size_of_pool = {"_base.cuda", "size_of_pool"};
 inline constinit Name backend_error = {"_base.errors", "BackendError"};
 inline constinit Name graph_break_error = {"_base.errors", "graph_break_error"};

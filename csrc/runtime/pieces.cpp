@@ -45,6 +45,7 @@ bool only_launches(const Job& job) {
   if (call == nullptr) return true;
   const OperatorFacts& facts = *call->call().facts;
   return (!call->instruction->has_effect || facts.has(OperatorFacts::kAssertsOnDevice)) &&
+         !facts.has(OperatorFacts::kWorksOnHost) &&
          std::ranges::none_of(call->operands, &fusion::Term::is_number);
 }
 

@@ -1,6 +1,7 @@
 #include "runtime/plan.h"
 
 #include <algorithm>
+#include <ranges>
 
 #include "optimize/passes.h"
 
@@ -96,9 +97,13 @@ Plan::Plan(const Script& script, Signature inputs, LoweringOptions options,
     step.is_brief = is_brief(schedule);
     fused_operations += schedule.fused_calls;
     kernels += schedule.kernel_count;
-    if (i == 0) continue;
-    step.released_at_start = std::exchange(steps[i - 1].released, {});
-    step.released_cells = std::exchange(steps[i - 1].released_cells, {});
+    // Python may yet take over from the exit before it. Only cached casts can lie between.
+    for (Step& earlier : std::span(steps).first(i) | std::views::reverse) {
+      std::ranges::copy(std::exchange(earlier.released, {}), std::back_inserter(step.released_at_start));
+      if (earlier.instruction->kind == ir::Instruction::Kind::Eager) continue;
+      step.released_cells = std::exchange(earlier.released_cells, {});
+      break;
+    }
   }
   std::ranges::copy(assumed.conditions, std::back_inserter(lowered.conditions));
 }

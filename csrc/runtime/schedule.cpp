@@ -24,9 +24,9 @@ void for_each_read(const Work& work, Visit&& visit) {
     for (const fusion::Term& operand : call->operands) visit(operand.buffer);
     return;
   }
-  for (const Group::Member& member : std::get<Group>(work).members) {
-    for (const fusion::Source& source : member.primitive.sources) visit(source.buffer);
-  }
+  std::get<Group>(work).for_each_primitive([&](const fusion::Primitive& primitive) {
+    for (const fusion::Source& source : primitive.sources) visit(source.buffer);
+  });
 }
 
 class Scheduler {
@@ -148,17 +148,17 @@ class Scheduler {
   }
 
   Job job_for(const Group& group) {
-    for (const Group::Member& member : group.members) {
-      const BufferId result = member.primitive.result;
+    group.for_each_primitive([&](const fusion::Primitive& primitive) {
+      const BufferId result = primitive.result;
       is_stored_[result] = last_read_[result] > position_ || buffers_[result].is_seen_outside();
-    }
+    });
     Job job = schedule_.device.is_cpu() ? job_on_cpu(group)
                                         : Job{generate_cuda_kernel(group, buffers_, is_stored_)};
-    for (const Group::Member& member : group.members) {
-      const BufferId result = member.primitive.result;
+    group.for_each_primitive([&](const fusion::Primitive& primitive) {
+      const BufferId result = primitive.result;
       if (is_stored_[result] && !is_placed_[result] && buffers_[result].kind == Buffer::Kind::Made)
         job.placements.push_back(new_block(result, /*is_placed=*/true));
-    }
+    });
     ++schedule_.kernel_count;
     return job;
   }

@@ -29,6 +29,7 @@ struct TraceSettings {
   bool says_where_it_stops = true;  // the backend does, for certain
 
   bool captures_steps = false;  // the graph may have backward passes; see gradients.h
+  bool fuses = false;           // the backend does
   bool follows_tallies = false;
   TallyValues tallies_before;
   // What earlier traces of the same frames have found out.

@@ -150,6 +150,7 @@ def main() -> int:
     parser.add_argument("--backend", default="eager")
     parser.add_argument("--cases", type=Path, default=CASE_FOLDER)
     parser.add_argument("-k", default="", help="only cases whose name contains this")
+    parser.add_argument("--skip", nargs="*", default=[], help="no cases whose name contains one of these")
     parser.add_argument("-v", "--verbose", action="store_true", help="print tracebacks")
     args = parser.parse_args()
 
@@ -159,6 +160,7 @@ def main() -> int:
         chosen = [case for case in load_cases(args.files, args.cases) if args.k in case.name]
     except FileNotFoundError as error:
         parser.error(str(error))
+    chosen = [case for case in chosen if not any(word in case.name for word in args.skip)]
 
     failed = 0
     for case in chosen:

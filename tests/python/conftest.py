@@ -38,6 +38,8 @@ def pytest_runtest_setup(item):
         pytest.importorskip("transformers")
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("real_gpu") and torch.cuda.get_device_name() == "Simulated GPU":
+        pytest.skip("needs what the simulated GPU lacks")
 
 
 @pytest.fixture(autouse=True)

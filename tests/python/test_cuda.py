@@ -52,6 +52,8 @@ def check_accuracy(function, optimized, *inputs):
 def test_conformance_cases():
     folder = Path(__file__).parents[1] / "conformance"
     command = [sys.executable, folder / "run.py", "--cases", folder / "cuda", "--backend", "native"]
+    if torch.cuda.get_device_name() == "Simulated GPU":
+        command += ["--skip", "long_", "large_", "recurrent", "triton"]
     run = subprocess.run(command, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stdout + run.stderr
 
@@ -84,6 +86,7 @@ def test_sums_are_as_accurate_as_eagers(name, dtype, dynamic):
     assert total(optimized, "kernels_run") > 0 or (dtype != torch.float32 and name in ("var", "logsumexp"))
 
 
+@pytest.mark.real_gpu
 def test_elements_beyond_32_bits():
     if torch.cuda.mem_get_info()[0] < 12 << 30:
         pytest.skip("needs 12 GB")
@@ -167,6 +170,7 @@ def test_attention_is_traced_with_eagers_strides(kernel, order, requires_grad):
     torch.testing.assert_close(*results, check_stride=True)
 
 
+@pytest.mark.real_gpu
 @pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU, nn.RNN])
 @pytest.mark.parametrize("batch_first", [False, True])
 def test_recurrent_layers(layer, batch_first):
@@ -175,6 +179,60 @@ def test_recurrent_layers(layer, batch_first):
     for x in [randn(5, 3, 8), randn(7, 4, 8), randn(9, 2, 8)]:
         torch.testing.assert_close(optimized(x), net(x), check_stride=True)
     assert total(optimized, "calls") == 3
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_only_the_programs_own_kernel_counts_as_a_replacement(dtype):
+    """From torch 2.13 on, bmm's kernel is PyTorch's own Python."""
+
+    def function(x):
+        return torch.bmm(x, x).relu()
+
+    optimized, x = torchtrace.optimize(nopython=True)(function), randn(3, 8, 8, dtype=dtype)
+    check_accuracy(function, optimized, x)
+    assert total(optimized, "kernels_run") == 1
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("bmm", lambda left, right: left + right, "CUDA", allow_override=True)
+        for run in (optimized, torchtrace.optimize()(lambda x: function(x))):
+            run(x)
+            assert torchtrace.stubs(run)[0].fallbacks == {"the kernel of an operator has been replaced": 1}
+
+
+def test_long_rows_are_fused_when_there_are_many():
+    def function(x):
+        return (x * 3).log_softmax(-1)
+
+    optimized = torchtrace.optimize(nopython=True)(function)
+    check_accuracy(function, optimized, randn(128, 8200))
+    assert "aten::_log_softmax" not in steps_of(optimized, randn(128, 8200))
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_independent_kernels_share_a_launch(dynamic):
+    def function(cache, x, counts):
+        rotated = torch.cat([-x[:, 4:], x[:, :4]], 1)
+        counts[0].add_(1)
+        counts[1].mul_(3)
+        return rotated, torch.cat([cache, x])
+
+    optimized = torchtrace.optimize(nopython=True, dynamic=dynamic)(function)
+    inputs = randn(300, 8), randn(3, 8)
+    counts = [[torch.ones(size, device="cuda") for size in (5, 1000)] for _ in range(2)]
+    torch.testing.assert_close((optimized(*inputs, counts[0]), counts[0]), (function(*inputs, counts[1]), counts[1]))
+    assert total(optimized, "kernels_run") == 1
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_take_turns():
+    def function(x):
+        return (x.sin() + 1).to("cuda:1").softmax(-1).tanh() @ torch.eye(9, device="cuda:1"), torch.ones(2, device="cuda")
+
+    optimized = torchtrace.optimize(nopython=True)(function)
+    for current in [0, 1] * 6:
+        with torch.cuda.device(current):
+            x = torch.randn(4, 9, device="cuda:0")
+            torch.testing.assert_close(optimized(x), function(x))
+            assert torch.cuda.current_device() == current
 
 
 def test_gradient_transform_is_captured():
@@ -256,6 +314,7 @@ def test_pieces_of_fixed_size_are_replayed_under_a_growing_cache():
     assert total(optimized, "replays") > 50
 
 
+@pytest.mark.real_gpu
 def test_memory_is_capped_however_many_sizes_come():
     net = network(1024, 3)
     optimized = torchtrace.optimize(dynamic=True)(net)
@@ -353,12 +412,13 @@ def test_exit_while_compiling(tmp_path):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, {"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}],
+    [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, pytest.param({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, marks=pytest.mark.real_gpu)],
 )
 def test_no_graphs_without_the_caching_allocator(tmp_path, setting):
     run_script("assert [call().replays for _ in range(6)] == [0] * 6", tmp_path, **setting)
 
 
+@pytest.mark.real_gpu
 def test_graphs_with_expandable_segments(tmp_path):
     ending = "assert [call().replays for _ in range(6)][-1] == 4"
     run_script(ending, tmp_path, PYTORCH_CUDA_ALLOC_CONF="expandable_segments:True")

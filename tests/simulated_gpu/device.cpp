@@ -104,7 +104,7 @@ void enqueue(void* stream, Work work) {
   try {
     work();
   } catch (const std::exception& error) {
-    std::fprintf(stderr, "Assertion on the simulated GPU: %s\n", error.what());
+    std::fprintf(stderr, "Assertion on the simulated GPU: %.200s\n", error.what());
     state().unreported = cudaErrorAssert;
   }
 }

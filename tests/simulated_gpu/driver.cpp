@@ -54,9 +54,9 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*)
 }
 
 // Only PyTorch calls it, for the kernels that it compiles at run time.
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned,
+CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
                         CUstream stream, void**, void**) {
-  return from_runtime(cudaLaunchKernel(nullptr, {}, {}, nullptr, 0, stream));
+  return from_runtime(cudaLaunchKernel(nullptr, {}, threads, nullptr, 0, stream));
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {

@@ -1,3 +1,6 @@
+// The checked longjmp refuses to go to another stack.
+#undef _FORTIFY_SOURCE
+
 #include "kernels.h"
 
 #include <dlfcn.h>
@@ -7,6 +10,7 @@
 
 #include <algorithm>
 #include <array>
+#include <csetjmp>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -52,7 +56,7 @@ class Block {
 
  private:
   struct Fiber {
-    ucontext_t context;
+    std::jmp_buf place;
     const Barrier* awaited;  // null once it has returned
     unsigned passes_seen;
     std::array<std::byte, 1 << 16> stack;
@@ -62,8 +66,18 @@ class Block {
     std::array<Offers, 2> offers;  // a lane may make its next before the others have read the last
   };
 
-  Block() {
-    for (Fiber& fiber : fibers_) getcontext(&fiber.context);
+  // Unlike swapcontext, it makes no system call.
+  static void jump(std::jmp_buf& from, std::jmp_buf& to) {
+    if (_setjmp(from) == 0) _longjmp(to, 1);
+  }
+
+  void start_fiber(unsigned id) {
+    ucontext_t context;
+    getcontext(&context);
+    context.uc_stack = {.ss_sp = fibers_[id].stack.data(), .ss_size = fibers_[id].stack.size()};
+    makecontext(&context, [] { only().live(); }, 0);
+    threads_.thread = {id};
+    if (_setjmp(scheduler_) == 0) setcontext(&context);
   }
 
   void interleave(unsigned count) {
@@ -71,9 +85,7 @@ class Block {
     whole_ = {.living = count};
     for (unsigned id = 0; id < count; ++id) {
       Fiber& fiber = fibers_[id];
-      fiber.context.uc_stack = {.ss_sp = fiber.stack.data(), .ss_size = fiber.stack.size()};
-      fiber.context.uc_link = &scheduler_;
-      makecontext(&fiber.context, [] { only().live(); }, 0);
+      if (id == started_) start_fiber(started_++);
       fiber.awaited = &kStart;
       fiber.passes_seen = 0;
       warps_[id / kWarp].barrier = {.living = std::min(kWarp, count - id / kWarp * kWarp)};
@@ -84,18 +96,23 @@ class Block {
         if (fibers_[id].awaited == nullptr || fibers_[id].awaited->passes == fibers_[id].passes_seen) continue;
         has_moved = true;
         threads_.thread = {id};
-        swapcontext(&scheduler_, &fibers_[id].context);
+        jump(scheduler_, fibers_[id].place);
       }
-      if (!has_moved) throw std::logic_error("the threads of a block wait at different barriers");
+      if (has_moved) continue;
+      started_ = 0;
+      throw std::logic_error("the threads of a block wait at different barriers");
     }
   }
 
-  void live() {
-    entry_->run_thread(threads_, arguments_);
-    fibers_[threads_.thread.x].awaited = nullptr;
-    for (Barrier* barrier : {&whole_, &warps_[threads_.thread.x / kWarp].barrier}) {
-      --barrier->living;
-      barrier->open_if_full();
+  [[noreturn]] void live() {
+    for (Fiber& fiber = fibers_[threads_.thread.x];;) {
+      jump(fiber.place, scheduler_);
+      entry_->run_thread(threads_, arguments_);
+      fiber.awaited = nullptr;
+      for (Barrier* barrier : {&whole_, &warps_[threads_.thread.x / kWarp].barrier}) {
+        --barrier->living;
+        barrier->open_if_full();
+      }
     }
   }
 
@@ -105,7 +122,7 @@ class Block {
     fiber.passes_seen = barrier.passes;
     ++barrier.waiting;
     barrier.open_if_full();
-    swapcontext(&fiber.context, &scheduler_);
+    jump(fiber.place, scheduler_);
   }
 
   const Offers& offer(const void* data, unsigned bytes) {
@@ -121,7 +138,8 @@ class Block {
       .offer = [](const void* data, unsigned bytes) -> const Offers& { return only().offer(data, bytes); }};
   const Entry* entry_ = nullptr;
   void** arguments_ = nullptr;
-  ucontext_t scheduler_{};
+  std::jmp_buf scheduler_{};
+  unsigned started_ = 0;
   Barrier whole_;
   std::array<Warp, kMostThreads / kWarp> warps_;
   std::array<Fiber, kMostThreads> fibers_;

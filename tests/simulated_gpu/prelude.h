@@ -61,7 +61,7 @@ T __shfl_xor_sync(unsigned /*lanes*/, T value, int distance) {
 
 // The compiler rewrites each `asm` as a call of one of these, with the instruction and its operands.
 
-inline bool is_for_bfloat16(const char* instruction) { return __builtin_strstr(instruction, "bf16") != nullptr; }
+[[gnu::always_inline]] inline bool is_for_bfloat16(const char* instruction) { return __builtin_strstr(instruction, "bf16") != nullptr; }
 
 inline float widened(unsigned short bits, bool is_bfloat16) {
   return is_bfloat16 ? __uint_as_float(bits << 16) : static_cast<float>(__builtin_bit_cast(_Float16, bits));
@@ -69,7 +69,7 @@ inline float widened(unsigned short bits, bool is_bfloat16) {
 
 inline void ptx(const char* /*cvt*/, float& result, unsigned short half) { result = widened(half, false); }
 
-inline void ptx(const char* cvt, unsigned short& result, float x) {
+[[gnu::always_inline]] inline void ptx(const char* cvt, unsigned short& result, float x) {
   const unsigned bits = __float_as_uint(x);
   result = x != x                 ? 0x7fff
            : is_for_bfloat16(cvt) ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16

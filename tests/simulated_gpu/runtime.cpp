@@ -21,7 +21,7 @@ namespace {
 constexpr int kCudaVersion = 13000;
 
 thread_local cudaError_t last_error = cudaSuccess;
-thread_local cudaStream_t stream_of_launch = nullptr;
+thread_local cudaLaunchConfig_t coming_launch;
 
 cudaError_t noted(cudaError_t status) { return status == cudaSuccess ? status : last_error = status; }
 
@@ -42,9 +42,10 @@ void load_stand_ins() {
   std::abort();
 }
 
-cudaError_t launch_pytorchs_kernel(cudaStream_t stream) {
+// The kernel of torch.cuda._sleep, which has a single thread, is the only one that needs no stand-in.
+cudaError_t launch_pytorchs_kernel(dim3 threads, cudaStream_t stream) {
   count_launch(stream);
-  return noted(DryRun::is_on() ? cudaSuccess : cudaErrorNoKernelImageForDevice);
+  return noted(DryRun::is_on() || threads.x == 1 ? cudaSuccess : cudaErrorNoKernelImageForDevice);
 }
 
 // Of an H100.
@@ -270,26 +271,27 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 
 // PyTorch's kernels. The first four are what nvcc makes of <<<...>>>.
 
-unsigned __cudaPushCallConfiguration(dim3, dim3, std::size_t, cudaStream_t stream) {
-  return give(&stream_of_launch, stream);
+unsigned __cudaPushCallConfiguration(dim3, dim3 threads, std::size_t, cudaStream_t stream) {
+  return give(&coming_launch, cudaLaunchConfig_t{.blockDim = threads, .stream = stream});
 }
 
-cudaError_t __cudaPopCallConfiguration(dim3*, dim3*, std::size_t*, cudaStream_t* stream) {
-  return give(stream, stream_of_launch);
+cudaError_t __cudaPopCallConfiguration(dim3*, dim3* threads, std::size_t*, cudaStream_t* stream) {
+  *threads = coming_launch.blockDim;
+  return give(stream, coming_launch.stream);
 }
 
 cudaError_t __cudaGetKernel(cudaKernel_t* kernel, const void*) { return give(kernel, nullptr); }
 
-cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3, void**, std::size_t, cudaStream_t stream) {
-  return launch_pytorchs_kernel(stream);
+cudaError_t __cudaLaunchKernel(cudaKernel_t, dim3, dim3 threads, void**, std::size_t, cudaStream_t stream) {
+  return launch_pytorchs_kernel(threads, stream);
 }
 
-cudaError_t cudaLaunchKernel(const void*, dim3, dim3, void**, std::size_t, cudaStream_t stream) {
-  return launch_pytorchs_kernel(stream);
+cudaError_t cudaLaunchKernel(const void*, dim3, dim3 threads, void**, std::size_t, cudaStream_t stream) {
+  return launch_pytorchs_kernel(threads, stream);
 }
 
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void*, void**) {
-  return launch_pytorchs_kernel(config->stream);
+  return launch_pytorchs_kernel(config->blockDim, config->stream);
 }
 
 cudaError_t cudaFuncSetAttribute(const void*, cudaFuncAttribute, int) { return cudaSuccess; }

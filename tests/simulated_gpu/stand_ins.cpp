@@ -110,7 +110,11 @@ Stack rms_norm_gradients(const Arguments& given) {
   return {(weighted - normalized * (weighted * normalized).mean(1, true)) * scale, (gradient * normalized).sum(0)};
 }
 
-// For the operators that have no kernel for the CPU.
+Stack histogram(const Arguments& given) {
+  return {given.tensor("self").to(c10::kDouble).histc(given["bins"].toInt(), given["min"].toScalar(), given["max"].toScalar())};
+}
+
+// For the operators that the CPU has no kernel for, or none for all the dtypes.
 const std::map<std::string_view, Stack (*)(const Arguments&)> kStandIns = {
     {"aten::_conv_depthwise2d", convolution},
     {"aten::_fused_rms_norm_backward", rms_norm_gradients},
@@ -124,6 +128,7 @@ const std::map<std::string_view, Stack (*)(const Arguments&)> kStandIns = {
     {"aten::cudnn_batch_norm_backward", batch_norm_gradients},
     {"aten::cudnn_convolution", convolution},
     {"aten::cudnn_convolution_transpose", convolution},
+    {"aten::histc", histogram},
 };
 
 }  // namespace

@@ -74,6 +74,10 @@ class Options:
         return self.says_where_it_stops and not (self.passes or self.verify)
 
     @property
+    def fuses(self) -> bool:
+        return self.backend is registry.native
+
+    @property
     def reads_data(self) -> bool:
         """Whether a graph may read numbers from tensors, and check them. AOTAutograd seldom takes that."""
         if self.says_where_it_stops:

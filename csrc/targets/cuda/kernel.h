@@ -12,9 +12,14 @@ struct GeneratedKernel {
   // Its parameters are these, in this order.
   std::vector<int> tensors;  // buffers, by address
   std::vector<int> numbers;  // buffers of one element in the host's memory, by value
-  Sizes sizes;               // the first is how many elements or rows there are
+  Sizes sizes;
+  // Then, for each part but the last, comes the number of the first block after it.
 
-  std::int64_t per_block = 1;  // of those
+  struct Part {
+    std::size_t count;       // which of the sizes says how many elements or rows it has
+    std::int64_t per_block;  // of those
+  };
+  std::vector<Part> parts;
   int threads = 1;
   Code code;
   std::string title;  // for the profiler

@@ -74,6 +74,11 @@ def captures_steps(*tensors: torch.Tensor) -> bool:
     raise NotImplementedError
 
 
+def fuses() -> bool:
+    """Whether the backend joins operations into kernels of its own."""
+    raise NotImplementedError
+
+
 def keep_out() -> NoReturn:
     """Break the graph, as PyTorch has asked."""
     raise NotImplementedError
