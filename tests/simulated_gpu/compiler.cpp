@@ -18,7 +18,7 @@ constexpr int kFailedToCompile = 6;
 struct Compilation {
   std::string source;
   std::string log;
-  std::string code = "none";  // PyTorch's own kernels never run
+  std::string code = "none";  // for a kernel that will not run
 };
 
 std::string for_host(const std::string& source) {
@@ -56,10 +56,10 @@ int give(const std::string& text, char* target) {
 
 extern "C" {
 
-// No real release has this version, so the kernel cache keeps the two kinds of code apart.
+// No real release has these versions, so the kernel cache keeps the kinds of code apart.
 int nvrtcVersion(int* major, int* minor) {
   *major = 13;
-  *minor = 1000;
+  *minor = simulated_gpu::is_idle() ? 1001 : 1000;
   return 0;
 }
 
@@ -76,7 +76,7 @@ int nvrtcDestroyProgram(Compilation** compilation) {
 }
 
 int nvrtcCompileProgram(Compilation* compilation) {
-  if (simulated_gpu::DryRun::is_on()) return 0;
+  if (simulated_gpu::DryRun::is_on() || simulated_gpu::is_idle()) return 0;
   std::string name = std::filesystem::temp_directory_path() / "kernel-XXXXXX";
   const std::filesystem::path folder = mkdtemp(name.data());
   std::ofstream(folder / "kernel.cpp") << for_host(compilation->source);

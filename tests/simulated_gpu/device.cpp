@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <atomic>
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -52,6 +53,11 @@ thread_local int dry_runs = 0;
 std::atomic<std::int64_t> launches = 0;
 
 }  // namespace
+
+bool is_idle() {
+  static const bool is_set = std::getenv("SIMULATED_GPU_IDLE") != nullptr;
+  return is_set;
+}
 
 // No address is used twice, and each block ends at an inaccessible page, so a stray access crashes.
 void* allocate(std::size_t bytes) {
@@ -104,6 +110,7 @@ void enqueue(void* stream, Work work) {
   try {
     work();
   } catch (const std::exception& error) {
+    if (is_idle()) return;  // indices may never have been computed
     std::fprintf(stderr, "Assertion on the simulated GPU: %.200s\n", error.what());
     state().unreported = cudaErrorAssert;
   }

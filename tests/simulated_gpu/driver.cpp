@@ -45,8 +45,9 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 }
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
-  *module = reinterpret_cast<CUmodule>(Kernel::load(image));
-  return *module != nullptr || DryRun::is_on() ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
+  static int never_run = 0;
+  *module = DryRun::is_on() || is_idle() ? reinterpret_cast<CUmodule>(&never_run) : reinterpret_cast<CUmodule>(Kernel::load(image));
+  return *module != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
 CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*) {
@@ -60,10 +61,11 @@ CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned threa
 }
 
 CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments, void**) {
+  count_launch(config->hStream);
+  if (is_idle()) return CUDA_SUCCESS;
   const auto& kernel = *reinterpret_cast<const Kernel*>(function);
   if (kernel.device() != current_device()) return CUDA_ERROR_INVALID_HANDLE;
   if (config->gridDimX == 0 || config->blockDimX > 1024) return CUDA_ERROR_INVALID_VALUE;
-  count_launch(config->hStream);
   enqueue(config->hStream, kernel.bind(config->gridDimX, config->blockDimX, arguments));
   return CUDA_SUCCESS;
 }

@@ -167,6 +167,15 @@ void run_on_host(const c10::OperatorHandle& op, Stack& stack, c10::Device device
   stack.insert(stack.end(), results.begin(), results.end());
 }
 
+void zero_integers(c10::ArrayRef<c10::IValue> results) {
+  map_tensors(results.vec(), [](const at::Tensor& each) { return each.is_floating_point() ? each : as_passed(each).zero_(); });
+}
+
+// PyTorch has a Triton kernel for it.
+bool is_outer_product(const c10::OperatorHandle& op, const Stack& arguments) {
+  return op.schema().name() == "aten::bmm" && arguments.size() == 2 && arguments[0].toTensor().size(-1) == 1;
+}
+
 class Interceptor : public c10::OperatorKernel {
  public:
   explicit Interceptor(const c10::OperatorHandle& op)
@@ -180,12 +189,14 @@ class Interceptor : public c10::OperatorKernel {
     Stack arguments = torch::jit::last(*stack, op.schema().arguments().size()).vec();
     c10::Device device = c10::kCPU;
     bool has_host_operand = false;
+    bool has_floats = false;
     map_tensors(arguments, [&](const at::Tensor& tensor) {
       if (device.is_cpu()) device = tensor.device();
       has_host_operand |= tensor.is_cpu();
+      has_floats |= tensor.is_floating_point();
       return tensor;
     });
-    if (is_run_on_host_) return run_on_host(op, *stack, device);
+    if (is_run_on_host_ || is_outer_product(op, arguments)) return run_on_host(op, *stack, device);
     if (is_copy_ && has_host_operand) return op.redispatchBoxed(keys, stack);  // which calls cudaMemcpyAsync
 
     const std::optional<std::uint64_t> seed = seed_for(op, arguments, device);
@@ -194,6 +205,7 @@ class Interceptor : public c10::OperatorKernel {
       op.redispatchBoxed(keys, stack);
     }
     const Unobserved unobserved;
+    if (is_idle() && has_floats) return zero_integers(torch::jit::last(*stack, op.schema().returns().size()));
     const Work work = [op, passed = map_tensors(arguments, as_passed),
                        results = map_tensors(torch::jit::last(*stack, op.schema().returns().size()).vec(), as_passed)] {
       const Unobserved also_when_replayed;
