@@ -1,6 +1,8 @@
 #include "guards/checker.h"
 
 #include <algorithm>
+#include <functional>
+#include <map>
 
 #include "python/introspection.h"
 #include "python/objects.h"
@@ -87,12 +89,14 @@ struct Checker::Witness {
   Objects distinct;
   Objects bystanders;
 
-  bool is_unchanged(std::span<PyObject* const> arguments) const {
-    const Word* word = words.data();
+  std::map<std::size_t, SourceId> instance_dicts;  // by their words
+
+  // It leaves `word` at the first that it has not seen to hold.
+  bool is_unchanged(std::span<PyObject* const> arguments, const Word*& word) const {
+    word = words.data();
     const auto do_words_hold = [&](std::size_t count) {
-      const Word* end = words.data() + count;
-      while (word != end && word->holds()) ++word;
-      return word == end;
+      const Word* const end = words.data() + count;
+      return (word = std::find_if_not(word, end, std::mem_fn(&Word::holds))) == end;
     };
     for (const Comparison& comparison : comparisons) {
       if (!do_words_hold(comparison.words_before) || !holds(comparison, arguments)) return false;
@@ -266,6 +270,7 @@ class Checker::Learner {
         source.kind == Kind::InstanceDict ? word_of_instance_dict(base, values_[id])
         : source.kind == Kind::Field      ? word_of_field(base, source.object, values_[id])
                                           : std::nullopt;
+    if (word && source.kind == Kind::InstanceDict) witness_.instance_dicts[witness_.words.size()] = id;
     if (word) return witness_.words.push_back(*word);
     add(source.kind == Kind::InstanceDict ? Test::InstanceDict : Test::Fetch, source.base, values_[id].get(),
         &source);
@@ -371,11 +376,17 @@ Ref Checker::check(std::span<PyObject* const> arguments, const Modes& modes) {
     // Made first, since that can run the collector, and nothing owns what is remembered.
     Ref wanted = steal_or_throw(PyTuple_New(std::ssize(wanted_)));
     if (guards_->is_stale()) return {};
-    if (witness->is_unchanged(arguments))
+    const Word* stop = nullptr;
+    if (witness->is_unchanged(arguments, stop))
       return check_live(*witness, arguments, wanted) ? std::move(wanted) : Ref();
+    // A new object may have a freed one's address, and the dict that fetching gives it that one's dict's. Their
+    // addresses would then hide that they change on each call.
+    const auto dict = witness->instance_dicts.find(stop - witness->words.data());
+    if (dict != witness->instance_dicts.end()) history_[dict->second].object = nullptr;
   }
   std::vector<Ref> values;
   if (!guards_->holds(arguments, modes, values)) return {};
+  ++times_learned_;
   witness_ = Learner(*this, values).learn();
   return gather(values);
 }

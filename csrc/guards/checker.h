@@ -26,6 +26,8 @@ class Checker {
 
   // A tuple of the wanted values, or null if the guards don't hold.
   Ref check(std::span<PyObject* const> arguments, const Modes& modes);
+  // How many checks have succeeded only the slow way.
+  std::int64_t times_learned() const { return times_learned_; }
 
  private:
   struct Witness;
@@ -46,6 +48,7 @@ class Checker {
   std::vector<SourceId> wanted_;
   std::vector<History> history_;
   Shared<const Witness> witness_;
+  std::int64_t times_learned_ = 0;
   std::vector<Ref> spare_values_;  // all null; a check takes it, so that another can start meanwhile
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/pieces.h"
 
 #include <algorithm>
+#include <set>
 
 namespace torchtrace {
 namespace {
@@ -49,6 +50,22 @@ bool only_launches(const Job& job) {
          std::ranges::none_of(call->operands, &fusion::Term::is_number);
 }
 
+// A library call that is not replayed may put its results anywhere, and they are then copied to where a
+// recording reads them. One such copy costs less than the gaps between launches would.
+int copies_for(std::span<const Job> jobs, Pieces::Span span, const Pieces& earlier) {
+  const std::size_t after_last = earlier.spans.empty() ? 0 : earlier.spans.back().end;
+  std::set<fusion::BufferId> elsewhere;
+  for (const Job& job : jobs.subspan(after_last, span.first - after_last)) {
+    const auto* call = std::get_if<fusion::LibraryCall>(&job.work);
+    if (call != nullptr && !job.out_overload) elsewhere.insert(call->results.begin(), call->results.end());
+  }
+  int count = 0;
+  for (const Job& job : jobs.subspan(span.first, span.end - span.first)) {
+    for (const fusion::BufferId id : buffers_of(job)) count += static_cast<int>(elsewhere.erase(id));
+  }
+  return std::max(count - 1, 0);
+}
+
 std::int64_t peak_bytes(const Schedule& schedule, const std::vector<bool>& is_pinned, SymbolValues symbols) {
   std::vector<std::int64_t> held(schedule.blocks.size());
   std::int64_t alive = 0;
@@ -91,7 +108,8 @@ Pieces cut_into_pieces(const Schedule& schedule, const std::vector<bool>& is_ste
     int cost = 0;
     for (end = first; end < jobs.size() && can_be_replayed(jobs[end]); ++end)
       cost += std::holds_alternative<fusion::LibraryCall>(jobs[end].work) ? kCostOfLibraryCall : 1;
-    if (cost <= kCostOfReplay) continue;
+    const int saving = cost - kCostOfReplay;
+    if (saving <= 0 || saving <= kCostOfLibraryCall * copies_for(jobs, {first, end}, pieces)) continue;
     pieces.spans.push_back({first, end});
     for (const Job& job : std::span(jobs).subspan(first, end - first)) {
       for (const fusion::BufferId id : buffers_of(job))

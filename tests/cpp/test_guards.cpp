@@ -63,6 +63,20 @@ TEST_CASE("a new object at a freed one's address is checked afresh") {
   CHECK_FALSE(holds(checker, evaluate("[2]")));
 }
 
+TEST_CASE("a dict that each check has to make is soon not remembered, though its address repeats") {
+  auto guards = std::make_shared<GuardSet>();
+  const SourceId argument = guards->add({.kind = Kind::Argument});
+  (*guards)[argument].type = &PyFunction_Type;
+  (*guards)[guards->add({.kind = Kind::InstanceDict, .base = argument})].type = &PyDict_Type;
+  Checker checker(guards, {});
+  const Ref function = evaluate("lambda: 0");
+  for (int call = 0; call < 20; ++call) {
+    CHECK(holds(checker, function));
+    Py_CLEAR(reinterpret_cast<PyFunctionObject*>(function.get())->func_dict);
+  }
+  CHECK(checker.times_learned() <= 3);
+}
+
 TEST_CASE("guards are put in words, with every difference") {
   const auto guards = dict_guards();
   const std::vector<std::string> lines = conditions(*guards);

@@ -91,6 +91,13 @@ TEST_CASE("an input that moves now and then causes few recordings, and none is u
   }
 }
 
+TEST_CASE("a cache that is made anew for each text leaves few calls without a replay") {
+  Calls calls;
+  int unreplayed = 0;
+  for (int i = 0; i < 5000; ++i) unreplayed += calls.next(1, 2 + i / 32) == RecordingPolicy::kNone;
+  CHECK(unreplayed <= 10);
+}
+
 TEST_CASE("only sizes that recur get recordings of their own, and only so many") {
   Calls calls;
   for (int size = 2; size < 2000; ++size) CHECK(calls.next(1, 2, {size}) <= RecordingPolicy::kAnySizes);
@@ -111,6 +118,14 @@ TEST_CASE("a call with an effect splits a piece") {
   CHECK(replayed_jobs(matrix(0, "input") + matrix(1, "aten::mm %0, %0") +
                       matrix(2, "effect aten::bernoulli %1, None") + matrix(3, "aten::mm %2, %0") +
                       matrix(4, "aten::mm %3, %0") + "return %4") == "RLRL");
+}
+
+TEST_CASE("a piece is launched if a replay would need more copies than it saves launches") {
+  const std::string draws = matrix(0, "input") + matrix(1, "effect aten::bernoulli %0, None") +
+                            matrix(2, "effect aten::bernoulli %0, None");
+  const std::string ending = matrix(4, "aten::mm %3, %0") + "return %4";
+  CHECK(replayed_jobs(draws + matrix(3, "aten::mm %1, %0") + ending) == "LLRL");
+  CHECK(replayed_jobs(draws + matrix(3, "aten::mm %1, %2") + ending) == "LLLL");
 }
 
 TEST_CASE("work on changing sizes is replayed only by a recording for those sizes") {

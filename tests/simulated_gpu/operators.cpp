@@ -138,7 +138,7 @@ void with_seed(std::uint64_t seed, const Work& work) {
 
 // Its host code reads what its kernels compute, or calls a library that is not simulated.
 bool cannot_run_dry(const c10::OperatorHandle& op) {
-  static const std::regex solved("aten::(_?linalg_(?!vector_norm|cross)|_fft_|cholesky|_cholesky|triangular_solve|geqrf|ormqr).*");
+  static const std::regex solved("aten::(_?linalg_(?!vector_norm|cross)|_fft_|cholesky|_cholesky|triangular_solve|geqrf|ormqr|mode).*");
   return (op.hasTag(at::Tag::dynamic_output_shape) && op.schema().name() != "aten::index") ||
          op.hasTag(at::Tag::data_dependent_output) || std::regex_match(op.schema().name(), solved);
 }

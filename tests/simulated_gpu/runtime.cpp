@@ -164,6 +164,10 @@ cudaError_t cudaMemcpyAsync(void* target, const void* source, std::size_t bytes,
   return cudaSuccess;
 }
 
+cudaError_t cudaMemcpy(void* target, const void* source, std::size_t bytes, cudaMemcpyKind kind) {
+  return cudaMemcpyAsync(target, source, bytes, kind, nullptr);
+}
+
 cudaError_t cudaMemcpyPeerAsync(void* target, int, const void* source, int, std::size_t bytes,
                                 cudaStream_t stream) {
   return cudaMemcpyAsync(target, source, bytes, cudaMemcpyDefault, stream);

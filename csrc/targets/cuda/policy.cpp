@@ -38,7 +38,8 @@ bool RecordingPolicy::review_inputs(std::span<void* const> addresses, bool have_
 
   is_settled_ = !is_void;
   for (Input& input : inputs_) input.is_trusted = is_settled_ && input.steady_calls >= input.patience;
-  calls_to_review_ = delay_ = std::min(2 * delay_, kLongestDelay);
+  std::int64_t& wait = is_void ? pause_ : delay_;
+  calls_to_review_ = wait = std::min(2 * wait, kLongestDelay);
   return true;
 }
 

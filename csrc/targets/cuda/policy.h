@@ -46,7 +46,8 @@ class RecordingPolicy {
   std::uint64_t settings_ = 0;
   bool is_settled_ = false;
   std::int64_t calls_to_review_ = 3;
-  std::int64_t delay_ = 2;
+  std::int64_t delay_ = 2;  // between recordings that trust more and more
+  std::int64_t pause_ = 1;  // without any, once they are void
   std::map<std::vector<std::int64_t>, Sighting> sightings_;
   int recordings_ = 1;
 };
