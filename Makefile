@@ -29,10 +29,11 @@ configure = $(BIN)/cmake -S . -B $(2) -G Ninja -DPython_EXECUTABLE=$(1) --log-le
 compile = $(BIN)/cmake --build $(1) --parallel $(JOBS) --target $(2)
 
 .PHONY: help demo build test test-cpp test-slow test-python test-pythons test-install lint format benchmark clean
+.PHONY: simulated-gpu test-simulated-gpu
 .PHONY: docs sanitize sanitize-runtime fuzz lint-python lint-layers lint-cpp configure build-python system-packages
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-14s%s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "%-20s%s\n", $$1, $$2 }' Makefile
 
 demo: build ## Run the first example
 	$(BIN)/python examples/stubs.py
@@ -50,6 +51,12 @@ test: test-cpp ## Run the C++ and the Python tests
 
 test-slow: build .venv/.slow ## Run the tests that take minutes or download a model
 	$(BIN)/python -m pytest -m slow $(PYTEST_ARGS)
+
+simulated-gpu: build build/cuda/.complete ## Set up tools/run_on_simulated_gpu.sh, which takes 5 GB
+	$(call compile,build/dev,simulated_gpu)
+
+test-simulated-gpu: simulated-gpu ## Run the tests that need a GPU, on a simulated one
+	$(call PYTEST,bash tools/run_on_simulated_gpu.sh) -m gpu $(PYTEST_ARGS)
 
 test-python: build-python ## Run the tests on VERSION=3.12, 3.13 or 3.14
 	$(call compile,build/python$(VERSION),unit_tests)
@@ -133,6 +140,12 @@ $(VENV): requirements-dev.txt requirements-test.txt
 
 .venv/.slow: requirements-slow.txt $(VENV)
 	$(BIN)/python -m pip install --quiet -r requirements-dev.txt -r requirements-slow.txt
+	touch $@
+
+# The same release as .venv's. With ===, no CPU build can stand in for it.
+build/cuda/.complete: requirements-dev.txt | $(VENV)
+	rm -rf build/cuda/packages
+	$(BIN)/python -m pip install --quiet --target build/cuda/packages "$$(sed -n 's/^torch==/torch===/p' $<)"
 	touch $@
 
 $(CONDA_ENV)/.complete: requirements-test.txt

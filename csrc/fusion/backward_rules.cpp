@@ -14,7 +14,8 @@ enum class OnGpu : std::uint8_t { RoundsOnTheWay, RoundsOnce };
 // The gradient, and the tensor that autograd has saved.
 std::pair<Expr, Expr> operands_of(Recipe& r, OnGpu kernel = OnGpu::RoundsOnTheWay) {
   const bool takes_halves = r.is_on_gpu && kernel == OnGpu::RoundsOnce && cuda::is_preview_on();
-  r.refuse_unless(r.dtype() == c10::kFloat || r.dtype() == c10::kDouble || (takes_halves && is_half(r.dtype())));
+  r.refuse_unless(r.dtype() == c10::kFloat || r.dtype() == c10::kDouble ||
+                  (takes_halves && is_half(r.dtype())));
   r.beats_library = true;
   return {r.input(0), r.input(1)};
 }

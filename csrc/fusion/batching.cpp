@@ -49,7 +49,8 @@ struct Reach {
       return buffers[id].is_stored_to && (read.contains(id) || written.contains(id));
     };
     return parameters + later.parameters <= kMostParameters && new_bytes + later.new_bytes <= kMostNewBytes &&
-           std::ranges::none_of(later.read, is_written) && std::ranges::none_of(later.written, is_overwritten);
+           std::ranges::none_of(later.read, is_written) &&
+           std::ranges::none_of(later.written, is_overwritten);
   }
 
   void add(Reach later) {

@@ -1,5 +1,6 @@
-// On a GPU, a small kernel takes longer to launch than to run. So groups that follow each other, and that don't
-// depend on each other, share a launch: as the parts of a concatenation do, or the updates of an optimizer.
+// On a GPU, a small kernel takes longer to launch than to run. So groups that follow each other, and that
+// don't depend on each other, share a launch: as the parts of a concatenation do, or the updates of an
+// optimizer.
 #pragma once
 
 #include "fusion/grouping.h"

@@ -74,8 +74,10 @@ std::string parameter(const char* prefix, std::vector<Item>& items, const Item& 
 std::string parameters_of(const cuda::GeneratedKernel& kernel, const std::vector<Buffer>& buffers) {
   const auto type_in = [&](BufferId buffer) { return name_of(*type_of(buffers[buffer].dtype)); };
   std::string text;
-  for (std::size_t i = 0; i < kernel.tensors.size(); ++i) text += str(type_in(kernel.tensors[i]), "* tensor", i, ", ");
-  for (std::size_t i = 0; i < kernel.numbers.size(); ++i) text += str(type_in(kernel.numbers[i]), " number", i, ", ");
+  for (std::size_t i = 0; i < kernel.tensors.size(); ++i)
+    text += str(type_in(kernel.tensors[i]), "* tensor", i, ", ");
+  for (std::size_t i = 0; i < kernel.numbers.size(); ++i)
+    text += str(type_in(kernel.numbers[i]), " number", i, ", ");
   for (std::size_t i = 0; i < kernel.sizes.size(); ++i) text += str(i > 0 ? ", " : "", "Int64 size", i);
   for (std::size_t i = 1; i < kernel.parts.size(); ++i) text += str(", Int64 start", i);
   return text;
@@ -272,8 +274,8 @@ class CudaGenerator {
   std::string body_for_elements() {
     kernel_.threads = 128;
     per_block_ = kernel_.threads * pack_;
-    std::string text = str("const Index i = (Index(block) * ", kernel_.threads,
-                           " + threadIdx.x) * kPack;\n", "if (i >= Index(size0)) return;\n");
+    std::string text = str("const Index i = (Index(block) * ", kernel_.threads, " + threadIdx.x) * kPack;\n",
+                           "if (i >= Index(size0)) return;\n");
     for (int id = 0; id < std::ssize(values_); ++id) {
       if (values_[id].is_per_row) text += definition_of(id);
     }
@@ -342,10 +344,13 @@ cuda::GeneratedKernel generate_cuda_kernel(const Group& group, const std::vector
   std::vector<std::string> routines;
   std::string calls;
   for (std::size_t i = 0; i <= group.companions.size(); ++i) {
-    const cuda::GeneratedKernel part = CudaGenerator(i == 0 ? group : group.companions[i - 1], buffers, is_stored).finish();
+    const cuda::GeneratedKernel part =
+        CudaGenerator(i == 0 ? group : group.companions[i - 1], buffers, is_stored).finish();
     std::string arguments = i == 0 ? "blockIdx.x" : str("blockIdx.x - start", i);
-    for (const BufferId buffer : part.tensors) arguments += ", " + parameter("tensor", kernel.tensors, buffer);
-    for (const BufferId buffer : part.numbers) arguments += ", " + parameter("number", kernel.numbers, buffer);
+    for (const BufferId buffer : part.tensors)
+      arguments += ", " + parameter("tensor", kernel.tensors, buffer);
+    for (const BufferId buffer : part.numbers)
+      arguments += ", " + parameter("number", kernel.numbers, buffer);
     kernel.parts.push_back({kernel.sizes.size(), part.parts[0].per_block});
     for (const Size& size : part.sizes) {
       arguments += str(", size", kernel.sizes.size());
@@ -355,9 +360,11 @@ cuda::GeneratedKernel generate_cuda_kernel(const Group& group, const std::vector
     calls += str(i < group.companions.size() ? str("if (blockIdx.x < start", i + 1, ") ") : "", "return ",
                  parameter("part", routines, part.code.text), "::run(", arguments, ");\n");
   }
-  for (std::size_t i = 0; i < routines.size(); ++i) kernel.code.text += str("namespace part", i, " {\n", routines[i], "}\n\n");
-  kernel.code.text += str("extern \"C\" __global__ void __launch_bounds__(", kernel.threads, ") ", kernel.code.name, "(",
-                          parameters_of(kernel, buffers), ") {\nafter_earlier_kernels();\n", calls, "}\n");
+  for (std::size_t i = 0; i < routines.size(); ++i)
+    kernel.code.text += str("namespace part", i, " {\n", routines[i], "}\n\n");
+  kernel.code.text +=
+      str("extern \"C\" __global__ void __launch_bounds__(", kernel.threads, ") ", kernel.code.name, "(",
+          parameters_of(kernel, buffers), ") {\nafter_earlier_kernels();\n", calls, "}\n");
   return kernel;
 }
 

@@ -146,8 +146,9 @@ class Grouper {
 
   // Nothing if it had to close a group, which may change the answer.
   std::optional<Position> position_among_producers(const Primitive& primitive) {
-    const Position alone{primitive.count, primitive.row_length, false,
-                         primitive.columns != 1 || (has_tiles_ && is_less(kernels::kLongestWholeRow, primitive.row_length))};
+    const Position alone{
+        primitive.count, primitive.row_length, false,
+        primitive.columns != 1 || (has_tiles_ && is_less(kernels::kLongestWholeRow, primitive.row_length))};
     std::optional<Position> position;
     if (primitive.is_reduction()) position = alone;
     for (const Source& source : primitive.sources) {
@@ -213,7 +214,8 @@ class Grouper {
 
 }  // namespace
 
-std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers, c10::Device device) {
+std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers,
+                              c10::Device device) {
   Grouper grouper(buffers, device);
   for (Task& task : tasks) std::visit([&](auto& work) { grouper.add(std::move(work)); }, task);
   return grouper.finish();

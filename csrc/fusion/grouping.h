@@ -33,6 +33,7 @@ struct Group {
 using Work = std::variant<Group, LibraryCall>;
 
 // In an order in which they can run.
-std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers, c10::Device device);
+std::vector<Work> form_groups(std::vector<Task> tasks, const std::vector<Buffer>& buffers,
+                              c10::Device device);
 
 }  // namespace torchtrace::fusion

@@ -270,7 +270,9 @@ Expr Recipe::apply(Op op, std::initializer_list<Expr> operands) {
   Dims shape;
   for (const Expr& operand : operands) widen_to_cover(shape, operand.sizes);
   // On a GPU, arithmetic on numbers costs less in each thread than in a kernel of its own.
-  const auto is_on_host = [&](const Expr& x) { return x.buffer < 0 || buffers_[x.buffer].kind == Buffer::Kind::Number; };
+  const auto is_on_host = [&](const Expr& x) {
+    return x.buffer < 0 || buffers_[x.buffer].kind == Buffer::Kind::Number;
+  };
   if (is_on_gpu && cuda::is_preview_on() && call_.call().facts->has(OperatorFacts::kElementwise) &&
       std::ranges::all_of(operands, is_on_host))
     shape = result().sizes;
@@ -335,8 +337,9 @@ Expr Recipe::reduce(Op op, const Expr& narrow, c10::IntArrayRef dims) {
                 (columns % kernels::kCarryStep == 0 && !gives_moments(op) && x.dtype != c10::kBool));
   // A few long rows or columns would leave most of a GPU idle.
   constexpr std::int64_t kEnoughRows = 128;
-  refuse_unless(!is_on_gpu || (columns == 1 && (is_at_most(row_length, kernels::kLongestWholeRow) ||
-                                                (cuda::is_preview_on() && is_at_most(kEnoughRows, product_of(shape))))));
+  refuse_unless(!is_on_gpu ||
+                (columns == 1 && (is_at_most(row_length, kernels::kLongestWholeRow) ||
+                                  (cuda::is_preview_on() && is_at_most(kEnoughRows, product_of(shape))))));
   const bool needs_whole_rows = !is_on_gpu && (gives_moments(op) || op == Op::RunningSum);
   refuse_unless(columns != 1 || !needs_whole_rows || is_at_most(row_length, kernels::kLongestWholeRow));
   // Beyond this many steps, PyTorch's sum moves its partial results up less often than ours.

@@ -12,7 +12,8 @@ namespace {
 // Up to here, avoiding the dispatcher pays even for a call that fuses with nothing.
 constexpr std::int64_t kSmallCount = 4096;
 
-Selection group_what_is_used(const std::vector<Operation>& operations, const std::vector<Buffer>& buffers, c10::Device device) {
+Selection group_what_is_used(const std::vector<Operation>& operations, const std::vector<Buffer>& buffers,
+                             c10::Device device) {
   std::vector<bool> is_used;
   is_used.reserve(buffers.size());
   for (const Buffer& buffer : buffers) is_used.push_back(buffer.is_seen_outside());
@@ -100,7 +101,8 @@ Selection select_work(std::vector<Operation> operations, const std::vector<Buffe
   Selection selection = group_what_is_used(operations, buffers, device);
   if (device.is_cpu() && drop_lone_recipes(selection.works, operations, buffers))
     selection = group_what_is_used(operations, buffers, device);
-  if (device.is_cuda() && cuda::is_preview_on()) selection.works = share_launches(std::move(selection.works), buffers);
+  if (device.is_cuda() && cuda::is_preview_on())
+    selection.works = share_launches(std::move(selection.works), buffers);
   for (Work& work : selection.works) {
     Group* const group = std::get_if<Group>(&work);
     if (group == nullptr) continue;

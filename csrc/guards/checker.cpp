@@ -379,8 +379,8 @@ Ref Checker::check(std::span<PyObject* const> arguments, const Modes& modes) {
     const Word* stop = nullptr;
     if (witness->is_unchanged(arguments, stop))
       return check_live(*witness, arguments, wanted) ? std::move(wanted) : Ref();
-    // A new object may have a freed one's address, and the dict that fetching gives it that one's dict's. Their
-    // addresses would then hide that they change on each call.
+    // A new object may have a freed one's address, and the dict that fetching gives it that one's dict's.
+    // Their addresses would then hide that they change on each call.
     const auto dict = witness->instance_dicts.find(stop - witness->words.data());
     if (dict != witness->instance_dicts.end()) history_[dict->second].object = nullptr;
   }

@@ -173,7 +173,8 @@ at::Tensor attention_result(const OperatorCall& call) {
 }
 
 std::optional<Stack> attend_for_training(const OperatorCall& call) {
-  const bool is_transformed = c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
+  const bool is_transformed =
+      c10::impl::tls_is_dispatch_key_included(c10::DispatchKey::FuncTorchDynamicLayerBackMode);
   if (call.facts->name != "scaled_dot_product_attention" || !cuda::is_preview_on() || is_transformed ||
       !needs_gradient(call) || !is_attention_on_gpu(call))
     return std::nullopt;

@@ -17,8 +17,8 @@ Stack apply_composite_rule(const OperatorCall& call);
 // that needs no gradient, or for vectors.
 std::optional<Stack> multiply_in_parts(const OperatorCall& call);
 
-// As the operator of ops/saving_attention.h, which autograd can follow. Nothing for another call, for one that
-// needs no gradient, or for one that no fused kernel of a GPU would take.
+// As the operator of ops/saving_attention.h, which autograd can follow. Nothing for another call, for one
+// that needs no gradient, or for one that no fused kernel of a GPU would take.
 std::optional<Stack> attend_for_training(const OperatorCall& call);
 // Of a call that starts with the arguments of scaled_dot_product_attention. It has no symbols.
 at::Tensor attention_result(const OperatorCall& call);

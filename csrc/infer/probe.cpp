@@ -128,8 +128,10 @@ bool may_be_cached_cast(const OperatorCall& call) {
 bool is_usual_cached_cast(const OperatorCall& call, c10::DispatchKeySet outer_excluded) {
   const at::Tensor& weight = call.tensor(0);
   const c10::IValue& dtype = *call.named("dtype");
-  const c10::DispatchKey key = weight.is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
-  return !outer_excluded.has(key) && is_trained_natively(plain_meta(weight)) && call.device() == weight.device() && dtype.isInt() &&
+  const c10::DispatchKey key =
+      weight.is_cuda() ? c10::DispatchKey::AutocastCUDA : c10::DispatchKey::AutocastCPU;
+  return !outer_excluded.has(key) && is_trained_natively(plain_meta(weight)) &&
+         call.device() == weight.device() && dtype.isInt() &&
          dtype.toScalarType() == at::autocast::get_autocast_dtype(weight.device().type());
 }
 

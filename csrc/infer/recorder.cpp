@@ -158,8 +158,8 @@ void Recorder::begin(const OperatorCall& call, c10::DispatchKeySet skipped_keys,
   parameters.reserve(call.args.size());
   for (const c10::IValue& value : call.args)
     parameters.push_back(parameter_for(value, call, instruction.operands));
-  instruction.call =
-      std::make_shared<ir::Call>(ir::Call{call.op, call.facts, std::move(parameters), skipped_keys, is_cached_cast});
+  instruction.call = std::make_shared<ir::Call>(
+      ir::Call{call.op, call.facts, std::move(parameters), skipped_keys, is_cached_cast});
   function_.instructions.push_back(std::move(instruction));
 }
 

@@ -103,7 +103,8 @@ Results convolution_gradients(const OperatorCall& call, const Shapes& shapes) {
 }
 
 Results saving_attention(const OperatorCall& call, const Shapes& shapes) {
-  return Stack{attention_result(call), make_dataless(shapes[1], c10::kByte, call.device(), c10::MemoryFormat::Contiguous)};
+  return Stack{attention_result(call),
+               make_dataless(shapes[1], c10::kByte, call.device(), c10::MemoryFormat::Contiguous)};
 }
 
 // (gradient, query, key, value, attn_mask, ...)
@@ -112,8 +113,9 @@ Results saved_attention_gradients(const OperatorCall& call, const Shapes& /*shap
   for (int i = 0; i < 4; ++i) {
     if (!call.named("output_mask")->toBoolList()[i]) continue;
     const at::Tensor& operand = call.tensor(i + 1);
-    results[i] = make_dataless(plain_meta(operand.sizes(), at::infer_dense_strides(operand.sizes(), operand.strides()),
-                                          operand.scalar_type(), operand.device()));
+    results[i] =
+        make_dataless(plain_meta(operand.sizes(), at::infer_dense_strides(operand.sizes(), operand.strides()),
+                                 operand.scalar_type(), operand.device()));
   }
   return results;
 }

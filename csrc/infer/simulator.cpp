@@ -289,7 +289,8 @@ std::optional<Stack> Simulator::run_structured(const OperatorCall& call) {
   } else {
     return std::nullopt;
   }
-  if (facts.has(kChecksData) || suits_every_kernel(call) || runs_on_single_elements(call, results)) return results;
+  if (facts.has(kChecksData) || suits_every_kernel(call) || runs_on_single_elements(call, results))
+    return results;
   if (footprint(call) <= kSmall) return run_on_scratch(call);
   findings_.effects.can_fail_on_data = true;
   return results;

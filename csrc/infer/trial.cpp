@@ -231,7 +231,8 @@ std::optional<Stack> run_on_miniatures(const OperatorCall& call, const std::vect
 bool runs_on_single_elements(const OperatorCall& call, const Stack& results) {
   OperatorCall tried = call;
   // A kernel in Python might compile another for these sizes, as PyTorch's own for bmm on a GPU does.
-  if (const auto plain = is_written_in_python(call.op, call.device().type()) ? out_overload(call.op) : std::nullopt) {
+  if (const auto plain =
+          is_written_in_python(call.op, call.device().type()) ? out_overload(call.op) : std::nullopt) {
     tried = {*plain, facts_of(*plain), call.args};
     tried.args.insert(tried.args.end(), results.begin(), results.end());
   }

@@ -25,7 +25,8 @@ bool has_left_weights_alone(const ir::Function& function, ir::ValueId first) {
   return std::ranges::none_of(
       function.instructions | std::views::reverse | std::views::take_while(&Instruction::is_in_stretch),
       [&](const Instruction& each) {
-        return each.kind == Instruction::Kind::Store && position_of(function, each.operands[0], first).root < first;
+        return each.kind == Instruction::Kind::Store &&
+               position_of(function, each.operands[0], first).root < first;
       });
 }
 
@@ -37,11 +38,12 @@ void hoist_cached_casts(ir::Function& function) {
     if (std::any_of(start, end, is_cached_cast)) {
       for (Instruction& cast : std::span(start, std::stable_partition(start, end, is_cached_cast))) {
         cast.kind = Instruction::Kind::Eager;
-        cast.call = std::make_shared<ir::Call>(ir::Call{cached_cast(),
-                                                        facts_of(cached_cast()),
-                                                        {{.kind = ir::Parameter::Kind::Operand},
-                                                         {.constant = dtype_of(function.meta(cast.results[0]))},
-                                                         {.constant = cast.has_grad_mode}}});
+        cast.call =
+            std::make_shared<ir::Call>(ir::Call{cached_cast(),
+                                                facts_of(cached_cast()),
+                                                {{.kind = ir::Parameter::Kind::Operand},
+                                                 {.constant = dtype_of(function.meta(cast.results[0]))},
+                                                 {.constant = cast.has_grad_mode}}});
       }
     }
     start = end;

@@ -1,5 +1,5 @@
-// The casts of weights that autocast keeps. The tape differentiates one as a plain cast, but its values have to
-// come from autocast's cache, so it is made before its stretch starts.
+// The casts of weights that autocast keeps. The tape differentiates one as a plain cast, but its values have
+// to come from autocast's cache, so it is made before its stretch starts.
 #pragma once
 
 #include "ir/function.h"

@@ -28,8 +28,10 @@ at::Tensor cast_through_cache(const at::Tensor& weight, c10::ScalarType dtype, b
 const c10::OperatorHandle& cached_cast() {
   static const c10::OperatorHandle op = [] {
     // Never removed: the dispatcher may be destroyed first.
-    auto* library = new torch::Library(torch::Library::FRAGMENT, "torchtrace", std::nullopt, __FILE__, __LINE__);
-    library->def("cached_cast(Tensor weight, ScalarType dtype, bool has_grad_mode) -> Tensor", cast_through_cache);
+    auto* library =
+        new torch::Library(torch::Library::FRAGMENT, "torchtrace", std::nullopt, __FILE__, __LINE__);
+    library->def("cached_cast(Tensor weight, ScalarType dtype, bool has_grad_mode) -> Tensor",
+                 cast_through_cache);
     return c10::Dispatcher::singleton().findSchemaOrThrow(kCachedCast, "");
   }();
   return op;

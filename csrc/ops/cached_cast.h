@@ -5,7 +5,8 @@
 
 namespace torchtrace {
 
-// (weight, dtype, has_grad_mode) -> the cast that is in autocast's cache, or is put there, without its history.
+// (weight, dtype, has_grad_mode) -> the cast that is in autocast's cache, or is put there, without its
+// history.
 const c10::OperatorHandle& cached_cast();
 
 inline constexpr const char* kCachedCast = "torchtrace::cached_cast";

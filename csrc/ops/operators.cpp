@@ -33,7 +33,8 @@ Form form_of(const c10::OperatorHandle& op) {
 
 bool is_in_table(std::string_view name) {
   constexpr std::string_view kOwn = "torchtrace::";
-  return name.starts_with("aten::") || (name.starts_with(kOwn) && find_row(name.substr(kOwn.size()), "") != nullptr);
+  return name.starts_with("aten::") ||
+         (name.starts_with(kOwn) && find_row(name.substr(kOwn.size()), "") != nullptr);
 }
 
 OperatorFacts study(const c10::OperatorHandle& op) {

@@ -56,7 +56,7 @@ struct OperatorFacts {
 
   std::string name;  // "add" for add.Tensor, add_.Scalar and add.out
   Form form = Form::Functional;
-  std::vector<int> written;  // the arguments whose data it changes
+  std::vector<int> written;    // the arguments whose data it changes
   bool is_aten = false;        // or one of our own that has a row
   bool is_known = false;       // it has a row, or is tagged as pointwise
   bool is_structured = false;  // has a C++ meta function, apart from its kernel

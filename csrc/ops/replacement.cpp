@@ -49,13 +49,15 @@ void KernelWatch::add(const c10::OperatorHandle& op, c10::DeviceType device) {
   if (std::ranges::count(kernels_, kernel, &Watched::place) > 0) return;
   const bool is_pytorchs =
       device == c10::kCUDA && is_untyped(kernel) &&
-      call_python(package::has_pytorchs_own_override(), make_str(c10::toString(op.operator_name()))).get() == Py_True;
+      call_python(package::has_pytorchs_own_override(), make_str(c10::toString(op.operator_name()))).get() ==
+          Py_True;
   kernels_.push_back({kernel, is_pytorchs ? identity_of(kernel) : nullptr});
 }
 
 bool KernelWatch::is_any_replaced() const {
   return std::ranges::any_of(kernels_, [](const Watched& kernel) {
-    return is_untyped(kernel.place) && (kernel.pytorchs_own == nullptr || identity_of(kernel.place) != kernel.pytorchs_own);
+    return is_untyped(kernel.place) &&
+           (kernel.pytorchs_own == nullptr || identity_of(kernel.place) != kernel.pytorchs_own);
   });
 }
 

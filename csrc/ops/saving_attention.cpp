@@ -72,20 +72,23 @@ ResultAndGraph attend_privately(const at::Tensor& query, const at::Tensor& key, 
                                 const Mask& mask, double dropout, bool is_causal, std::optional<double> scale,
                                 bool shares_keys, Choice wanted) {
   const UnderPlainAutograd recording;
-  auto graph = std::make_unique<PrivateGraph>(AttentionInputs{query, key, value, mask.value_or(at::Tensor())});
+  auto graph =
+      std::make_unique<PrivateGraph>(AttentionInputs{query, key, value, mask.value_or(at::Tensor())});
   AttentionInputs& inputs = graph->operands;
   for (std::size_t i = 0; i < inputs.size(); ++i) {
     if (inputs[i].defined()) inputs[i] = alias_of(inputs[i]).set_requires_grad(wanted[i]);
   }
   graph->result = at::scaled_dot_product_attention(inputs[0], inputs[1], inputs[2],
-                                                   inputs[3].defined() ? Mask(inputs[3]) : std::nullopt, dropout,
-                                                   is_causal, scale, shares_keys);
+                                                   inputs[3].defined() ? Mask(inputs[3]) : std::nullopt,
+                                                   dropout, is_causal, scale, shares_keys);
   TORCH_INTERNAL_ASSERT(graph->result.storage_offset() == 0);
   at::Tensor result = take_memory_of(graph->result);
   // Its address is the graph's, which no kernel ever follows.
   void* const address = graph.release();
-  c10::DataPtr owner(address, address, [](void* own) { delete static_cast<PrivateGraph*>(own); }, query.device());
-  return {std::move(result), tensor_over(std::move(owner), 1, plain_meta({1}, {1}, c10::kByte, query.device()))};
+  c10::DataPtr owner(
+      address, address, [](void* own) { delete static_cast<PrivateGraph*>(own); }, query.device());
+  return {std::move(result),
+          tensor_over(std::move(owner), 1, plain_meta({1}, {1}, c10::kByte, query.device()))};
 }
 
 // Dense, with the order of that operand's strides.
@@ -95,7 +98,8 @@ at::Tensor laid_out_like(const at::Tensor& operand, const at::Tensor& gradient) 
   for (std::int64_t dim = 0; dim < operand.dim(); ++dim)
     fits &= operand.size(dim) == 1 || gradient.stride(dim) == strides[dim];
   if (!fits) return at::empty_strided(operand.sizes(), strides, operand.options()).copy_(gradient);
-  return make_tensor(plain_meta(operand.sizes(), strides, operand.scalar_type(), operand.device()), gradient.storage());
+  return make_tensor(plain_meta(operand.sizes(), strides, operand.scalar_type(), operand.device()),
+                     gradient.storage());
 }
 
 std::tuple<at::Tensor, at::Tensor, at::Tensor, at::Tensor> differentiate_privately(
@@ -142,7 +146,8 @@ struct AttentionNode final : autograd::Node {
     for (std::size_t i = 0; i < wanted.size(); ++i) wanted[i] = task_should_compute_output(i);
     const auto at = [&](int position) { return saved[position].unpack(getptr()); };
     auto [query, key, value, mask] = attention_operators().backward.call(
-        gradients[0], at(0), at(1), at(2), at(3).defined() ? Mask(at(3)) : std::nullopt, at(4), at(5), wanted);
+        gradients[0], at(0), at(1), at(2), at(3).defined() ? Mask(at(3)) : std::nullopt, at(4), at(5),
+        wanted);
     return {std::move(query), std::move(key), std::move(value), std::move(mask)};
   }
 
@@ -150,14 +155,16 @@ struct AttentionNode final : autograd::Node {
 };
 
 ResultAndGraph attend_with_history(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                                   const Mask& mask, double dropout, bool is_causal, std::optional<double> scale,
-                                   bool shares_keys, Choice wanted) {
+                                   const Mask& mask, double dropout, bool is_causal,
+                                   std::optional<double> scale, bool shares_keys, Choice wanted) {
   const AttentionInputs inputs = {query, key, value, mask.value_or(at::Tensor())};
   const auto [result, graph] = [&] {
     const at::AutoDispatchBelowADInplaceOrView below;
-    return attention_operators().forward.call(query, key, value, mask, dropout, is_causal, scale, shares_keys, wanted);
+    return attention_operators().forward.call(query, key, value, mask, dropout, is_causal, scale, shares_keys,
+                                              wanted);
   }();
-  const auto node = make_node<AttentionNode>(autograd::collect_next_edges(inputs[0], inputs[1], inputs[2], inputs[3]));
+  const auto node =
+      make_node<AttentionNode>(autograd::collect_next_edges(inputs[0], inputs[1], inputs[2], inputs[3]));
   autograd::impl::set_gradient_edge(result, {node, node->add_input_metadata(result)});
   for (const at::Tensor& input : inputs) node->saved.emplace_back(input, /*is_output=*/false);
   node->saved.emplace_back(result, /*is_output=*/true);
@@ -168,19 +175,23 @@ ResultAndGraph attend_with_history(const at::Tensor& query, const at::Tensor& ke
 const AttentionOperators& attention_operators() {
   static const AttentionOperators operators = [] {
     // Never removed: the dispatcher may be destroyed first.
-    auto& library = *new torch::Library(torch::Library::FRAGMENT, "torchtrace", std::nullopt, __FILE__, __LINE__);
+    auto& library =
+        *new torch::Library(torch::Library::FRAGMENT, "torchtrace", std::nullopt, __FILE__, __LINE__);
     library.def(
-        "saving_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool is_causal, "
+        "saving_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask, float dropout_p, bool "
+        "is_causal, "
         "float? scale, bool enable_gqa, bool[4] output_mask) -> (Tensor, Tensor)",
         {at::Tag::nondeterministic_seeded});
     library.def(
-        "saved_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor? attn_mask, "
+        "saved_attention_backward(Tensor gradient, Tensor query, Tensor key, Tensor value, Tensor? "
+        "attn_mask, "
         "Tensor result, Tensor saved, bool[4] output_mask) -> (Tensor, Tensor, Tensor, Tensor)");
     library.impl("saving_attention", c10::DispatchKey::CUDA, attend_privately);
     library.impl("saving_attention", c10::DispatchKey::Autograd, attend_with_history);
     library.impl("saved_attention_backward", c10::DispatchKey::CUDA, differentiate_privately);
     // PyTorch's fused kernels have no second derivative either.
-    library.impl("saved_attention_backward", c10::DispatchKey::Autograd, autograd::autogradNotImplementedFallback());
+    library.impl("saved_attention_backward", c10::DispatchKey::Autograd,
+                 autograd::autogradNotImplementedFallback());
     c10::Dispatcher& dispatcher = c10::Dispatcher::singleton();
     return AttentionOperators{
         dispatcher.findSchemaOrThrow("torchtrace::saving_attention", "").typed<decltype(attend_privately)>(),

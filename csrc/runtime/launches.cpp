@@ -41,9 +41,11 @@ Launch launch_of(const ir::Function& function, const ir::Instruction& instructio
   const auto has_history = [&](ir::ValueId id) {
     return id >= 0 && !function.values[id].is_number && function.meta(id).requires_grad;
   };
-  const bool is_recorded = instruction.has_grad_mode && std::ranges::any_of(
-      instruction.results.empty() || instruction.results[0] < 0 ? instruction.operands : instruction.results,
-      has_history);
+  const bool is_recorded =
+      instruction.has_grad_mode &&
+      std::ranges::any_of(instruction.results.empty() || instruction.results[0] < 0 ? instruction.operands
+                                                                                    : instruction.results,
+                          has_history);
   return {is_recorded ? Launch::Kind::Autograd : Launch::Kind::Dispatcher, instruction.call->facts->name,
           turns};
 }

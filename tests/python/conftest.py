@@ -18,8 +18,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 
 
 # The files that need not run again on another Python, and those that need not with another torch either.
-ANY_PYTHON = """aot cpu_layers deduplicate distributed export_graphs free_sizes freezing fusion fx inference
-    models native networkx operators segments size_rules stores"""
+ANY_PYTHON = """aot cached_casts cpu_layers deduplicate distributed export_graphs free_sizes freezing
+    fusion fx inference models native networkx operators segments size_rules stores"""
 ANY_VERSION = "cuda_sources deduplicate_limits deduplicate_random layers node_order report_page"
 
 

@@ -49,7 +49,9 @@ def check_accuracy(function, optimized, *inputs):
     assert (actual - exact).norm() <= 4 * max((expected - exact).norm(), one_rounding)
 
 
-def test_conformance_cases():
+@pytest.mark.parametrize("preview", ["0", "1"])
+def test_conformance_cases(preview, monkeypatch):
+    monkeypatch.setenv("TORCHTRACE_CUDA_PREVIEW", preview)
     folder = Path(__file__).parents[1] / "conformance"
     command = [sys.executable, folder / "run.py", "--cases", folder / "cuda", "--backend", "native"]
     if torch.cuda.get_device_name() == "Simulated GPU":
@@ -218,14 +220,18 @@ def test_independent_kernels_share_a_launch(dynamic):
     optimized = torchtrace.optimize(nopython=True, dynamic=dynamic)(function)
     inputs = randn(300, 8), randn(3, 8)
     counts = [[torch.ones(size, device="cuda") for size in (5, 1000)] for _ in range(2)]
-    torch.testing.assert_close((optimized(*inputs, counts[0]), counts[0]), (function(*inputs, counts[1]), counts[1]))
+    torch.testing.assert_close(
+        (optimized(*inputs, counts[0]), counts[0]), (function(*inputs, counts[1]), counts[1])
+    )
     assert total(optimized, "kernels_run") == 1
 
 
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
 def test_two_gpus_take_turns():
     def function(x):
-        return (x.sin() + 1).to("cuda:1").softmax(-1).tanh() @ torch.eye(9, device="cuda:1"), torch.ones(2, device="cuda")
+        return (x.sin() + 1).to("cuda:1").softmax(-1).tanh() @ torch.eye(9, device="cuda:1"), torch.ones(
+            2, device="cuda"
+        )
 
     optimized = torchtrace.optimize(nopython=True)(function)
     for current in [0, 1] * 6:
@@ -412,7 +418,10 @@ def test_exit_while_compiling(tmp_path):
 
 @pytest.mark.parametrize(
     "setting",
-    [{"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, pytest.param({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, marks=pytest.mark.real_gpu)],
+    [
+        {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"},
+        pytest.param({"PYTORCH_CUDA_ALLOC_CONF": "backend:cudaMallocAsync"}, marks=pytest.mark.real_gpu),
+    ],
 )
 def test_no_graphs_without_the_caching_allocator(tmp_path, setting):
     run_script("assert [call().replays for _ in range(6)] == [0] * 6", tmp_path, **setting)

@@ -1,4 +1,4 @@
-"""On a GPU, a training step is one graph whose backward pass is fused, and leaves everything as eager does."""
+"""On a GPU, a training step is one graph with a fused backward pass, and leaves all as eager does."""
 
 import functools
 
@@ -144,7 +144,8 @@ def test_attention_and_autocast_stay_in_the_fused_pass(kernel, mask, dropout, dt
 @pytest.mark.parametrize("is_whole", [True, False])
 def test_one_graph_trains_attention_on_any_length(is_whole):
     *observed, stubs = both_ways(
-        lambda optimize: gradients_of_blocks(optimize, is_whole, "bool", lengths=(5, 9, 16, 23, 7)), nopython=True
+        lambda optimize: gradients_of_blocks(optimize, is_whole, "bool", lengths=(5, 9, 16, 23, 7)),
+        nopython=True,
     )
     check_gradients(*observed)
     assert [stub.calls for stub in stubs] == [1, 4]

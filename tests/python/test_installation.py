@@ -83,6 +83,14 @@ def test_changed_torch_is_noticed_before_loading(unbuilt_package, built_for, exp
     assert "pip install --force-reinstall --no-deps ." in message
 
 
+def test_a_build_serves_the_same_torch_for_other_devices(unbuilt_package):
+    shutil.copy(LIBRARY, unbuilt_package)
+    release = torch.__version__.partition("+")[0]
+    (unbuilt_package / f"{LIBRARY.name}.torch").write_text(f"{release}+other {torch.version.git_version}")
+    script = f"import torchtrace; assert torchtrace.__file__.startswith({str(unbuilt_package)!r})"
+    subprocess.run([sys.executable, "-c", script], cwd=unbuilt_package.parent, check=True)
+
+
 def test_extension_needs_no_shared_spdlog():
     content = LIBRARY.read_bytes()
     assert b"libspdlog.so" not in content

@@ -29,7 +29,8 @@ std::string for_host(const std::string& source) {
   std::smatch found;
   std::regex_search(source, found, kernel);
   const std::string adapter = "Adapter<" + found.str(1) + ">";
-  const bool has_barriers = std::regex_search(source.substr(std::min(source.find("namespace part"), source.find("__global__"))), barrier);
+  const bool has_barriers = std::regex_search(
+      source.substr(std::min(source.find("namespace part"), source.find("__global__"))), barrier);
   return "#include \"prelude.h\"\n" +
          std::regex_replace(std::regex_replace(source, operand, ", ("), statement, "ptx(") +
          "extern \"C\" [[gnu::visibility(\"default\")]] const simulated_gpu::Entry entry{" + adapter +

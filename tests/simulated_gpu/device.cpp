@@ -65,7 +65,8 @@ void* allocate(std::size_t bytes) {
   constexpr std::size_t kMostPoisoned = 1 << 21;
   const std::scoped_lock lock(state().mutex);
   if (bytes > kDeviceBytes - state().bytes_in_use) return nullptr;
-  const Pages pages{address_space() + kAddressSpace + state().next_offset, (bytes + kPage - 1) / kPage * kPage};
+  const Pages pages{address_space() + kAddressSpace + state().next_offset,
+                    (bytes + kPage - 1) / kPage * kPage};
   mprotect(pages.first, pages.bytes, PROT_READ | PROT_WRITE);
   std::memset(pages.first, 0xff, std::min(pages.bytes, kMostPoisoned));
   void* const address = pages.first + (pages.bytes - bytes) / kAlignment * kAlignment - kAddressSpace;

@@ -13,8 +13,8 @@ namespace simulated_gpu {
 inline constexpr int kDeviceCount = 2;
 inline constexpr std::size_t kDeviceBytes = std::size_t{80} << 30;
 
-// With SIMULATED_GPU_IDLE set, only integers and booleans are computed, and those that come from floats are 0. That is enough to steer most programs.
-// Jobs of any size then show their launches and their memory.
+// With SIMULATED_GPU_IDLE set, only integers and booleans are computed, and those that come from floats are
+// 0. That is enough to steer most programs. Jobs of any size then show their launches and their memory.
 bool is_idle();
 
 // The host crashes if it follows such an address, as it would on a real card. Null if there is no room.

@@ -21,7 +21,9 @@ CUresult give(Result* result, Value value) {
   return CUDA_SUCCESS;
 }
 
-CUcontext context_of(int device) { return reinterpret_cast<CUcontext>(static_cast<std::uintptr_t>(device) + 1); }
+CUcontext context_of(int device) {
+  return reinterpret_cast<CUcontext>(static_cast<std::uintptr_t>(device) + 1);
+}
 
 }  // namespace
 
@@ -36,7 +38,9 @@ CUresult cuDeviceGetAttribute(int* value, CUdevice_attribute attribute, CUdevice
   return from_runtime(cudaDeviceGetAttribute(value, static_cast<cudaDeviceAttr>(attribute), device));
 }
 
-CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) { return give(context, context_of(device)); }
+CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice device) {
+  return give(context, context_of(device));
+}
 CUresult cuDevicePrimaryCtxGetState(CUdevice, unsigned*, int* is_active) { return give(is_active, 1); }
 CUresult cuCtxGetCurrent(CUcontext* context) { return give(context, context_of(current_device())); }
 
@@ -46,7 +50,8 @@ CUresult cuCtxSetCurrent(CUcontext context) {
 
 CUresult cuModuleLoadData(CUmodule* module, const void* image) {
   static int never_run = 0;
-  *module = DryRun::is_on() || is_idle() ? reinterpret_cast<CUmodule>(&never_run) : reinterpret_cast<CUmodule>(Kernel::load(image));
+  *module = DryRun::is_on() || is_idle() ? reinterpret_cast<CUmodule>(&never_run)
+                                         : reinterpret_cast<CUmodule>(Kernel::load(image));
   return *module != nullptr ? CUDA_SUCCESS : CUDA_ERROR_INVALID_IMAGE;
 }
 
@@ -55,8 +60,8 @@ CUresult cuModuleGetFunction(CUfunction* function, CUmodule module, const char*)
 }
 
 // Only PyTorch calls it, for the kernels that it compiles at run time.
-CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned threads, unsigned, unsigned, unsigned,
-                        CUstream stream, void**, void**) {
+CUresult cuLaunchKernel(CUfunction, unsigned, unsigned, unsigned, unsigned threads, unsigned, unsigned,
+                        unsigned, CUstream stream, void**, void**) {
   return from_runtime(cudaLaunchKernel(nullptr, {}, threads, nullptr, 0, stream));
 }
 
@@ -100,8 +105,12 @@ CUresult cuGraphLaunch(CUgraphExec executable, CUstream stream) {
 
 CUresult cuGraphDestroy(CUgraph graph) { return from_runtime(cudaGraphDestroy(graph)); }
 CUresult cuGraphExecDestroy(CUgraphExec executable) { return from_runtime(cudaGraphExecDestroy(executable)); }
-CUresult cuEventCreate(CUevent* event, unsigned flags) { return from_runtime(cudaEventCreateWithFlags(event, flags)); }
-CUresult cuEventRecord(CUevent event, CUstream stream) { return from_runtime(cudaEventRecord(event, stream)); }
+CUresult cuEventCreate(CUevent* event, unsigned flags) {
+  return from_runtime(cudaEventCreateWithFlags(event, flags));
+}
+CUresult cuEventRecord(CUevent event, CUstream stream) {
+  return from_runtime(cudaEventRecord(event, stream));
+}
 CUresult cuEventQuery(CUevent event) { return from_runtime(cudaEventQuery(event)); }
 
 }  // extern "C"

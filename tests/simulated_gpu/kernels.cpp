@@ -37,7 +37,8 @@ struct Barrier {
   }
 };
 
-// A thread runs until it has to wait, so a missing barrier shows as a wrong result. Only one block runs at a time.
+// A thread runs until it has to wait, so a missing barrier shows as a wrong result. Only one block runs at a
+// time.
 class Block {
  public:
   static Block& only() {
@@ -51,7 +52,8 @@ class Block {
     entry_ = &entry;
     arguments_ = arguments;
     if (entry.has_barriers) return interleave(count);
-    for (threads_.thread = {0}; threads_.thread.x < count; ++threads_.thread.x) entry.run_thread(threads_, arguments);
+    for (threads_.thread = {0}; threads_.thread.x < count; ++threads_.thread.x)
+      entry.run_thread(threads_, arguments);
   }
 
  private:
@@ -93,7 +95,8 @@ class Block {
     while (whole_.living > 0) {
       bool has_moved = false;
       for (unsigned id = 0; id < count; ++id) {
-        if (fibers_[id].awaited == nullptr || fibers_[id].awaited->passes == fibers_[id].passes_seen) continue;
+        if (fibers_[id].awaited == nullptr || fibers_[id].awaited->passes == fibers_[id].passes_seen)
+          continue;
         has_moved = true;
         threads_.thread = {id};
         jump(scheduler_, fibers_[id].place);

@@ -1,5 +1,5 @@
-// cuBLAS and cuDNN accept every request and compute nothing. Their functions only need the parameters that are
-// used here, since C's calling convention lets a function ignore the rest.
+// cuBLAS and cuDNN accept every request and compute nothing. Their functions only need the parameters that
+// are used here, since C's calling convention lets a function ignore the rest.
 #include <cstddef>
 #include <cstdint>
 #include <cstring>
@@ -46,19 +46,21 @@ LAUNCHES(cublasZgemmStridedBatched) LAUNCHES(cublasSdot_v2) LAUNCHES(cublasDdot_
 LAUNCHES(cublasGemmEx) LAUNCHES(cublasSgemmEx) LAUNCHES(cublasGemmStridedBatchedEx) LAUNCHES(cublasLtMatmul)
 LAUNCHES(cudnnBackendExecute) LAUNCHES(cudnnBatchNormalizationForwardInference)
 LAUNCHES(cudnnBatchNormalizationForwardTrainingEx) LAUNCHES(cudnnBatchNormalizationBackwardEx)
-// clang-format on
+    // clang-format on
 
-using Unused = void*;
+    using Unused = void*;
 
 // There is always one algorithm, and it needs no workspace.
-int cublasLtMatmulAlgoGetHeuristic(Unused, Unused, Unused, Unused, Unused, Unused, Unused, int, Unused, int* count) {
+int cublasLtMatmulAlgoGetHeuristic(Unused, Unused, Unused, Unused, Unused, Unused, Unused, int, Unused,
+                                   int* count) {
   *count = 1;
   return 0;
 }
 
 int cudnnBackendCreateDescriptor(int, void** descriptor) { return give_handle(descriptor); }
 
-// Every number is 0, and every list is empty but for those of descriptors, such as the engines to choose from.
+// Every number is 0, and every list is empty but for those of descriptors, such as the engines to choose
+// from.
 int cudnnBackendGetAttribute(Unused, int, int type, std::int64_t room, std::int64_t* count, void* values) {
   constexpr int kInt64 = 3;
   constexpr int kDescriptor = 15;
@@ -74,13 +76,14 @@ int cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(Unused, int, int, U
   return 0;
 }
 
-int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(Unused, int, int, Unused, Unused, std::size_t* bytes) {
+int cudnnGetBatchNormalizationTrainingExReserveSpaceSize(Unused, int, int, Unused, Unused,
+                                                         std::size_t* bytes) {
   *bytes = 0;
   return 0;
 }
 
-int cudnnGetBatchNormalizationBackwardExWorkspaceSize(Unused, int, int, Unused, Unused, Unused, Unused, Unused,
-                                                      Unused, Unused, std::size_t* bytes) {
+int cudnnGetBatchNormalizationBackwardExWorkspaceSize(Unused, int, int, Unused, Unused, Unused, Unused,
+                                                      Unused, Unused, Unused, std::size_t* bytes) {
   *bytes = 0;
   return 0;
 }

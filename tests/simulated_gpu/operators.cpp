@@ -1,5 +1,5 @@
-// Each of PyTorch's CUDA operators first runs dry, which checks its arguments and allocates its results just as
-// on a real card. Then a stand-in that computes those results is put on the stream.
+// Each of PyTorch's CUDA operators first runs dry, which checks its arguments and allocates its results just
+// as on a real card. Then a stand-in that computes those results is put on the stream.
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
 #include <ATen/ops/empty_strided.h>
@@ -24,8 +24,9 @@ using torch::jit::Stack;
 
 // The caller's modes and profiler must not see a stand-in's work.
 struct Unobserved {
-  c10::impl::ForceDispatchKeyGuard keys{c10::default_included_set,
-                                        c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
+  c10::impl::ForceDispatchKeyGuard keys{
+      c10::default_included_set,
+      c10::default_excluded_set | c10::autograd_dispatch_keyset_with_ADInplaceOrView};
   at::DisableRecordFunctionGuard unrecorded;
   c10::AutoGradMode no_grad{false};
 };
@@ -51,13 +52,16 @@ std::vector<at::Tensor> tensors_in(const c10::IValue& value) {
   return found;
 }
 
-// What a kernel is passed: the address of a tensor on the device, which it doesn't own, or the value of another.
+// What a kernel is passed: the address of a tensor on the device, which it doesn't own, or the value of
+// another.
 at::Tensor as_passed(const at::Tensor& tensor) {
-  at::Tensor passed = !tensor.is_cuda()      ? tensor.clone()
-                      : tensor.numel() == 0 ? at::empty_strided(tensor.sizes(), tensor.strides(), tensor.dtype())
-                                             : at::from_blob(contents_of(tensor.const_data_ptr()), tensor.sizes(),
-                                                             tensor.strides(), tensor.dtype());
-  if (tensor.unsafeGetTensorImpl()->is_wrapped_number()) passed.unsafeGetTensorImpl()->set_wrapped_number(true);
+  at::Tensor passed = !tensor.is_cuda() ? tensor.clone()
+                      : tensor.numel() == 0
+                          ? at::empty_strided(tensor.sizes(), tensor.strides(), tensor.dtype())
+                          : at::from_blob(contents_of(tensor.const_data_ptr()), tensor.sizes(),
+                                          tensor.strides(), tensor.dtype());
+  if (tensor.unsafeGetTensorImpl()->is_wrapped_number())
+    passed.unsafeGetTensorImpl()->set_wrapped_number(true);
   if (tensor.is_cuda()) {
     passed._set_conj(tensor.is_conj());
     passed._set_neg(tensor.is_neg());
@@ -71,7 +75,8 @@ bool is_half(c10::ScalarType dtype) { return dtype == c10::kHalf || dtype == c10
 Stack widened(const c10::FunctionSchema& schema, const Stack& arguments) {
   static const std::regex exact("aten::(copy_|fill_|zero_|nextafter_?|random_|_assert_async|index_fill_)");
   if (std::regex_match(schema.name(), exact)) return arguments;
-  Stack wide = map_tensors(arguments, [](const at::Tensor& x) { return is_half(x.scalar_type()) ? x.to(c10::kFloat) : x; });
+  Stack wide = map_tensors(
+      arguments, [](const at::Tensor& x) { return is_half(x.scalar_type()) ? x.to(c10::kFloat) : x; });
   for (std::size_t i = 0; i < wide.size(); ++i) {
     const std::string& name = schema.arguments()[i].name();
     if (name == "half_to_float") wide[i] = false;
@@ -131,14 +136,16 @@ std::optional<std::uint64_t> seed_for(const c10::OperatorHandle& op, Stack& argu
 
 void with_seed(std::uint64_t seed, const Work& work) {
   at::Generator generator = at::detail::getDefaultCPUGenerator();
-  const auto restore = c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
+  const auto restore =
+      c10::make_scope_exit([&, state = generator.get_state()] { generator.set_state(state); });
   generator.set_current_seed(seed);
   work();
 }
 
 // Its host code reads what its kernels compute, or calls a library that is not simulated.
 bool cannot_run_dry(const c10::OperatorHandle& op) {
-  static const std::regex solved("aten::(_?linalg_(?!vector_norm|cross)|_fft_|cholesky|_cholesky|triangular_solve|geqrf|ormqr|mode).*");
+  static const std::regex solved(
+      "aten::(_?linalg_(?!vector_norm|cross)|_fft_|cholesky|_cholesky|triangular_solve|geqrf|ormqr|mode).*");
   return (op.hasTag(at::Tag::dynamic_output_shape) && op.schema().name() != "aten::index") ||
          op.hasTag(at::Tag::data_dependent_output) || std::regex_match(op.schema().name(), solved);
 }
@@ -159,7 +166,8 @@ void run_on_host(const c10::OperatorHandle& op, Stack& stack, c10::Device device
   Stack written;
   for (std::size_t i = 0; i < parameters.size(); ++i) {
     if (is_written(parameters[i]))
-      written.emplace_back(fill(arguments[i].toTensor().resize_(passed[i].toTensor().sizes()), passed[i].toTensor()));
+      written.emplace_back(
+          fill(arguments[i].toTensor().resize_(passed[i].toTensor().sizes()), passed[i].toTensor()));
   }
   results = !written.empty() ? written : map_tensors(results, [&](const at::Tensor& values) {
     return fill(at::empty_strided(values.sizes(), values.strides(), values.options().device(device)), values);
@@ -168,7 +176,9 @@ void run_on_host(const c10::OperatorHandle& op, Stack& stack, c10::Device device
 }
 
 void zero_integers(c10::ArrayRef<c10::IValue> results) {
-  map_tensors(results.vec(), [](const at::Tensor& each) { return each.is_floating_point() ? each : as_passed(each).zero_(); });
+  map_tensors(results.vec(), [](const at::Tensor& each) {
+    return each.is_floating_point() ? each : as_passed(each).zero_();
+  });
 }
 
 // PyTorch has a Triton kernel for it.
@@ -206,11 +216,12 @@ class Interceptor : public c10::OperatorKernel {
     }
     const Unobserved unobserved;
     if (is_idle() && has_floats) return zero_integers(torch::jit::last(*stack, op.schema().returns().size()));
-    const Work work = [op, passed = map_tensors(arguments, as_passed),
-                       results = map_tensors(torch::jit::last(*stack, op.schema().returns().size()).vec(), as_passed)] {
-      const Unobserved also_when_replayed;
-      stand_in(op, passed, results);
-    };
+    const Work work =
+        [op, passed = map_tensors(arguments, as_passed),
+         results = map_tensors(torch::jit::last(*stack, op.schema().returns().size()).vec(), as_passed)] {
+          const Unobserved also_when_replayed;
+          stand_in(op, passed, results);
+        };
     enqueue(current_stream(device), seed ? Work([=] { with_seed(*seed, work); }) : work);
   }
 
@@ -221,21 +232,25 @@ class Interceptor : public c10::OperatorKernel {
 
 bool launches_kernels(const c10::OperatorHandle& op) {
   static const std::regex on_host(
-      "aten::(set_|resize_|is_set_to|record_stream|_local_scalar_dense|_fused_sdp_choice|_use_cudnn.*|_to_sparse.*)");
+      "aten::(set_|resize_|is_set_to|record_stream|_local_scalar_dense|_fused_sdp_choice|_use_cudnn.*|_to_"
+      "sparse.*)");
   const c10::FunctionSchema& schema = op.schema();
   const bool is_view = !schema.is_mutable() && schema.hasAnyAliasInfo();
   return schema.name() == "aten::copy_" ||
-         (op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) && schema.name().starts_with("aten::") && !is_view &&
-          !op.hasKernelForDispatchKey(c10::DispatchKey::BackendSelect) && !std::regex_match(schema.name(), on_host));
+         (op.hasKernelForDispatchKey(c10::DispatchKey::CUDA) && schema.name().starts_with("aten::") &&
+          !is_view && !op.hasKernelForDispatchKey(c10::DispatchKey::BackendSelect) &&
+          !std::regex_match(schema.name(), on_host));
 }
 
 // They sit just above the CUDA kernels, which torchtrace would notice being replaced.
 [[maybe_unused]] const bool is_registered = [] {
-  auto* const library = new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
+  auto* const library =
+      new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::BackendSelect, __FILE__, __LINE__);
   for (const c10::OperatorName& name : c10::Dispatcher::singleton().getAllOpNames()) {
     const std::optional<c10::OperatorHandle> op = c10::Dispatcher::singleton().findSchema(name);
     if (op && launches_kernels(*op))
-      library->impl(c10::toString(name).c_str(), torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Interceptor>(*op)));
+      library->impl(c10::toString(name).c_str(),
+                    torch::CppFunction::makeFromBoxedFunctor(std::make_unique<Interceptor>(*op)));
   }
   return true;
 }();

@@ -25,9 +25,11 @@ static const simulated_gpu::Threads* threads;
 UNARY(fabs) UNARY(sqrt) UNARY(exp) UNARY(exp2) UNARY(expm1) UNARY(log) UNARY(log2) UNARY(log10) UNARY(log1p)
 UNARY(sin) UNARY(cos) UNARY(tan) UNARY(tanh) UNARY(atan) UNARY(erf) UNARY(floor) UNARY(ceil) UNARY(nearbyint)
 UNARY(trunc) BINARY(pow, pow) BINARY(atan2, atan2) BINARY(max, fmax) BINARY(min, fmin)
-// clang-format on
+    // clang-format on
 
-inline float fma(float x, float y, float z) { return __builtin_fmaf(x, y, z); }
+    inline float fma(float x, float y, float z) {
+  return __builtin_fmaf(x, y, z);
+}
 inline double fma(double x, double y, double z) { return __builtin_fma(x, y, z); }
 
 template <typename T>
@@ -61,7 +63,9 @@ T __shfl_xor_sync(unsigned /*lanes*/, T value, int distance) {
 
 // The compiler rewrites each `asm` as a call of one of these, with the instruction and its operands.
 
-[[gnu::always_inline]] inline bool is_for_bfloat16(const char* instruction) { return __builtin_strstr(instruction, "bf16") != nullptr; }
+[[gnu::always_inline]] inline bool is_for_bfloat16(const char* instruction) {
+  return __builtin_strstr(instruction, "bf16") != nullptr;
+}
 
 inline float widened(unsigned short bits, bool is_bfloat16) {
   return is_bfloat16 ? __uint_as_float(bits << 16) : static_cast<float>(__builtin_bit_cast(_Float16, bits));
@@ -77,8 +81,8 @@ inline void ptx(const char* /*cvt*/, float& result, unsigned short half) { resul
 }
 
 // The fragments are laid out as PTX's manual says for mma.m16n8k16.
-inline void ptx(const char* mma, float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1, unsigned a2,
-                unsigned a3, unsigned b0, unsigned b1) {
+inline void ptx(const char* mma, float& c0, float& c1, float& c2, float& c3, unsigned a0, unsigned a1,
+                unsigned a2, unsigned a3, unsigned b0, unsigned b1) {
   const unsigned own[] = {a0, a1, a2, a3, b0, b1};
   const auto& fragments = threads->offer(own, sizeof(own)).of_lane;
   const bool is_bfloat16 = is_for_bfloat16(mma);

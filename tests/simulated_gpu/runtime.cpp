@@ -37,7 +37,8 @@ void load_stand_ins() {
   if (has_begun.exchange(true)) return;
   Dl_info self{};
   dladdr(reinterpret_cast<void*>(&allocate), &self);
-  if (dlopen(std::filesystem::path(self.dli_fname).replace_filename("libstand_ins.so").c_str(), RTLD_NOW)) return;
+  if (dlopen(std::filesystem::path(self.dli_fname).replace_filename("libstand_ins.so").c_str(), RTLD_NOW))
+    return;
   std::fprintf(stderr, "%s\n", dlerror());
   std::abort();
 }
@@ -93,7 +94,8 @@ cudaError_t cudaGetDeviceCount(int* count) { return give(count, kDeviceCount); }
 cudaError_t cudaGetDevice(int* device) { return give(device, current_device()); }
 
 cudaError_t cudaSetDevice(int device) {
-  return device < 0 || device >= kDeviceCount ? noted(cudaErrorInvalidDevice) : give(&current_device(), device);
+  return device < 0 || device >= kDeviceCount ? noted(cudaErrorInvalidDevice)
+                                              : give(&current_device(), device);
 }
 
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr attribute, int) {
@@ -254,8 +256,10 @@ cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t*, std::size_t* 
   return give(count, reinterpret_cast<Recording*>(graph)->size());
 }
 
-cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph, unsigned long long) {
-  return give(executable, reinterpret_cast<cudaGraphExec_t>(new Recording(*reinterpret_cast<Recording*>(graph))));
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* executable, cudaGraph_t graph,
+                                          unsigned long long) {
+  return give(executable,
+              reinterpret_cast<cudaGraphExec_t>(new Recording(*reinterpret_cast<Recording*>(graph))));
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream) {

@@ -29,7 +29,9 @@ struct Arguments {
     if (!position || (values[*position].isTensor() && !values[*position].toTensor().defined())) return {};
     return values[*position];
   }
-  at::Tensor tensor(std::string_view name) const { return (*this)[name].toOptional<at::Tensor>().value_or(at::Tensor()); }
+  at::Tensor tensor(std::string_view name) const {
+    return (*this)[name].toOptional<at::Tensor>().value_or(at::Tensor());
+  }
   std::vector<std::int64_t> sizes(std::string_view name) const { return (*this)[name].toIntVector(); }
 };
 
@@ -89,10 +91,10 @@ Stack stack_of(const std::tuple<Tensors...>& results) {
 }
 
 Stack batch_norm(const Arguments& given) {
-  return stack_of(at::native_batch_norm(given.tensor("input"), given.tensor("weight"), given.tensor("bias"),
-                                        given.tensor("running_mean"), given.tensor("running_var"),
-                                        given["training"].toBool(), given["exponential_average_factor"].toDouble(),
-                                        given["epsilon"].toDouble()));
+  return stack_of(at::native_batch_norm(
+      given.tensor("input"), given.tensor("weight"), given.tensor("bias"), given.tensor("running_mean"),
+      given.tensor("running_var"), given["training"].toBool(), given["exponential_average_factor"].toDouble(),
+      given["epsilon"].toDouble()));
 }
 
 Stack batch_norm_gradients(const Arguments& given) {
@@ -106,12 +108,16 @@ Stack rms_norm_gradients(const Arguments& given) {
   const at::Tensor scale = given.tensor("rstd").reshape({-1, 1});
   const at::Tensor normalized = given.tensor("input").reshape({scale.size(0), -1}) * scale;
   const at::Tensor gradient = given.tensor("grad_out").reshape_as(normalized);
-  const at::Tensor weighted = given["weight"].isNone() ? gradient : gradient * given.tensor("weight").flatten();
-  return {(weighted - normalized * (weighted * normalized).mean(1, true)) * scale, (gradient * normalized).sum(0)};
+  const at::Tensor weighted =
+      given["weight"].isNone() ? gradient : gradient * given.tensor("weight").flatten();
+  return {(weighted - normalized * (weighted * normalized).mean(1, true)) * scale,
+          (gradient * normalized).sum(0)};
 }
 
 Stack histogram(const Arguments& given) {
-  return {given.tensor("self").to(c10::kDouble).histc(given["bins"].toInt(), given["min"].toScalar(), given["max"].toScalar())};
+  return {given.tensor("self")
+              .to(c10::kDouble)
+              .histc(given["bins"].toInt(), given["min"].toScalar(), given["max"].toScalar())};
 }
 
 // For the operators that the CPU has no kernel for, or none for all the dtypes.

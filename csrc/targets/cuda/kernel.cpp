@@ -10,7 +10,8 @@ void GeneratedKernel::launch(SymbolValues symbols, void** buffers, Handle stream
   c10::SmallVector<std::int64_t, 8> values;
   for (const Size& size : sizes) values.push_back(size.at(symbols));
   std::int64_t blocks = 0;
-  for (const auto& [count, per_block] : parts) values.push_back(blocks += (values[count] + per_block - 1) / per_block);
+  for (const auto& [count, per_block] : parts)
+    values.push_back(blocks += (values[count] + per_block - 1) / per_block);
   values.pop_back();
   c10::SmallVector<void*, 24> arguments;
   for (const int buffer : tensors) arguments.push_back(static_cast<void*>(&buffers[buffer]));

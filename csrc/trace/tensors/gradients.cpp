@@ -269,7 +269,8 @@ Value* trace_vary(const Invocation& call) {
 const BuiltinTable gradients_table = {
     {"torch.autograd.graph", "_engine_run_backward", trace_engine, 5},
     {package::kIntrinsics, "captures_steps", trace_captures_steps},
-    {package::kIntrinsics, "fuses", [](const Invocation& call) -> Value* { return call.trace.boolean(call.trace.settings.fuses); }, 0, 0},
+    {package::kIntrinsics, "fuses",
+     [](const Invocation& call) -> Value* { return call.trace.boolean(call.trace.settings.fuses); }, 0, 0},
     {package::kIntrinsics, "vary", trace_vary, 1, 1},
     {package::kIntrinsics, "keep_out",
      [](const Invocation& /*call*/) -> Value* { graph_break(Reason::KeptOut); }, 0, 0},
