@@ -35,8 +35,14 @@ void hoist_cached_casts(ir::Function& function) {
   for (auto start = all.begin(); start != all.end();) {
     start = std::find_if(start, all.end(), std::mem_fn(&Instruction::is_in_stretch));
     const auto end = std::find_if_not(start, all.end(), std::mem_fn(&Instruction::is_in_stretch));
-    if (std::any_of(start, end, is_cached_cast)) {
-      for (Instruction& cast : std::span(start, std::stable_partition(start, end, is_cached_cast))) {
+    // What the stretch itself has made of a weight is a view, whose casts autocast doesn't keep.
+    const auto makes = std::find_if(
+        start, end, [](const Instruction& each) { return !each.results.empty() && each.results[0] >= 0; });
+    const auto is_hoisted = [first = makes != end ? makes->results[0] : 0](const Instruction& each) {
+      return is_cached_cast(each) && each.operands[0] < first;
+    };
+    if (std::any_of(start, end, is_hoisted)) {
+      for (Instruction& cast : std::span(start, std::stable_partition(start, end, is_hoisted))) {
         cast.kind = Instruction::Kind::Eager;
         cast.call =
             std::make_shared<ir::Call>(ir::Call{cached_cast(),

@@ -20,7 +20,8 @@ at::Tensor cast_through_cache(const at::Tensor& weight, c10::ScalarType dtype, b
   at::autocast::set_autocast_cache_enabled(true);
   at::autocast::set_autocast_dtype(device, dtype);
   const c10::AutoGradMode mode(has_grad_mode);
-  return at::autocast::cached_cast(dtype, weight, device).variable_data();
+  const at::Tensor cast = at::autocast::cached_cast(dtype, weight, device);
+  return has_grad_mode && !cast.requires_grad() ? at::Tensor() : cast.variable_data();
 }
 
 }  // namespace

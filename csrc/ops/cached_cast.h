@@ -7,6 +7,7 @@ namespace torchtrace {
 
 // (weight, dtype, has_grad_mode) -> the cast that is in autocast's cache, or is put there, without its
 // history.
+// It is undefined if it should have one and has none: some releases of PyTorch cache what `no_grad` has cast.
 const c10::OperatorHandle& cached_cast();
 
 inline constexpr const char* kCachedCast = "torchtrace::cached_cast";

@@ -6,6 +6,7 @@
 
 #include "graph/evaluation.h"
 #include "graph/stoppage.h"
+#include "ops/cached_cast.h"
 #include "python/objects.h"
 #include "python/without_gil.h"
 #include "runtime/stretch.h"
@@ -189,6 +190,11 @@ class Run {
         has_had_effect_ = true;
         running_ = instruction.node;
         call_operator(instruction, {values_.data(), symbols_, frozen_, &running_}, stack_);
+        if (instruction.call->facts->name == kCachedCast &&
+            !values_[instruction.results[0]].toTensor().defined()) {
+          fallback_ = {Fallback::Cause::Program, "autocast has cached a cast that passes no gradient on"};
+          return false;
+        }
         break;
       case ir::Instruction::Kind::Exit:
         last_node_ = instruction.node;

@@ -82,6 +82,28 @@ def test_the_programs_own_cast_is_never_the_cached_one(device):
     same_as_eager(program, device)
 
 
+def test_views_of_a_weight_are_cast_afresh(device):
+    def program(optimize, net, x, region):
+        function = optimize(lambda: x @ net[0].weight.t() + F.linear(x, net[0].weight[:1]))
+        with torch.no_grad(), region():
+            return function(), change(net), function()
+
+    same_as_eager(program, device)
+
+
+def test_a_cast_that_was_made_without_gradients(device):
+    """With some releases of torch, it gives none for the rest of the region."""
+    layer, x = nn.Linear(8, 8).to(device), torch.randn(4, 8, device=device)
+    results = []
+    for run in (torchtrace.optimize()(layer), layer):
+        with torch.autocast(device):
+            with torch.no_grad():
+                layer(x)
+            results.append(run(x))
+    assert results[0].requires_grad == results[1].requires_grad
+    assert_close(*results)
+
+
 def test_a_step_under_autocast_is_fused_whole(device):
     def program(optimize, net, x, region):
         optimizer = torch.optim.SGD(net.parameters(), 0.1)
