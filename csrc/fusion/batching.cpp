@@ -25,20 +25,19 @@ struct Reach {
       for (const auto& run : access.runs) parameters += !run.size.is_constant() + !run.stride.is_constant();
     };
     for (const Group::Member& member : group.members) {
-      for (const Source& source : member.primitive.sources) {
+      const Primitive& primitive = member.primitive;
+      for (const Source& source : primitive.sources) {
         if (written.contains(source.buffer)) continue;
         if (source.buffer >= 0) read.insert(source.buffer);
         count_parameters(source.access);
       }
-      written.insert(member.primitive.result);
+      written.insert(primitive.result);
+      count_parameters(primitive.result_access);
+      // Few of the values on the way reach memory.
+      const Buffer& result = buffers[primitive.result];
+      if (result.kind == Buffer::Kind::Made && (result.is_exported || &member == &group.members.back()))
+        new_bytes += result.bytes().hint();
     }
-    // The scheduler will store few of the values on the way, and these are the last.
-    for (const Group::Member& member : group.members) {
-      const Buffer& result = buffers[member.primitive.result];
-      if (!result.is_seen_outside() && &member != &group.members.back()) continue;
-      new_bytes += result.kind == Buffer::Kind::Made ? result.bytes().hint() : 0;
-    }
-    for (const Group::Member& member : group.members) count_parameters(member.primitive.result_access);
     parameters += read.size() + written.size() + 2;
   }
 

@@ -123,9 +123,11 @@ TEST_CASE("a call with an effect splits a piece") {
 TEST_CASE("a piece is launched if a replay would need more copies than it saves launches") {
   const std::string draws = matrix(0, "input") + matrix(1, "effect aten::bernoulli %0, None") +
                             matrix(2, "effect aten::bernoulli %0, None");
-  const std::string ending = matrix(4, "aten::mm %3, %0") + "return %4";
-  CHECK(replayed_jobs(draws + matrix(3, "aten::mm %1, %0") + ending) == "LLRL");
-  CHECK(replayed_jobs(draws + matrix(3, "aten::mm %1, %2") + ending) == "LLLL");
+  const auto with = [&](const char* product) {
+    return replayed_jobs(draws + matrix(3, product) + matrix(4, "aten::mm %3, %0") + "return %4");
+  };
+  CHECK(with("aten::mm %1, %0") == "LLRL");
+  CHECK(with("aten::mm %1, %2") == "LLLL");
 }
 
 TEST_CASE("work on changing sizes is replayed only by a recording for those sizes") {

@@ -92,6 +92,18 @@ def test_products_and_attention_compile(dtype, width, mask):
     check_compiles(sources, 80)
 
 
+@pytest.mark.usefixtures("nvrtc")
+def test_an_update_of_many_tensors_compiles_as_few_kernels():
+    def update(weights, gradients, rate):
+        for weight, gradient in zip(weights, gradients, strict=True):
+            weight.lerp_(gradient, rate).div_(rate)
+
+    weights, gradients = ([torch.ones(8 + size % 3, 4) for size in range(60)] for _ in range(2))
+    sources = sources_of(update, weights, gradients, 0.5, dynamic=True)
+    assert 3 <= len(sources) <= 6
+    check_compiles(sources)
+
+
 def test_repeated_layers_share_their_code():
     def function(x, weights):
         for weight in weights:

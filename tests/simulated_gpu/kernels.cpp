@@ -171,6 +171,7 @@ Work Kernel::bind(unsigned blocks, unsigned threads, void** arguments) const {
   }
   return [&entry = entry_, blocks, threads, words]() mutable {
     std::vector<void*> passed;
+    passed.reserve(words.size());
     for (std::vector<void*>& argument : words) passed.push_back(static_cast<void*>(argument.data()));
     for (unsigned block = 0; block < blocks; ++block) Block::only().run(entry, block, threads, passed.data());
   };

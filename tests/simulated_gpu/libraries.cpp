@@ -11,7 +11,7 @@ namespace {
 thread_local void* library_stream = nullptr;
 
 int give_handle(void** handle) {
-  *handle = &library_stream;
+  *handle = static_cast<void*>(&library_stream);
   return 0;
 }
 
