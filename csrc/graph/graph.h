@@ -65,6 +65,7 @@ struct ExitNotes {
   int newest_needed = -1;      // of the values that an exit needs, if the node is one that may fail
   bool takes_signals = true;   // an exit just after it is sure to work
   bool ends_try = false;       // a signal that is noticed any later would miss the handlers
+  int try_start = -1;          // the first turn of that block
   int check_step = 0;          // of a check: the step of the trace from which CPython takes over if it fails
   bool is_guess = false;       // a check that the program didn't ask for
   bool is_unforeseen = false;  // its value, or its sizes, depend on data, so that no plan reaches past it

@@ -14,6 +14,7 @@
 #include "lower/segments.h"
 #include "python/objects.h"
 #include "python/package.h"
+#include "torch/cuda_driver.h"
 #include "torch/leaves.h"
 
 namespace torchtrace {
@@ -40,7 +41,7 @@ class Lowerer : Placer {
       // If it fails, its side exit needs real tensors, and a stretch makes those at its end.
       if (is_in_stretch() && node.exit.newest_needed > last_real_turn_) add_exit(node_ - 1);
       settle(node_, lower_node());
-      if (node.exit.ends_try && node.exit.takes_signals) {
+      if (node.exit.ends_try && node.exit.takes_signals && !is_over_at_once(node.exit)) {
         if (exits_.empty() || function_.instructions[exits_.back()].node != node_) add_exit();
         lowered_.signals_after.insert(node_);
       }
@@ -106,6 +107,15 @@ class Lowerer : Placer {
 
   bool is_in_stretch() const {
     return !function_.instructions.empty() && function_.instructions.back().is_in_stretch();
+  }
+
+  // Of a `try` block that only launches a few kernels on a GPU. A signal might as well have come just after
+  // it.
+  bool is_over_at_once(const ExitNotes& last) const {
+    constexpr int kFewOperations = 8;
+    return last.try_start > last_real_turn_ && last.turn - last.try_start < kFewOperations &&
+           is_in_stretch() && device_of(function_, function_.instructions.back()).is_cuda() &&
+           cuda::is_preview_on();
   }
 
   // A stretch has one device.

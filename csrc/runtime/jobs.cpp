@@ -332,7 +332,12 @@ void JobRunner::take_result(const LibraryCall& call, BufferId id, at::Tensor ten
     const std::int64_t count = schedule_.buffers[id].extent.at(symbols_);
     window({.buffer = id, .sizes = {count}, .strides = {1}}).copy_(result.as_strided({count}, {1}));
   };
-  if (has_layout(tensor, meta, symbols_) && (is_placed || is_sole_owner(tensor))) {
+  // The results of one call may be parts of one tensor, as those of _foreach_norm are.
+  const Buffer& buffer = schedule_.buffers[id];
+  const bool may_share = schedule_.device.is_cuda() && cuda::is_preview_on() && call.results.size() > 1 &&
+                         !buffer.is_exported && !buffer.is_stored_to;
+  if (has_layout(tensor, meta, symbols_) &&
+      (is_placed || is_sole_owner(tensor) || (may_share && tensor.storage().allocator() != nullptr))) {
     if (!is_placed) keep(std::move(tensor));
     return;
   }

@@ -295,6 +295,22 @@ def test_weights_are_read_where_they_are_now():
     assert total(optimized, "replays") > 200
 
 
+def test_a_short_try_block_does_not_split_a_recording():
+    before, after, cache = network(), network(), randn(4, 64)
+
+    def function(x):
+        x = before(x)
+        try:
+            cache.copy_(x)
+        except NotImplementedError:
+            cache[:] = x
+        return after(x + cache)
+
+    optimized = torchtrace.optimize(nopython=True)(function)
+    check_calls(optimized, function, [randn(4, 64) for _ in range(5)])
+    assert total(optimized, "replays") == 3
+
+
 def test_random_numbers_between_pieces_are_eagers():
     net = nn.Sequential(network(), nn.Dropout(), network())
     optimized, x, results = torchtrace.optimize()(net), randn(4, 64), []

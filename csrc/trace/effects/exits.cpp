@@ -203,8 +203,12 @@ bool Exits::can_frames_be_left() const {
 
 void Exits::leave_try(TryBlock next) {
   const TryBlock left = std::exchange(try_block_, next);
-  if (left.frame != nullptr && left != next && !nodes_.empty())
-    trace_.recording.graph[nodes_.back()].exit.ends_try = true;
+  if (left == next) return;
+  const int start = std::exchange(try_start_, next_turn());
+  if (left.frame == nullptr || nodes_.empty()) return;
+  ExitNotes& last = trace_.recording.graph[nodes_.back()].exit;
+  last.ends_try = true;
+  last.try_start = start;
 }
 
 void Exits::raise_failure() {

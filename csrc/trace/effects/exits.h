@@ -77,6 +77,7 @@ class Exits {
   std::vector<NodeId> nodes_;  // by turn
   std::optional<int> first_committed_;
   TryBlock try_block_;
+  int try_start_ = -1;
 
   // What the last search for needed tensors found. A long one serves for several turns.
   int searched_until_ = -1;
