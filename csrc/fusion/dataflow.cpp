@@ -5,7 +5,9 @@
 #include <unordered_map>
 #include <unordered_set>
 
+#include "fusion/channels_last.h"
 #include "fusion/recipe.h"
+#include "torch/cuda_driver.h"
 #include "torch/layout.h"
 
 namespace torchtrace::fusion {
@@ -17,9 +19,11 @@ class Flattener {
   using Kind = ir::Instruction::Kind;
 
  public:
-  Flattener(const ir::Function& function, std::span<const ir::Instruction> stretch, Recipes recipes)
+  Flattener(const ir::Function& function, std::span<const ir::Instruction> stretch, const std::vector<bool>& escapes, Recipes recipes)
       : function_(function), stretch_(stretch), recipes_(recipes) {
     flow_.device = device_of(function, stretch[0]);
+    if (flow_.device.is_cuda() && recipes == Recipes::Written && cuda::is_preview_on())
+      own_layouts_ = choose_channels_last(function, stretch, escapes);
     // Before any recipe is written, since one may take a tensor that is never stored to for its first
     // contents.
     for (const ir::Instruction& instruction : stretch) {
@@ -29,10 +33,10 @@ class Flattener {
       if (instruction.kind == Kind::Store)
         flow_.buffers[window_of(instruction.operands[0]).buffer].is_stored_to = true;
     }
+    plan_real_tensors(escapes);
   }
 
-  Dataflow run(const std::vector<bool>& escapes) {
-    plan_real_tensors(escapes);
+  Dataflow run() {
     for (const ir::Instruction& instruction : stretch_) {
       if (instruction.kind != Kind::View && instruction.kind != Kind::Record) add_operation(instruction);
     }
@@ -46,12 +50,21 @@ class Flattener {
     bool is_outside;
   };
 
+  std::shared_ptr<const TensorMeta> own_layout_of(ValueId id) const {
+    const auto found = own_layouts_.find(id);
+    return found != own_layouts_.end() ? found->second : nullptr;
+  }
+
+  const TensorMeta& meta_of(ValueId id) const {
+    return own_layouts_.contains(id) ? *own_layout_of(id) : function_.meta(id);
+  }
+
   BufferId new_buffer(Buffer::Kind kind, ValueId id) {
-    const TensorMeta& meta = function_.meta(id);
+    const TensorMeta& meta = meta_of(id);
     const Size extent =
         meta.has_symbols() ? extent_of(meta.all_sizes(), meta.all_strides()) : extent_of(meta);
     flow_.buffers.push_back(
-        {.kind = kind, .dtype = dtype_of(meta), .extent = extent, .value = id, .meta = &meta});
+        {.kind = kind, .dtype = dtype_of(meta), .extent = extent, .value = id, .meta = &meta, .own_layout = own_layout_of(id)});
     return static_cast<BufferId>(flow_.buffers.size()) - 1;
   }
 
@@ -101,7 +114,7 @@ class Flattener {
     const ir::Value& value = function_.values[id];
     if (value.is_number) return {.value = id, .dtype = dtype_of(*value.meta), .is_number = true};
     const Window& window = window_of(id);
-    Term term = Term::of(window.buffer, *value.meta, window.offset);
+    Term term = Term::of(window.buffer, meta_of(id), window.offset);
     if (window.is_outside) term.value = id;
     return term;
   }
@@ -114,6 +127,9 @@ class Flattener {
     LibraryCall& call = operation.call;
     call.operands.reserve(instruction.operands.size());
     for (const ValueId id : instruction.operands) call.operands.push_back(term_of(id));
+    const auto has_own_layout = [&](ValueId id) { return own_layouts_.contains(id); };
+    call.has_own_layouts = std::ranges::any_of(instruction.operands, has_own_layout) ||
+                           std::ranges::any_of(instruction.results, has_own_layout);
     std::vector<Term> results;
     for (const ValueId id : instruction.results) {
       call.results.push_back(id >= 0 ? window_of(id).buffer : -1);
@@ -172,6 +188,7 @@ class Flattener {
   const ir::Function& function_;
   std::span<const ir::Instruction> stretch_;
   Recipes recipes_;
+  Layouts own_layouts_;
   Dataflow flow_;
   std::unordered_map<ValueId, Window> windows_;
 };
@@ -203,7 +220,7 @@ bool Term::is_dense() const {
 
 Dataflow make_dataflow(const ir::Function& function, std::span<const ir::Instruction> stretch,
                        const std::vector<bool>& escapes, Recipes recipes) {
-  return Flattener(function, stretch, recipes).run(escapes);
+  return Flattener(function, stretch, escapes, recipes).run();
 }
 
 std::optional<Type> type_of(c10::ScalarType dtype) {

@@ -35,6 +35,7 @@ struct Buffer {
   Size extent = 1;
   ir::ValueId value = -1;            // -1 for a recipe's temporary
   const TensorMeta* meta = nullptr;  // of that value, if it is a tensor
+  std::shared_ptr<const TensorMeta> own_layout{};  // what that points to, if it is not eager's
   std::optional<Size> size{};
   std::optional<c10::Scalar> filler{};  // if every element is known to be this
   bool is_stored_to = false;            // by a Store instruction
@@ -108,6 +109,8 @@ struct LibraryCall {
   int earlier_stores = 0;           // how many of the epilogue's come before it
   // If set, kernels do the work, and the call is only made to raise its error when the check fails.
   std::optional<IndexCheck> unless{};
+  // Some of its buffers have their channels last, unlike eager's. So its results' strides are not known.
+  bool has_own_layouts = false;
 
   const ir::Call& call() const { return *instruction->call; }
   // The buffer that it stores to, or -1.

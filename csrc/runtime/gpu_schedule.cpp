@@ -62,10 +62,12 @@ bool GpuSchedule::load() {
              std::ranges::all_of(programs_, [&](cuda::Program* each) { return each->load(should_wait_); });
 }
 
+bool GpuSchedule::has_failed() const { return std::ranges::any_of(programs_, &cuda::Program::has_failed); }
+
 int GpuSchedule::run(JobRunner& runner, const cuda::OnDevice& device) {
   const cuda::Handle stream = device.stream();
   std::optional<cuda::GraphMemory::Turn> turn;
-  if (memory_ != nullptr && !device.is_capturing()) turn.emplace(*memory_, stream);
+  if (memory_ != nullptr && (awaited_ == nullptr || awaited_->has_failed()) && !device.is_capturing()) turn.emplace(*memory_, stream);
   const Recording* const recording = turn && *turn ? recording_for(runner) : nullptr;
   runner.stream = stream;
   if (recording == nullptr || recording->graphs.empty()) {
@@ -106,7 +108,7 @@ const GpuSchedule::Recording* GpuSchedule::recording_for(JobRunner& runner) {
 }
 
 // Nothing runs, so a failure has done no harm.
-GpuSchedule::Recording GpuSchedule::record(JobRunner& runner, bool fixes_symbols) const {
+GpuSchedule::Recording GpuSchedule::record(JobRunner& runner, bool fixes_symbols) {
   std::vector<bool> is_steady(schedule_.buffers.size());
   for (std::size_t i = 0; i < schedule_.inputs.size(); ++i)
     is_steady[schedule_.inputs[i]] = policy_.is_trusted(i);
@@ -131,7 +133,7 @@ GpuSchedule::Recording GpuSchedule::record(JobRunner& runner, bool fixes_symbols
       recording.addresses.push_back(pieces.is_pinned[id] ? runner.address_of(id) : nullptr);
   };
   try {
-    memory_->lend(pieces.bytes, rehearse);
+    memory_->lend(pieces.bytes, share_, rehearse);
   } catch (const c10::Error& error) {
     TORCH_WARN_ONCE("torchtrace could not record a CUDA graph, and launches its kernels one by one: ",
                     error.msg());

@@ -304,6 +304,9 @@ void JobRunner::call_library(const LibraryCall& call,
     return term.value >= 0 ? registers_.values[term.value] : c10::IValue(window(term));
   };
   push_arguments(call.call(), next_operand, symbols_, stack);
+  // A convolution gives its result the layout of its input.
+  if (call.has_own_layouts && call.call().facts->name == "convolution")
+    stack[0] = stack[0].toTensor().contiguous(c10::MemoryFormat::ChannelsLast);
   if (out_overload) {
     for (const BufferId id : call.results) stack.emplace_back(whole_window(id));
   }
@@ -336,7 +339,8 @@ void JobRunner::take_result(const LibraryCall& call, BufferId id, at::Tensor ten
   const Buffer& buffer = schedule_.buffers[id];
   const bool may_share = schedule_.device.is_cuda() && cuda::is_preview_on() && call.results.size() > 1 &&
                          !buffer.is_exported && !buffer.is_stored_to;
-  if (has_layout(tensor, meta, symbols_) &&
+  // The program can also see the strides of dimensions of size 1.
+  if (has_layout(tensor, meta, symbols_) && !(call.has_own_layouts && buffer.is_exported) &&
       (is_placed || is_sole_owner(tensor) || (may_share && tensor.storage().allocator() != nullptr))) {
     if (!is_placed) keep(std::move(tensor));
     return;
@@ -346,7 +350,7 @@ void JobRunner::take_result(const LibraryCall& call, BufferId id, at::Tensor ten
     const std::string what = c10::toString(call.call().op.operator_name()) + " gave " +
                              (tensor.defined() ? to_string(plain_meta(tensor)) : "nothing") + ", not " +
                              to_string(plain_meta(expected));
-    on_misprediction_(what, has_had_effect_);
+    if (!call.has_own_layouts) on_misprediction_(what, has_had_effect_);
     TORCH_CHECK(!is_placed && tensor.defined() && tensor.sizes() == expected.sizes() &&
                     tensor.dtype() == expected.dtype(),
                 what);

@@ -175,7 +175,7 @@ class Scheduler {
     const auto is_temporary = [&](BufferId buffer) {
       return buffer >= 0 && !buffers_[buffer].is_exported && buffers_[buffer].extent != 0;
     };
-    if (!call.results.empty() && std::ranges::all_of(call.results, is_temporary))
+    if (!call.results.empty() && !call.has_own_layouts && std::ranges::all_of(call.results, is_temporary))
       job.out_overload = out_overload(call.call().op);
     for (const BufferId result : call.results) {
       if (result < 0) continue;
@@ -199,8 +199,10 @@ class Scheduler {
 
 std::optional<cuda::Code> layer_code(const Job& job) {
   if (job.attention) return job.attention->code();
-  if (job.product && fusion::is_half(job.product->left.dtype))
-    return cuda::product_code(job.product->left.dtype);
+  if (!job.product) return std::nullopt;
+  const c10::ScalarType dtype = job.product->left.dtype;
+  if (fusion::is_half(dtype) || (dtype == c10::kFloat && cuda::is_preview_on()))
+    return cuda::product_code(dtype);
   return std::nullopt;
 }
 

@@ -153,6 +153,7 @@ Stretch::Stretch(const ir::Function& function, std::span<const ir::Instruction> 
   };
   on_gpu_ = for_gpu(std::move(flow), true);
   until_compiled_ = for_gpu(make_dataflow(function, instructions, escapes, fusion::Recipes::None), false);
+  until_compiled_->record_only_if_failed(*on_gpu_);
 }
 
 StretchResult Stretch::run(Registers registers, StretchHooks hooks) const {

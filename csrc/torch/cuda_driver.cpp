@@ -15,6 +15,7 @@ std::optional<Driver> find_driver() {
   SharedLibrary torch{dlopen("libtorch_cuda.so", RTLD_LAZY | RTLD_NOLOAD)};
   torch.find(found.current_stream, "aoti_torch_get_current_cuda_stream");
   if (!torch.is_complete) return std::nullopt;
+  torch.find(found.drop_blas_workspaces, "_ZN2at4cuda30clearCublasWorkspacesForStreamEP11CUstream_st");
 
   SharedLibrary cuda{dlopen("libcuda.so.1", RTLD_LAZY)};
   cuda.find(found.GetErrorString, "cuGetErrorString");
@@ -39,6 +40,7 @@ std::optional<Driver> find_driver() {
   cuda.find(found.EventCreate, "cuEventCreate");
   cuda.find(found.EventRecord, "cuEventRecord");
   cuda.find(found.EventQuery, "cuEventQuery");
+  cuda.find(found.EventSynchronize, "cuEventSynchronize");
   return cuda.is_complete ? std::optional(found) : std::nullopt;
 }
 

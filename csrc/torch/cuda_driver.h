@@ -54,8 +54,11 @@ struct Driver {
   Status (*EventCreate)(Handle*, unsigned);
   Status (*EventRecord)(Handle, Handle);
   Status (*EventQuery)(Handle);
+  Status (*EventSynchronize)(Handle);
 
-  int (*current_stream)(std::int32_t device, Handle*);  // PyTorch's
+  // These are PyTorch's.
+  int (*current_stream)(std::int32_t device, Handle*);
+  void (*drop_blas_workspaces)(Handle stream);  // null in older releases
 };
 
 // False with a torch for the CPU or for ROCm, or a driver older than CUDA 12.

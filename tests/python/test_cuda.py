@@ -1,6 +1,7 @@
 """On a GPU: generated kernels, our own products and attention, and CUDA graphs."""
 
 import gc
+import itertools
 import os
 import subprocess
 import sys
@@ -111,6 +112,27 @@ def test_products(dtype, has_bias, depth, columns):
     check_accuracy(F.linear, optimized, x[:, 8:], weight, bias)
     check_accuracy(F.linear, optimized, x[:, 1:-7], weight, bias)
     assert "product" in steps_of(optimized, x[:, 8:], weight, bias)
+
+
+@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (5, 3, 17), (128, 24, 64), (33, 259, 7)])
+def test_small_products_in_float32(rows, depth, columns):
+    optimized = torchtrace.optimize(nopython=True)(torch.addmm)
+    lefts = [randn(rows, depth), randn(depth, rows).T, randn(rows, 2 * depth)[:, 1::2]]
+    rights = [randn(depth, columns), randn(columns, depth).T, randn(1, columns).expand(depth, -1)]
+    for left, right in itertools.product(lefts, rights):
+        torchtrace.reset()
+        check_accuracy(torch.addmm, optimized, randn(columns), left, right)
+        assert "product" in steps_of(optimized, randn(columns), left, right)
+
+
+def test_products_in_tf32_are_cublass():
+    optimized, x = torchtrace.optimize(nopython=True)(torch.mm), randn(32, 32)
+    assert "product" in steps_of(optimized, x, x)
+    try:
+        torch.set_float32_matmul_precision("high")
+        assert "product" not in steps_of(optimized, x, x)
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def attention_inputs(dtype, width, batch, queries, keys, mask, key_heads=4):
@@ -400,7 +422,7 @@ def test_within_the_programs_own_graph_and_pool():
 
 
 SCRIPT = """
-import time, warnings, torch, torchtrace
+import gc, time, warnings, torch, torchtrace
 from torch import nn
 warnings.simplefilter("always")
 net = nn.Sequential(*[layer for _ in range(4) for layer in (nn.Linear(64, 64), nn.Tanh())]).cuda()
@@ -426,6 +448,36 @@ assert call().kernels_run == 0
 assert any(time.sleep(0.1) or call().kernels_run for _ in range(300))
 """
     run_script(ending, tmp_path, TORCHTRACE_WAIT_FOR_KERNELS="0")
+
+
+def test_nothing_is_recorded_while_kernels_compile(tmp_path):
+    ending = """
+counts = [(call().kernels_run, torchtrace.stubs(optimized)[0].replays) for _ in range(6)]
+assert all(kernels > 0 or replays == 0 for kernels, replays in counts)
+"""
+    run_script(ending, tmp_path, TORCHTRACE_WAIT_FOR_KERNELS="0")
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="cuBLAS's workspace can't be freed")
+def test_the_pool_goes_with_the_last_recording(tmp_path):
+    ending = """
+def reserved():
+    gc.collect()
+    torch.cuda.empty_cache()
+    return torch.cuda.memory_reserved()
+x = torch.randn(2048, 64, device="cuda")
+net(x)
+before = reserved()
+for _ in range(3):
+    other = torchtrace.optimize()(lambda x: net(x) + 1)
+    assert [call().replays for _ in range(4)][-1] == 2
+    assert [other(x).sum().item() for _ in range(4)] and reserved() > before
+    del other
+    assert reserved() > before and call().replays == 3
+    torchtrace.reset()
+    assert reserved() == before
+"""
+    run_script(ending, tmp_path)
 
 
 def test_exit_while_compiling(tmp_path):
@@ -465,6 +517,6 @@ def test_a_kernel_that_cannot_be_loaded_warns_once(tmp_path):
 import hashlib, os, pathlib
 for entry in pathlib.Path(os.environ["TORCHTRACE_CACHE_DIR"], "kernels").iterdir():
     entry.write_bytes(f"torchtrace kernel 1 {hashlib.sha1(b'no code').hexdigest()}\\nno code".encode())
-assert [call().kernels_run for _ in range(6)] == [0] * 6
+assert [call().kernels_run for _ in range(6)] == [0] * 6 and call().replays > 0
 """
     assert run_script(spoil, tmp_path).count("could not compile a CUDA kernel") == 1

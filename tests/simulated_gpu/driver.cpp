@@ -112,5 +112,6 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
   return from_runtime(cudaEventRecord(event, stream));
 }
 CUresult cuEventQuery(CUevent event) { return from_runtime(cudaEventQuery(event)); }
+CUresult cuEventSynchronize(CUevent event) { return from_runtime(cudaEventSynchronize(event)); }
 
 }  // extern "C"

@@ -5,6 +5,7 @@
 
 #include <map>
 
+#include "python/finalization.h"
 #include "python/native_function.h"
 #include "python/package.h"
 
@@ -72,16 +73,47 @@ void GraphMemory::prepare() {
   // PyTorch's own streams are handed out again and again, so another thread might launch into the recording.
   check(driver().StreamCreate(&recording_stream_, kNonBlocking), "making a stream");
   check(driver().EventCreate(&last_use_, kUntimed), "making an event");
-  pool_ = call_python(global<"torch.cuda", "graph_pool_handle">());
+}
+
+// The last share may end on any thread, with or without the GIL.
+void GraphMemory::Leave::operator()(GraphMemory* memory) const {
+  if (--memory->shares_ > 0 || is_finalizing()) return;
+  // The pool also holds the workspaces that cuBLAS keeps for the stream, which later recordings would use.
+  if (!is_preview_on() || driver().drop_blas_workspaces == nullptr) return;
+  const auto release = [](void* unshared) {
+    try {
+      static_cast<GraphMemory*>(unshared)->release_unless_shared();
+    } catch (const std::exception&) {
+      PyErr_Clear();  // the pool stays reserved
+    }
+    return 0;
+  };
+  Py_AddPendingCall(release, memory);
+}
+
+void GraphMemory::release_unless_shared() {
+  if (shares_ > 0 || !pool_) return;
+  const BesideCaptures beside;
+  check(driver().EventSynchronize(last_use_), "waiting for the last replay");
+  driver().drop_blas_workspaces(recording_stream_);
+  const Ref pool = std::exchange(pool_, {});
+  largest_loan_ = 0;
+  for (int loans = std::exchange(loans_, 0); loans > 0; --loans)
+    call_python(global<"torch._C", "_cuda_releasePool">(), make_int(device_.index()), pool);
 }
 
 // The GIL also keeps other threads from synchronizing the device, which is an error while any stream records.
-void GraphMemory::lend(std::int64_t bytes, c10::function_ref<void(Handle)> record) {
+void GraphMemory::lend(std::int64_t bytes, Share& share, c10::function_ref<void(Handle)> record) {
   const PyGILState_STATE state = PyGILState_Ensure();
   const auto give_back = c10::make_scope_exit([&] { PyGILState_Release(state); });
   const BesideCaptures beside;
-  if (!pool_) prepare();
+  if (last_use_ == nullptr) prepare();
   if (bytes > limit_) return;
+  if (!share) {
+    ++shares_;
+    share.reset(this);
+  }
+  if (!pool_) pool_ = call_python(global<"torch.cuda", "graph_pool_handle">());
 
   // This is how PyTorch names a stream that it did not make.
   const c10::StreamGuard on_stream(
@@ -91,6 +123,7 @@ void GraphMemory::lend(std::int64_t bytes, c10::function_ref<void(Handle)> recor
   // Another allocator than PyTorch's own would not keep what a recording has freed.
   if (str_of(call_python(global<"torch._C", "_cuda_getAllocatorBackend">())) != "native") return;
   call_python(global<"torch._C", "_cuda_beginAllocateCurrentStreamToPool">(), index, pool_);
+  ++loans_;
   const auto leave_pool = c10::make_scope_exit([&] {
     if (!Ref::steal(PyObject_CallFunctionObjArgs(end, index.get(), pool_.get(), nullptr))) PyErr_Clear();
   });

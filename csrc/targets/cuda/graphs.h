@@ -51,20 +51,29 @@ class GraphMemory {
     bool is_used_ = false;
   };
 
+  // Held by whoever has recordings. When the last is gone, PyTorch may give the pool back to the driver.
+  struct Leave {
+    void operator()(GraphMemory* memory) const;
+  };
+  using Share = std::unique_ptr<GraphMemory, Leave>;
+
   // Calls `record` with a stream of its own current, whose tensors come from the pool, unless about that many
   // bytes would not fit. It needs a turn, and takes the GIL.
-  void lend(std::int64_t bytes, c10::function_ref<void(Handle stream)> record);
+  void lend(std::int64_t bytes, Share& share, c10::function_ref<void(Handle stream)> record);
 
  private:
   explicit GraphMemory(c10::Device device) : device_(device) {}
   void prepare();
+  void release_unless_shared();
 
   c10::Device device_;
   std::atomic<bool> is_taken_ = false;
   Handle last_stream_ = nullptr;
   Handle last_use_ = nullptr;  // an event on that stream
   Handle recording_stream_ = nullptr;
+  std::atomic<int> shares_ = 0;
   Ref pool_;
+  int loans_ = 0;  // each of which PyTorch counts as a use of the pool
   std::int64_t limit_ = 0;
   std::int64_t largest_loan_ = 0;
 };

@@ -8,9 +8,10 @@
 
 namespace torchtrace::cuda {
 
-// Both need tensor cores of this architecture or a later one, and a half type.
+// For the half types, they need tensor cores of this architecture or a later one.
 inline constexpr int kFirstWithLayers = 80;
 
+// For float32 or a half type.
 Code product_code(c10::ScalarType dtype);
 // Whether its kernel can do this, and should be faster than cuBLAS. The result need not be placed yet.
 bool beats_cublas(const kernels::Product& product);

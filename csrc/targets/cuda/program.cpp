@@ -61,6 +61,7 @@ bool Program::load(bool should_wait) {
   } catch (const std::exception& error) {
     warn_of_failure(error.what());
   }
+  has_failed_ = function_ == nullptr;
   return function_ != nullptr;
 }
 

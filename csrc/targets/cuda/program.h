@@ -28,6 +28,7 @@ class Program {
   // Whether it can be launched. One that fails to compile or load never can, and the first of those warns.
   // Its device must be current.
   bool load(bool should_wait);
+  bool has_failed() const { return has_failed_; }
 
   // `arguments` point to the values of the parameters.
   void launch(std::int64_t blocks, int threads, std::span<void*> arguments, Handle stream) const;
@@ -40,6 +41,7 @@ class Program {
   std::shared_future<std::string> machine_code_;  // until it is loaded
   std::mutex mutex_;
   std::atomic<Handle> function_ = nullptr;
+  std::atomic<bool> has_failed_ = false;
 };
 
 }  // namespace torchtrace::cuda
