@@ -100,7 +100,9 @@ void nll_loss_backward(Recipe& r) {
   const Expr classes = r.reshape(r.argument(2), {shape[0], 1});
   const Expr chosen = where(apply(Op::Equal, {classes, r.number(r.size(5))}), r.number(-1), classes);
   const Expr step = r.constant(4).toInt() == kMean ? -(gradient / r.input(6)) : -gradient;
-  r.give(where(apply(Op::Equal, {r.offsets({.sizes = {shape[1]}, .strides = {1}}), chosen}), step, 0.0));
+  // On a GPU, counting the columns again in each row costs less than reading their numbers.
+  const Expr columns = r.offsets({.sizes = {r.is_on_gpu ? shape[0] : 1, shape[1]}, .strides = {0, 1}});
+  r.give(where(apply(Op::Equal, {columns, chosen}), step, 0.0));
 }
 
 // (gradient, input, normalized_shape, mean, rstd, weight, bias, output_mask)

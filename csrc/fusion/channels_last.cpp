@@ -12,7 +12,8 @@ namespace {
 // cuDNN has no such gain from grouped convolutions.
 bool is_plain_convolution(const ir::Function& function, const ir::Instruction& instruction) {
   constexpr int kGroups = 8;
-  return instruction.kind == ir::Instruction::Kind::Compute && instruction.call->facts->name == "convolution" &&
+  return instruction.kind == ir::Instruction::Kind::Compute &&
+         instruction.call->facts->name == "convolution" &&
          is_half(dtype_of(function.meta(instruction.operands[0]))) &&
          instruction.call->parameters[kGroups].constant.isSameIdentity(1);
 }
@@ -24,8 +25,8 @@ std::size_t flexible_operands(const ir::Function& function, const ir::Instructio
   const OperatorFacts& facts = *instruction.call->facts;
   if (facts.is_random) return 0;
   if (facts.has(OperatorFacts::kElementwise) || facts.name == "cat") return instruction.operands.size();
-  constexpr std::string_view kLayers[] = {"_to_copy", "avg_pool2d", "cudnn_batch_norm", "max_pool2d_with_indices",
-                                          "native_batch_norm"};
+  constexpr std::string_view kLayers[] = {"_to_copy", "avg_pool2d", "cudnn_batch_norm",
+                                          "max_pool2d_with_indices", "native_batch_norm"};
   return is_plain_convolution(function, instruction) || std::ranges::count(kLayers, facts.name) > 0 ? 1 : 0;
 }
 

@@ -10,6 +10,8 @@
 #include <limits>
 #include <map>
 
+#include "torch/cuda_driver.h"
+
 namespace torchtrace::fusion {
 namespace {
 
@@ -164,23 +166,27 @@ class CudaGenerator {
     return emit(std::move(value));
   }
 
-  // No pack may span two runs of an access, or two rows.
+  // No pack may span two runs of an access, or two rows. All the packs of a thread are in registers at once.
   void choose_pack() {
     constexpr std::int64_t kPackBytes = 16;
     constexpr std::int64_t kEnoughThreads = 1 << 15;
+    constexpr std::int64_t kRegisterBytes = 384;
     std::int64_t narrowest = 8;
-    Sizes lengths = {has_rows_ ? group_.row_length : group_.count};
+    std::int64_t bytes = 0;  // of one element of each
+    Sizes lengths;
+    if (has_rows_ || !cuda::is_preview_on()) lengths.push_back(has_rows_ ? group_.row_length : group_.count);
     const auto include = [&](const Value& value, const Access& access) {
       if (value.is_per_row || access.runs.empty()) return;
       narrowest = std::min(narrowest, size_of(value.type));
-      lengths.push_back(access.runs[0].size);
+      bytes += size_of(value.type);
+      if (access.runs.size() > 1) lengths.push_back(access.runs[0].size);
     };
     for (const Value& value : values_) include(value, value.access);
     for (const Store& store : stores_) include(values_[store.value], store.access);
     pack_ = std::min<std::int64_t>(kPackBytes / narrowest, 8);
     const bool is_small = !has_rows_ && group_.count.is_constant() && group_.count.hint() <= kEnoughThreads;
-    while (pack_ > 1 &&
-           (is_small || !std::ranges::all_of(lengths, [&](const Size& n) { return is_multiple(n, pack_); })))
+    while (pack_ > 1 && (is_small || pack_ * bytes > kRegisterBytes ||
+                         !std::ranges::all_of(lengths, [&](const Size& n) { return is_multiple(n, pack_); })))
       pack_ /= 2;
   }
 
@@ -279,7 +285,13 @@ class CudaGenerator {
     for (int id = 0; id < std::ssize(values_); ++id) {
       if (values_[id].is_per_row) text += definition_of(id);
     }
-    return text + stores_of_pack();
+    const std::string stores = stores_of_pack();
+    // The last thread takes what is left one element at a time.
+    if (!is_multiple(group_.count, pack_))
+      text +=
+          str("if (Index(size0) - i < kPack) {\nconstexpr int kPack = 1;\n",
+              "for (Index j = i; j < Index(size0); ++j) {\nconst Index i = j;\n", stores, "}\nreturn;\n}\n");
+    return text + stores;
   }
 
   int threads_per_row() const {
@@ -287,8 +299,9 @@ class CudaGenerator {
     const Size& length = group_.row_length;
     const auto packs = static_cast<int>(std::bit_ceil<std::uint64_t>((length.hint() + pack_ - 1) / pack_));
     const bool has_many = kernel_.sizes[0].hint() >= kManyRows;
-    return std::clamp(has_many && packs > 32 ? std::max(packs / 4, 32) : packs, length.is_constant() ? 1 : 32,
-                      512);
+    // A length that changes may grow far beyond its first value.
+    const int fewest = length.is_constant() ? 1 : has_many ? 32 : 128;
+    return std::clamp(has_many && packs > 32 ? std::max(packs / 4, 32) : packs, fewest, 512);
   }
 
   // Threads beyond the last row repeat it, since all must take part in a reduction.

@@ -19,7 +19,8 @@ class Flattener {
   using Kind = ir::Instruction::Kind;
 
  public:
-  Flattener(const ir::Function& function, std::span<const ir::Instruction> stretch, const std::vector<bool>& escapes, Recipes recipes)
+  Flattener(const ir::Function& function, std::span<const ir::Instruction> stretch,
+            const std::vector<bool>& escapes, Recipes recipes)
       : function_(function), stretch_(stretch), recipes_(recipes) {
     flow_.device = device_of(function, stretch[0]);
     if (flow_.device.is_cuda() && recipes == Recipes::Written && cuda::is_preview_on())
@@ -63,8 +64,12 @@ class Flattener {
     const TensorMeta& meta = meta_of(id);
     const Size extent =
         meta.has_symbols() ? extent_of(meta.all_sizes(), meta.all_strides()) : extent_of(meta);
-    flow_.buffers.push_back(
-        {.kind = kind, .dtype = dtype_of(meta), .extent = extent, .value = id, .meta = &meta, .own_layout = own_layout_of(id)});
+    flow_.buffers.push_back({.kind = kind,
+                             .dtype = dtype_of(meta),
+                             .extent = extent,
+                             .value = id,
+                             .meta = &meta,
+                             .own_layout = own_layout_of(id)});
     return static_cast<BufferId>(flow_.buffers.size()) - 1;
   }
 

@@ -33,8 +33,8 @@ struct Buffer {
   Kind kind = Kind::Made;
   c10::ScalarType dtype{};
   Size extent = 1;
-  ir::ValueId value = -1;            // -1 for a recipe's temporary
-  const TensorMeta* meta = nullptr;  // of that value, if it is a tensor
+  ir::ValueId value = -1;                          // -1 for a recipe's temporary
+  const TensorMeta* meta = nullptr;                // of that value, if it is a tensor
   std::shared_ptr<const TensorMeta> own_layout{};  // what that points to, if it is not eager's
   std::optional<Size> size{};
   std::optional<c10::Scalar> filler{};  // if every element is known to be this

@@ -335,11 +335,13 @@ Expr Recipe::reduce(Op op, const Expr& narrow, c10::IntArrayRef dims) {
       Access::dense(columns).add_outer({row_length, 0}).add_outer({product_of(shape) / columns, columns}));
   refuse_unless(columns == 1 ||
                 (columns % kernels::kCarryStep == 0 && !gives_moments(op) && x.dtype != c10::kBool));
-  // A few long rows or columns would leave most of a GPU idle.
+  // A few long rows or columns would leave most of a GPU idle. In very long ones, each thread's sum drifts.
   constexpr std::int64_t kEnoughRows = 128;
+  constexpr std::int64_t kLongestRow = 1 << 18;
   refuse_unless(!is_on_gpu ||
                 (columns == 1 && (is_at_most(row_length, kernels::kLongestWholeRow) ||
-                                  (cuda::is_preview_on() && is_at_most(kEnoughRows, product_of(shape))))));
+                                  (cuda::is_preview_on() && is_at_most(kEnoughRows, product_of(shape)) &&
+                                   is_at_most(row_length, kLongestRow)))));
   const bool needs_whole_rows = !is_on_gpu && (gives_moments(op) || op == Op::RunningSum);
   refuse_unless(columns != 1 || !needs_whole_rows || is_at_most(row_length, kernels::kLongestWholeRow));
   // Beyond this many steps, PyTorch's sum moves its partial results up less often than ours.

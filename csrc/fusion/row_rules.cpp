@@ -94,6 +94,8 @@ void variance(Recipe& r) {
   const Size divisor = rows.length() - correction.toLong();
   r.refuse_unless(correction.equal(correction.toLong()) && is_less(0, divisor) && r.dtype() == c10::kFloat &&
                   r.result().count() != 1);
+  // Most GPUs are slow in float64.
+  r.refuse_unless(!r.is_on_gpu || r.argument(0).count().hint() <= 1 << 20);
   r.beats_library = true;
   const Expr x = r.cast(r.argument(0), c10::kDouble);
   const Expr centred = x - rows.mean(x);

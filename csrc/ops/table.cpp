@@ -65,6 +65,7 @@ constexpr OperatorRow kRows[] = {
     {"index", index, kChecksIndices | kDynamicShape},
     {"_unsafe_index", index, kChecksIndices},
     {"index_add index_copy index_fill index_reduce scatter scatter_add scatter_reduce", like_first, kChecksIndices},
+    {"index_fill.int_Tensor", like_first, kChecksIndices | kWorksOnHost},
     {"_index_put_impl index_put masked_scatter put", like_first, kChecksData},
     {"searchsorted", like_second, kChecksData},
     {"bucketize", like_first},
@@ -73,7 +74,8 @@ constexpr OperatorRow kRows[] = {
 
     // Reductions.
     {"all amax amin aminmax any argmax argmin linalg_vector_norm logsumexp mean sum", reduction},
-    {"count_nonzero max median min mode nanmedian nansum", reduction, kOnMiniatures},
+    {"count_nonzero max median min nansum", reduction, kOnMiniatures},
+    {"mode nanmedian", reduction, kOnMiniatures | kWorksOnHost},
     {"std std_mean var var_mean", reduction, kOnMiniatures},
     {"prod", reduction, kDelegates},
     {"_log_softmax _safe_softmax _softmax cummax cummin cumprod cumsum", like_first},

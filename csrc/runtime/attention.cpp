@@ -47,7 +47,6 @@ std::optional<bool> masks_finitely_for_cudnn(c10::Device device, c10::ScalarType
 }  // namespace
 
 bool AttentionOperands::follow_library(const fusion::LibraryCall& call, c10::Device device) {
-  if (!cuda::is_preview_on()) return !mask || mask->dtype != c10::kBool;
   constexpr float kLowestHalf = -65504;
   const fusion::Term* next = call.operands.data();
   const auto next_example = [&]() -> c10::IValue {
@@ -57,6 +56,8 @@ bool AttentionOperands::follow_library(const fusion::LibraryCall& call, c10::Dev
   Stack arguments;
   push_arguments(call.call(), next_example, {}, arguments);
   const at::SDPBackend backend = attention_backend(arguments);
+  is_flash_in_library = backend == at::SDPBackend::flash_attention;
+  if (!cuda::is_preview_on()) return !mask || mask->dtype != c10::kBool;
   is_unfused_in_library = backend == at::SDPBackend::math;
   if (backend != at::SDPBackend::cudnn_attention || !mask || mask->dtype != c10::kBool) return true;
   const std::optional<bool> is_finite = masks_finitely_for_cudnn(device, query.dtype, query.sizes[3].hint());
@@ -94,7 +95,8 @@ cuda::Attention AttentionOperands::bind(SymbolValues symbols, void* const* buffe
           .width = size(query, 3),
           .has_changing_sizes =
               !query.sizes[0].is_constant() || !query.sizes[2].is_constant() || !key.sizes[2].is_constant(),
-          .is_unfused_in_library = is_unfused_in_library};
+          .is_unfused_in_library = is_unfused_in_library,
+          .is_flash_in_library = is_flash_in_library};
 }
 
 // (query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)

@@ -15,9 +15,10 @@ struct AttentionOperands {
   double scale;
   bool is_causal;
   bool is_unfused_in_library = false;
+  bool is_flash_in_library = false;
   float masked_score = -INFINITY;  // what a mask's False adds
 
-  // Sets those two by what the library would do with the call, on that device. False if that can't be told.
+  // Sets those three by what the library would do with the call, on that device. False if that can't be told.
   bool follow_library(const fusion::LibraryCall& call, c10::Device device);
   cuda::Code code() const;
   // Without its result's address. `buffers` has that of each.

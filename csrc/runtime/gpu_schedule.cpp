@@ -15,7 +15,7 @@ namespace {
 std::uint64_t library_settings() {
   at::Context& context = at::globalContext();
   std::uint64_t packed = 0;
-  const auto add = [&](auto setting) { packed = packed * 8 + static_cast<std::uint64_t>(setting); };
+  const auto add = [&](auto setting) { packed = packed * 1031 + static_cast<std::uint64_t>(setting); };
   for (const auto op : {at::Float32Op::MATMUL, at::Float32Op::CONV})
     add(context.float32Precision(at::Float32Backend::CUDA, op));
   add(context.allowFP16ReductionCuBLAS());
@@ -25,7 +25,15 @@ std::uint64_t library_settings() {
   add(context.benchmarkCuDNN());
   add(context.deterministicCuDNN());
   for (const at::SDPBackend backend : context.sDPPriorityOrder()) add(backend);
+  add(context._SMCarveout_EXPERIMENTAL().value_or(-1));
+  [&](auto& newer) {
+    if constexpr (requires { newer.cudnnDepthwiseKernel(); }) add(newer.cudnnDepthwiseKernel());
+  }(context);
   return packed;
+}
+
+void warn_of_no_recording(const std::string& reason) {
+  TORCH_WARN_ONCE("torchtrace could not record a CUDA graph, and launches its kernels one by one: ", reason);
 }
 
 }  // namespace
@@ -67,7 +75,8 @@ bool GpuSchedule::has_failed() const { return std::ranges::any_of(programs_, &cu
 int GpuSchedule::run(JobRunner& runner, const cuda::OnDevice& device) {
   const cuda::Handle stream = device.stream();
   std::optional<cuda::GraphMemory::Turn> turn;
-  if (memory_ != nullptr && (awaited_ == nullptr || awaited_->has_failed()) && !device.is_capturing()) turn.emplace(*memory_, stream);
+  if (memory_ != nullptr && (awaited_ == nullptr || awaited_->has_failed()) && !device.is_capturing())
+    turn.emplace(*memory_, stream);
   const Recording* const recording = turn && *turn ? recording_for(runner) : nullptr;
   runner.stream = stream;
   if (recording == nullptr || recording->graphs.empty()) {
@@ -99,9 +108,13 @@ const GpuSchedule::Recording* GpuSchedule::recording_for(JobRunner& runner) {
                                                                                     : nullptr);
   const auto [index, forgets] = policy_.decide(addresses, runner.symbols(), library_settings());
   if (forgets) std::ranges::fill(recordings_, std::nullopt);
+  const bool is_new_thread =
+      std::exchange(last_thread_, std::this_thread::get_id()) != std::this_thread::get_id();
   if (index == cuda::RecordingPolicy::kNone) return nullptr;
   // One that couldn't be made stays empty, and isn't tried again.
   std::optional<Recording>& recording = recordings_.at(index);
+  // Each thread times cuDNN's kernels for itself, which can't be recorded.
+  if (!recording && is_new_thread && at::globalContext().benchmarkCuDNN()) return nullptr;
   if (!recording) recording = record(runner, index != cuda::RecordingPolicy::kAnySizes);
   const std::optional<Recording>& general = recordings_[cuda::RecordingPolicy::kAnySizes];
   return recording->graphs.empty() && general ? &*general : &*recording;
@@ -134,12 +147,13 @@ GpuSchedule::Recording GpuSchedule::record(JobRunner& runner, bool fixes_symbols
   };
   try {
     memory_->lend(pieces.bytes, share_, rehearse);
+    return recording;
   } catch (const c10::Error& error) {
-    TORCH_WARN_ONCE("torchtrace could not record a CUDA graph, and launches its kernels one by one: ",
-                    error.msg());
-    return {};
+    warn_of_no_recording(error.msg());
+  } catch (const std::runtime_error& error) {  // as Thrust throws
+    warn_of_no_recording(error.what());
   }
-  return recording;
+  return {};
 }
 
 }  // namespace torchtrace

@@ -4,6 +4,7 @@
 #include <array>
 #include <atomic>
 #include <optional>
+#include <thread>
 #include <vector>
 
 #include "runtime/jobs.h"
@@ -15,7 +16,7 @@ namespace torchtrace {
 
 class GpuSchedule {
  public:
-  // Starts compiling. Needs the GIL.
+  // Starts compiling. With graphs, it needs the GIL.
   GpuSchedule(Schedule schedule, bool uses_own_layers, bool uses_graphs);
 
   const Schedule& schedule() const { return schedule_; }
@@ -47,6 +48,7 @@ class GpuSchedule {
   // Only for the call that has the turn at that memory.
   cuda::GraphMemory::Share share_;
   cuda::RecordingPolicy policy_;
+  std::thread::id last_thread_;
   std::array<std::optional<Recording>, cuda::RecordingPolicy::kMostRecordings> recordings_;
 };
 

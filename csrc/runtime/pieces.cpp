@@ -45,9 +45,29 @@ bool only_launches(const Job& job) {
   const auto* call = std::get_if<fusion::LibraryCall>(&job.work);
   if (call == nullptr) return true;
   const OperatorFacts& facts = *call->call().facts;
-  return (!call->instruction->has_effect || facts.has(OperatorFacts::kAssertsOnDevice)) &&
+  // In a derivative, none is said to have an effect.
+  const bool may_raise =
+      call->instruction->has_effect || facts.has(OperatorFacts::kChecksData) || !facts.is_known;
+  return (!may_raise || facts.has(OperatorFacts::kAssertsOnDevice)) &&
          !facts.has(OperatorFacts::kWorksOnHost) &&
          std::ranges::none_of(call->operands, &fusion::Term::is_number);
+}
+
+// What a library call allocates for itself stays in the pool, unseen by its limit. A call that may take much
+// also runs for longer than it takes to launch.
+bool may_take_much_memory(const Job& job, const Schedule& schedule, SymbolValues symbols) {
+  constexpr std::int64_t kManyElements = 1 << 24;
+  const auto* call = std::get_if<fusion::LibraryCall>(&job.work);
+  if (call == nullptr || job.product) return false;
+  const std::vector<fusion::Term>& operands = call->operands;
+  const auto is_large = [&](const Size& count) { return count.at(symbols) > kManyElements; };
+  if (call->call().facts->name == "scaled_dot_product_attention") {
+    const auto queries = std::span(operands[0].sizes).first(operands[0].sizes.size() - 1);
+    if (is_large(product_of(queries) * operands[1].sizes.rbegin()[1])) return true;
+  }
+  return std::ranges::any_of(buffers_of(job), [&](fusion::BufferId id) {
+    return schedule.buffers[id].kind == fusion::Buffer::Kind::Made && is_large(schedule.buffers[id].extent);
+  });
 }
 
 // A library call that is not replayed may put its results anywhere, and they are then copied to where a
@@ -99,7 +119,7 @@ Pieces cut_into_pieces(const Schedule& schedule, const std::vector<bool>& is_ste
   };
   const auto can_be_replayed = [&](const Job& job) {
     return only_launches(job) && (fixes_symbols || !depends_on_symbols(job)) &&
-           std::ranges::all_of(buffers_of(job), stays);
+           std::ranges::all_of(buffers_of(job), stays) && !may_take_much_memory(job, schedule, symbols);
   };
 
   Pieces pieces{.is_pinned = std::vector<bool>(schedule.buffers.size())};

@@ -199,10 +199,8 @@ class Scheduler {
 
 std::optional<cuda::Code> layer_code(const Job& job) {
   if (job.attention) return job.attention->code();
-  if (!job.product) return std::nullopt;
-  const c10::ScalarType dtype = job.product->left.dtype;
-  if (fusion::is_half(dtype) || (dtype == c10::kFloat && cuda::is_preview_on()))
-    return cuda::product_code(dtype);
+  if (job.product && fusion::is_half(job.product->left.dtype))
+    return cuda::product_code(job.product->left.dtype);
   return std::nullopt;
 }
 

@@ -1,10 +1,14 @@
 #include "runtime/windows.h"
 
-#include <c10/core/Allocator.h>
+#include <torch/csrc/autograd/variable.h>
 
 #include <span>
 
 namespace torchtrace {
+
+bool is_sole_owner(const at::Tensor& tensor) {
+  return torch::autograd::impl::is_tensor_stealable(tensor) && tensor.storage().unique();
+}
 
 const at::Tensor& Windows::next(void* data, c10::ScalarType dtype, c10::Device device, c10::IntArrayRef sizes,
                                 c10::IntArrayRef strides, std::int64_t bytes) {
@@ -27,11 +31,17 @@ const at::Tensor& Windows::next(void* data, c10::ScalarType dtype, c10::Device d
 
 void Windows::close() {
   for (at::Tensor& tensor : std::span(tensors_).first(std::exchange(used_, 0))) {
-    if (is_sole_owner(tensor)) continue;
-    const c10::Storage& storage = tensor.storage();
-    storage.set_data_ptr_noswap(
-        c10::GetAllocator(storage.device_type())->clone(storage.data(), storage.nbytes()));
-    tensor.reset();
+    if (!is_sole_owner(tensor)) {
+      // An allocator's own copy would not be on the current stream.
+      const c10::Storage& storage = tensor.storage();
+      const auto bytes = static_cast<std::int64_t>(storage.nbytes());
+      const at::Tensor copy =
+          make_tensor(plain_meta({bytes}, {1}, c10::kByte, tensor.device()), storage).clone();
+      storage.set_data_ptr_noswap(copy.storage().set_data_ptr({}));
+      tensor.reset();
+    } else if (tensor.use_count() > 1) {
+      tensor.reset();
+    }
   }
 }
 

@@ -7,9 +7,8 @@
 
 namespace torchtrace {
 
-inline bool is_sole_owner(const at::Tensor& tensor) {
-  return tensor.use_count() == 1 && tensor.storage().unique();
-}
+// A Python object that a kernel written in Python has left behind is no owner.
+bool is_sole_owner(const at::Tensor& tensor);
 
 class Windows {
  public:

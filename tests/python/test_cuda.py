@@ -1,7 +1,6 @@
 """On a GPU: generated kernels, our own products and attention, and CUDA graphs."""
 
 import gc
-import itertools
 import os
 import subprocess
 import sys
@@ -89,6 +88,25 @@ def test_sums_are_as_accurate_as_eagers(name, dtype, dynamic):
     assert total(optimized, "kernels_run") > 0 or (dtype != torch.float32 and name in ("var", "logsumexp"))
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_count_that_fills_no_last_pack(dtype, dynamic):
+    def function(x, y):
+        return x[:-1].mul_(y[::2]) + (torch.arange(len(x) - 1, device="cuda") & 127)
+
+    optimized = torchtrace.optimize(nopython=True, dynamic=dynamic)(function)
+    for count in [40_003, 40_007, 3]:
+        x, y = randn(count + 1, dtype=dtype), randn(2 * count, dtype=dtype)
+        actual, expected = [(run(copy := x.clone(), y), copy) for run in (optimized, function)]
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert total(optimized, "kernels_run") > 0
+
+
+def test_very_long_sums_do_not_drift():
+    optimized, x = torchtrace.optimize()(torch.sum), torch.full((1, 1 << 20), 0.1, device="cuda")
+    torch.testing.assert_close(optimized(x.expand(128, -1), -1), x.sum(-1).expand(128), rtol=1.3e-6, atol=0)
+
+
 @pytest.mark.real_gpu
 def test_elements_beyond_32_bits():
     if torch.cuda.mem_get_info()[0] < 12 << 30:
@@ -112,27 +130,6 @@ def test_products(dtype, has_bias, depth, columns):
     check_accuracy(F.linear, optimized, x[:, 8:], weight, bias)
     check_accuracy(F.linear, optimized, x[:, 1:-7], weight, bias)
     assert "product" in steps_of(optimized, x[:, 8:], weight, bias)
-
-
-@pytest.mark.parametrize(("rows", "depth", "columns"), [(1, 1, 1), (5, 3, 17), (128, 24, 64), (33, 259, 7)])
-def test_small_products_in_float32(rows, depth, columns):
-    optimized = torchtrace.optimize(nopython=True)(torch.addmm)
-    lefts = [randn(rows, depth), randn(depth, rows).T, randn(rows, 2 * depth)[:, 1::2]]
-    rights = [randn(depth, columns), randn(columns, depth).T, randn(1, columns).expand(depth, -1)]
-    for left, right in itertools.product(lefts, rights):
-        torchtrace.reset()
-        check_accuracy(torch.addmm, optimized, randn(columns), left, right)
-        assert "product" in steps_of(optimized, randn(columns), left, right)
-
-
-def test_products_in_tf32_are_cublass():
-    optimized, x = torchtrace.optimize(nopython=True)(torch.mm), randn(32, 32)
-    assert "product" in steps_of(optimized, x, x)
-    try:
-        torch.set_float32_matmul_precision("high")
-        assert "product" not in steps_of(optimized, x, x)
-    finally:
-        torch.set_float32_matmul_precision("highest")
 
 
 def attention_inputs(dtype, width, batch, queries, keys, mask, key_heads=4):
@@ -161,6 +158,15 @@ def test_attention(dtype, width, kind):
         inputs = attention_inputs(dtype, width, *sizes, mask, 2 if kind == "grouped" else 4)
         check_accuracy(attend, optimized, *inputs)
     assert "attention" in steps_of(optimized, *inputs)
+
+
+def test_long_keys_are_left_to_flash_attention():
+    optimized = torchtrace.optimize(nopython=True, dynamic=True)(F.scaled_dot_product_attention)
+    flash_first = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+    with sdpa_kernel(flash_first, set_priority=True):
+        for keys, is_ours in [(100, True), (2000, False)]:
+            inputs = attention_inputs(torch.bfloat16, 64, 1, 1, keys, None)
+            assert ("attention" in steps_of(optimized, *inputs)) == is_ours
 
 
 @pytest.mark.parametrize("poison", ["masked row", "masked row, added", "query", "key", "value"])
@@ -220,6 +226,15 @@ def test_only_the_programs_own_kernel_counts_as_a_replacement(dtype):
         for run in (optimized, torchtrace.optimize()(lambda x: function(x))):
             run(x)
             assert torchtrace.stubs(run)[0].fallbacks == {"the kernel of an operator has been replaced": 1}
+
+
+def test_the_operands_of_pytorchs_own_python_are_not_copied():
+    def function(x):
+        return torch.bmm(x.sin(), x)
+
+    optimized, x = torchtrace.optimize(nopython=True)(function), randn(3, 8, 8)
+    check_accuracy(function, optimized, x)
+    assert not steps_of(optimized, x) & {"aten::clone", "aten::copy_"}
 
 
 def test_long_rows_are_fused_when_there_are_many():
@@ -331,6 +346,39 @@ def test_a_short_try_block_does_not_split_a_recording():
     optimized = torchtrace.optimize(nopython=True)(function)
     check_calls(optimized, function, [randn(4, 64) for _ in range(5)])
     assert total(optimized, "replays") == 3
+
+
+@pytest.mark.parametrize(
+    "between",
+    [
+        lambda x: x.mode(-1, True).values + x,
+        lambda x: x.nanmedian() + x,
+        lambda x: x.index_fill(0, x[0, :1].long() * 0, x[0, 0]),
+    ],
+)
+def test_a_call_that_waits_for_the_device_is_not_recorded(between):
+    before, after = network(), network()
+
+    def function(x):
+        return after(between(before(x)))
+
+    optimized = torchtrace.optimize(nopython=True)(function)
+    check_calls(optimized, function, [randn(4, 64) for _ in range(5)])
+    assert total(optimized, "replays") == 6
+
+
+def test_a_calls_own_large_temporaries_stay_out_of_the_pool():
+    def function(x):
+        return F.scaled_dot_product_attention(x * 2, x, x).sum(-1)
+
+    optimized, x = torchtrace.optimize(nopython=True)(function), randn(1, 1, 4200, 8)
+    with sdpa_kernel(SDPBackend.MATH):
+        optimized(x)
+        torch.cuda.empty_cache()
+        reserved = torch.cuda.memory_reserved()
+        check_calls(optimized, function, [x] * 3)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() - reserved < 4200**2 * 4
 
 
 def test_random_numbers_between_pieces_are_eagers():

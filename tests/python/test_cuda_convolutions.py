@@ -12,7 +12,9 @@ pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error:torchtrace")]
 
 def blocks(count=6):
     layers = [
-        layer for _ in range(count) for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True))
+        layer
+        for _ in range(count)
+        for layer in (nn.Conv2d(8, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(True))
     ]
     for convolution in layers[::3]:
         nn.init.kaiming_normal_(convolution.weight)
@@ -25,7 +27,9 @@ def images(batch=2, height=6, width=10):
 
 def count_with_channels_last(function, x):
     """Of the convolutions' inputs."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True) as profile:
+    with torch.profiler.profile(
+        activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
+    ) as profile:
         function(x)
     events = [event for event in profile.events() if event.name == "aten::convolution"]
     return sum(event.structured_input_strides[0][1] == 1 for event in events)
@@ -37,7 +41,11 @@ def check(function, optimized, x):
         torch.manual_seed(1)
         results.append(run(x.clone()))
     for actual, expected in zip(*results, strict=True):
-        assert (actual.dtype, actual.shape, actual.stride()) == (expected.dtype, expected.shape, expected.stride())
+        assert (actual.dtype, actual.shape, actual.stride()) == (
+            expected.dtype,
+            expected.shape,
+            expected.stride(),
+        )
         assert (actual.float() - expected.float()).norm() <= 0.03 * expected.float().norm()
 
 

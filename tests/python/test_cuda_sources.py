@@ -93,12 +93,6 @@ def test_products_and_attention_compile(dtype, width, mask):
 
 
 @pytest.mark.usefixtures("nvrtc")
-def test_the_product_in_float32_compiles():
-    (source,) = sources_of(torch.mm, torch.ones(8, 8), torch.ones(8, 8))
-    check_compiles([source], 80)
-
-
-@pytest.mark.usefixtures("nvrtc")
 def test_an_update_of_many_tensors_compiles_as_few_kernels():
     def update(weights, gradients, rate):
         for weight, gradient in zip(weights, gradients, strict=True):
@@ -117,7 +111,6 @@ def test_repeated_layers_share_their_code():
         return x
 
     sources = sources_of(function, torch.randn(4, 64), [torch.randn(64, 64) for _ in range(5)])
-    sources = [source for source in sources if "float_product" not in source]
     assert (len(sources), len(set(sources))) == (5, 1)
 
 

@@ -7,7 +7,7 @@
 
 namespace torchtrace::cuda {
 
-// Needs the GIL. When Python exits, work that has started is awaited and the rest is dropped.
+// One thread at a time. When Python exits, work that has started is awaited and the rest is dropped.
 std::shared_future<std::string> in_background(std::function<std::string()> work);
 
 }  // namespace torchtrace::cuda

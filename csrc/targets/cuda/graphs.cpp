@@ -83,8 +83,7 @@ void GraphMemory::Leave::operator()(GraphMemory* memory) const {
   const auto release = [](void* unshared) {
     try {
       static_cast<GraphMemory*>(unshared)->release_unless_shared();
-    } catch (const std::exception&) {
-      PyErr_Clear();  // the pool stays reserved
+    } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): the pool stays reserved
     }
     return 0;
   };
@@ -114,24 +113,31 @@ void GraphMemory::lend(std::int64_t bytes, Share& share, c10::function_ref<void(
     share.reset(this);
   }
   if (!pool_) pool_ = call_python(global<"torch.cuda", "graph_pool_handle">());
+  // Another allocator than PyTorch's own would not keep what a recording has freed.
+  if (str_of(call_python(global<"torch._C", "_cuda_getAllocatorBackend">())) != "native") return;
 
+  void* sample = nullptr;
+  with_pool([&] { sample = allocator()->allocate(1).get(); });
+  const Ref held = call_python(package::size_of_pool(), pool_, steal_or_throw(PyLong_FromVoidPtr(sample)));
+  if (held.get() == Py_None || PyLong_AsLongLong(held) + (bytes > largest_loan_ ? bytes : 0) > limit_) return;
+  largest_loan_ = std::max(largest_loan_, bytes);
+  with_pool([&] { record(recording_stream_); });
+}
+
+// No Python code may run meanwhile: the tensors of a signal's handler or a finalizer would lie in the pool.
+void GraphMemory::with_pool(c10::function_ref<void()> work) {
+  const Ref index = make_int(device_.index());
+  PyObject* const begin = global<"torch._C", "_cuda_beginAllocateCurrentStreamToPool">();
+  PyObject* const end = global<"torch._C", "_cuda_endAllocateToPool">();
   // This is how PyTorch names a stream that it did not make.
   const c10::StreamGuard on_stream(
       c10::Stream(c10::Stream::UNSAFE, device_, reinterpret_cast<c10::StreamId>(recording_stream_)));
-  const Ref index = make_int(device_.index());
-  PyObject* const end = global<"torch._C", "_cuda_endAllocateToPool">();
-  // Another allocator than PyTorch's own would not keep what a recording has freed.
-  if (str_of(call_python(global<"torch._C", "_cuda_getAllocatorBackend">())) != "native") return;
-  call_python(global<"torch._C", "_cuda_beginAllocateCurrentStreamToPool">(), index, pool_);
+  call_python(begin, index, pool_);
   ++loans_;
   const auto leave_pool = c10::make_scope_exit([&] {
     if (!Ref::steal(PyObject_CallFunctionObjArgs(end, index.get(), pool_.get(), nullptr))) PyErr_Clear();
   });
-  const Ref sample = steal_or_throw(PyLong_FromVoidPtr(allocator()->allocate(1).get()));
-  const Ref held = call_python(package::size_of_pool(), pool_, sample);
-  if (held.get() == Py_None || PyLong_AsLongLong(held) + (bytes > largest_loan_ ? bytes : 0) > limit_) return;
-  largest_loan_ = std::max(largest_loan_, bytes);
-  record(recording_stream_);
+  work();
 }
 
 }  // namespace torchtrace::cuda

@@ -64,6 +64,7 @@ class GraphMemory {
  private:
   explicit GraphMemory(c10::Device device) : device_(device) {}
   void prepare();
+  void with_pool(c10::function_ref<void()> work);
   void release_unless_shared();
 
   c10::Device device_;

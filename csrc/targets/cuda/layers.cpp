@@ -1,7 +1,5 @@
 #include "targets/cuda/layers.h"
 
-#include <ATen/Context.h>
-
 #include <algorithm>
 #include <limits>
 
@@ -27,47 +25,12 @@ bool is_aligned(const Heads& heads) {
 
 std::int64_t tiles_in(std::int64_t count, std::int64_t size) { return (count + size - 1) / size; }
 
-std::int64_t float_blocks(const kernels::Product& product) {
-  return tiles_in(product.rows, 16) * tiles_in(product.columns, 16);
-}
-
-// It rounds as cuBLAS does without TF32. Its time goes into loading each tile, and each stretch of the depth.
-bool beats_cublas_in_float32(const kernels::Product& product) {
-  return product.depth > 0 && product.depth <= 512 && float_blocks(product) <= (1 << 16) / product.depth &&
-         at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::MATMUL) !=
-             at::Float32Precision::TF32;
-}
-
-void launch_in_float32(const Program& program, const kernels::Product& product, Handle stream) {
-  const auto& [dtype, rows, depth, columns, left, right, bias, result] = product;
-  struct Lines {
-    const void* data;
-    std::int64_t line_stride, depth_stride;
-    int count;
-  };
-  struct {  // as in device/float_product.cuh
-    Lines left, right;
-    const void *bias, *result;
-    int depth;
-  } passed{{left.data, left.row_stride, left.column_stride, static_cast<int>(rows)},
-           {right.data, right.column_stride, right.row_stride, static_cast<int>(columns)},
-           bias,
-           result,
-           static_cast<int>(depth)};
-  void* arguments[] = {&passed};
-  program.launch(float_blocks(product), 256, arguments, stream);
-}
-
 }  // namespace
 
-Code product_code(c10::ScalarType dtype) {
-  if (dtype == c10::kFloat) return {"float_product", kFloatProductSource};
-  return {"product", with_tensor_cores(dtype) + kProductSource};
-}
+Code product_code(c10::ScalarType dtype) { return {"product", with_tensor_cores(dtype) + kProductSource}; }
 
 bool beats_cublas(const kernels::Product& product) {
   const auto& [dtype, rows, depth, columns, left, right, bias, result] = product;
-  if (dtype == c10::kFloat) return beats_cublas_in_float32(product);
   if (left.column_stride != 1 || right.row_stride != 1 || depth == 0 ||
       std::max({rows, depth, columns}) > std::numeric_limits<int>::max() / 2 ||
       !is_aligned(left.data, depth | left.row_stride) || !is_aligned(right.data, right.column_stride))
@@ -80,7 +43,6 @@ bool beats_cublas(const kernels::Product& product) {
 }
 
 void launch(const Program& program, const kernels::Product& product, Handle stream) {
-  if (product.dtype == c10::kFloat) return launch_in_float32(program, product, stream);
   struct {  // as in device/product.cuh
     const void *left, *weight, *bias, *result;
     std::int64_t left_stride, weight_stride;
@@ -112,8 +74,9 @@ bool beats_library(const Attention& attention) {
   const double multiplications = 16.0 * static_cast<double>(tiles_in(attention.queries, 16)) *
                                  attention.keys * attention.width * attention.heads * attention.batches;
   // cuDNN's kernels are faster, but take tens of milliseconds to prepare for a new size, and a mask slows
-  // them.
-  if (attention.has_changing_sizes) return attention.keys <= 16384 && multiplications <= 4e9;
+  // them. Flash attention needs no preparation.
+  if (attention.has_changing_sizes && !attention.is_flash_in_library)
+    return attention.keys <= 16384 && multiplications <= 4e9;
   return attention.keys <= 512 && multiplications <= (attention.mask.data != nullptr ? 1e9 : 1e8);
 }
 

@@ -8,10 +8,9 @@
 
 namespace torchtrace::cuda {
 
-// For the half types, they need tensor cores of this architecture or a later one.
+// Both need tensor cores of this architecture or a later one, and a half type.
 inline constexpr int kFirstWithLayers = 80;
 
-// For float32 or a half type.
 Code product_code(c10::ScalarType dtype);
 // Whether its kernel can do this, and should be faster than cuBLAS. The result need not be placed yet.
 bool beats_cublas(const kernels::Product& product);
@@ -30,7 +29,7 @@ struct Attention {
   bool is_causal, shares_keys;  // the launch decides the second
 
   int batches, width;  // which the kernel is not passed
-  bool has_changing_sizes, is_unfused_in_library;
+  bool has_changing_sizes, is_unfused_in_library, is_flash_in_library;
 };
 
 inline bool is_attention_width(std::int64_t width) { return width == 32 || width == 64 || width == 128; }

@@ -29,6 +29,8 @@ void warn_of_failure(const std::string& reason) {
 std::string Code::whole() const { return kElementsSource + text; }
 
 Program& Program::of(const Code& code, c10::DeviceIndex device) {
+  static auto* const mutex = new std::mutex;
+  const std::scoped_lock lock(*mutex);
   static auto* const programs = new std::map<std::pair<c10::DeviceIndex, std::string>, Program*>;
   Program*& program = (*programs)[{device, code.text}];
   if (program == nullptr) program = new Program(code, device);

@@ -22,7 +22,7 @@ struct Code {
 
 class Program {
  public:
-  // Equal code shares one, which lasts as long as the process. It starts compiling at once. Needs the GIL.
+  // Equal code shares one, which lasts as long as the process. It starts compiling at once.
   static Program& of(const Code& code, c10::DeviceIndex device);
 
   // Whether it can be launched. One that fails to compile or load never can, and the first of those warns.
