@@ -20,7 +20,18 @@ import torchtrace
 from torchtrace import _C
 
 MODES = {"inference": torch.inference_mode, "autocast": lambda: torch.autocast("cpu")}
-VARIANTS = ["traced", "inside", "plain", "strided", "gradients", "integers", "in_place", "out", *MODES]
+VARIANTS = [
+    "traced",
+    "inside",
+    "plain",
+    "strided",
+    "gradients",
+    "integers",
+    "in_place",
+    "out",
+    "replayed",
+    *MODES,
+]
 
 
 class NotCapturedError(Exception):
@@ -98,6 +109,28 @@ def run_traced(target, args, kwargs, expected):
         raise NotCapturedError(str(error)) from None
     assert believed == layouts(expected.result), f"believed {believed}, not {layouts(expected.result)}"
     return result
+
+
+def run_replayed(target, args, kwargs, expected):
+    """On a GPU, from a CUDA graph that was recorded on other data."""
+    torchtrace.reset()
+    optimized = torchtrace.optimize("native", nopython=True, dynamic=False)(lambda: target(*args, **kwargs))
+    memories = [(t.untyped_storage(), t.untyped_storage().clone()) for t in tensors_in((args, kwargs))]
+    for tensor in tensors_in(args):
+        if tensor.is_floating_point():
+            tensor.div_(2)
+    torch.set_warn_always(True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "torchtrace")
+        try:
+            for _ in range(3):
+                optimized()
+        except torchtrace.GraphBreakError as error:
+            raise NotCapturedError(str(error)) from None
+        for memory, original in memories:
+            memory.copy_(original)
+        torch.manual_seed(0)
+        return optimized()
 
 
 def run_inferred(target, args, kwargs, expected):
@@ -200,7 +233,7 @@ def calls_of(op, variant, count, device="cpu"):
     samples = list(
         itertools.islice(op.sample_inputs(device, dtype, requires_grad=requires_grad), count and 12 * count)
     )
-    if variant == "inside":
+    if variant in ("inside", "replayed"):
         target = inside_a_graph(target)
     for sample in samples[:: max(1, len(samples) // count) if count else 1]:
         args, kwargs = (sample.input, *sample.args), sample.kwargs
@@ -217,7 +250,7 @@ def calls_of(op, variant, count, device="cpu"):
 
 def survey(variant, operators, count, device):
     report = {"operators": 0, "samples": 0, "not_captured": {}, "wrong": {}}
-    runner = run_traced if variant in ("traced", "inside") else run_inferred
+    runner = {"traced": run_traced, "inside": run_traced, "replayed": run_replayed}.get(variant, run_inferred)
     for op in operators:
         samples = 0
         for target, args, kwargs in calls_of(op, variant, count, device):

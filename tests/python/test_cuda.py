@@ -506,7 +506,7 @@ assert all(kernels > 0 or replays == 0 for kernels, replays in counts)
     run_script(ending, tmp_path, TORCHTRACE_WAIT_FOR_KERNELS="0")
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="cuBLAS's workspace can't be freed")
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="cuBLAS's workspace can't be freed")
 def test_the_pool_goes_with_the_last_recording(tmp_path):
     ending = """
 def reserved():

@@ -276,6 +276,25 @@ def argument_that_a_kernel_keeps_stays_valid(opt):
 
 
 @case("any")
+def view_that_an_inner_kernel_keeps_stays_valid(opt):
+    """So can a view that another operator's kernel has passed it."""
+    kept = []
+
+    def cat(tensors, dim=0):
+        kept.extend(tensors)
+        return torch.ones(400, 400, dtype=torch.complex64)
+
+    g, x = opt(lambda t: (t * 2).to(torch.complex64).roll(1, 0).sum()), torch.ones(400, 400)
+    g(x)
+    with warnings.catch_warnings(), torch.library._scoped_library("aten", "IMPL") as library:
+        warnings.simplefilter("ignore")
+        library.impl("cat", cat, "CPU")
+        g(x)
+    g(x * 5)
+    return [part.sum() for part in kept]
+
+
+@case("any")
 def write_that_fails_part_way_happens_once(opt):
     """The items that index_add_ added before it met a bad index are added once."""
 
