@@ -74,14 +74,24 @@ def test_one_graph_with_eagers_outputs_and_gradients(name, device):
     optimized = torchtrace.optimize("native", nopython=True)(model)
     got = [results_and_gradients(optimized, model, kwargs) for _ in range(2)]
     expected = results_and_gradients(model, model, kwargs)
+    assert [stub.calls for stub in torchtrace.stubs(optimized)] == [2]
     if name == "mobilenet":  # its untrained norms amplify rounding, so float64 has to judge
-        exact_model = copy.deepcopy(model).double()
-        exact = results_and_gradients(exact_model, exact_model, widened(kwargs))
-        for ours, eagers, want in zip([*got[0], *got[1]], expected * 2, exact * 2, strict=True):
-            assert error_of(ours, want) <= 4 * error_of(eagers, want)
+        torch.testing.assert_close(*got)
+        check_typical_errors(optimized, model, kwargs)
     else:
         torch.testing.assert_close(got, [expected] * 2)
-    assert [stub.calls for stub in torchtrace.stubs(optimized)] == [2]
+
+
+def check_typical_errors(optimized, model, kwargs):
+    """On any one input, either side may be far luckier: few numbers come out, and a ReLU may tip over."""
+    exact_model, errors = copy.deepcopy(model).double(), []
+    for _ in range(15):
+        inputs = {key: torch.randn_like(value) for key, value in kwargs.items()}
+        exact = results_and_gradients(exact_model, exact_model, widened(inputs))
+        sides = [results_and_gradients(run, model, inputs) for run in (optimized, model)]
+        errors.append([[error.item() for error in map(error_of, side, exact)] for side in sides])
+    ours, eagers = torch.tensor(errors).median(0).values
+    assert (ours <= 4 * eagers).all(), (ours, eagers)
 
 
 def results_of(run, kwargs):
