@@ -1,5 +1,7 @@
 """On a GPU, the feature maps between convolutions have their channels last, which the program can't see."""
 
+import json
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -25,14 +27,18 @@ def images(batch=2, height=6, width=10):
     return torch.randn(batch, 8, height, width, dtype=torch.bfloat16, device="cuda")
 
 
-def count_with_channels_last(function, x):
+def count_with_channels_last(function, x, folder):
     """Of the convolutions' inputs."""
     with torch.profiler.profile(
         activities=[torch.profiler.ProfilerActivity.CPU], record_shapes=True
     ) as profile:
         function(x)
-    events = [event for event in profile.events() if event.name == "aten::convolution"]
-    return sum(event.structured_input_strides[0][1] == 1 for event in events)
+    profile.export_chrome_trace(str(folder / "trace.json"))
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    strides = [
+        event["args"]["Input Strides"][0] for event in events if event.get("name") == "aten::convolution"
+    ]
+    return sum(each[1] == 1 for each in strides)
 
 
 def check(function, optimized, x):
@@ -72,7 +78,7 @@ BETWEEN = {
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("name", BETWEEN)
-def test_results_and_their_strides_are_eagers(name, dynamic):
+def test_results_and_their_strides_are_eagers(name, dynamic, tmp_path):
     before, after = blocks(16), blocks(2)
 
     def function(x):
@@ -82,8 +88,8 @@ def test_results_and_their_strides_are_eagers(name, dynamic):
     optimized = torchtrace.optimize(nopython=True, dynamic=dynamic)(function)
     for x in [images()] * 4 + [images(3, 4, 7)]:
         check(function, optimized, x)
-    assert count_with_channels_last(optimized, images()) >= 16
+    assert count_with_channels_last(optimized, images(), tmp_path) >= 16
 
 
-def test_a_lone_convolution_keeps_its_layout():
-    assert count_with_channels_last(torchtrace.optimize()(blocks(1)), images()) == 0
+def test_a_lone_convolution_keeps_its_layout(tmp_path):
+    assert count_with_channels_last(torchtrace.optimize()(blocks(1)), images(), tmp_path) == 0
