@@ -37,6 +37,14 @@ struct Barrier {
   }
 };
 
+// Every other launch takes its blocks and threads in reverse, since no kernel may rely on their order.
+struct Order {
+  unsigned count;
+  bool is_reversed;
+
+  unsigned at(unsigned turn) const { return is_reversed ? count - 1 - turn : turn; }
+};
+
 // A thread runs until it has to wait, so a missing barrier shows as a wrong result. Only one block runs at a
 // time.
 class Block {
@@ -46,14 +54,16 @@ class Block {
     return *block;
   }
 
-  void run(const Entry& entry, unsigned index, unsigned count, void** arguments) {
+  void run(const Entry& entry, unsigned index, Order order, void** arguments) {
     threads_.block = {index};
-    threads_.count = {count};
+    threads_.count = {order.count};
     entry_ = &entry;
     arguments_ = arguments;
-    if (entry.has_barriers) return interleave(count);
-    for (threads_.thread = {0}; threads_.thread.x < count; ++threads_.thread.x)
+    if (entry.has_barriers) return interleave(order);
+    for (unsigned turn = 0; turn < order.count; ++turn) {
+      threads_.thread = {order.at(turn)};
       entry.run_thread(threads_, arguments);
+    }
   }
 
  private:
@@ -82,8 +92,9 @@ class Block {
     if (_setjmp(scheduler_) == 0) setcontext(&context);
   }
 
-  void interleave(unsigned count) {
+  void interleave(Order order) {
     static constexpr Barrier kStart{.passes = 1};
+    const unsigned count = order.count;
     whole_ = {.living = count};
     for (unsigned id = 0; id < count; ++id) {
       Fiber& fiber = fibers_[id];
@@ -94,7 +105,8 @@ class Block {
     }
     while (whole_.living > 0) {
       bool has_moved = false;
-      for (unsigned id = 0; id < count; ++id) {
+      for (unsigned turn = 0; turn < count; ++turn) {
+        const unsigned id = order.at(turn);
         if (fibers_[id].awaited == nullptr || fibers_[id].awaited->passes == fibers_[id].passes_seen)
           continue;
         has_moved = true;
@@ -169,11 +181,13 @@ Work Kernel::bind(unsigned blocks, unsigned threads, void** arguments) const {
     std::memcpy(static_cast<void*>(argument.data()), *arguments++, *bytes);
     std::ranges::transform(argument, argument.begin(), contents_of);
   }
-  return [&entry = entry_, blocks, threads, words]() mutable {
+  return [this, blocks, threads, words]() mutable {
     std::vector<void*> passed;
     passed.reserve(words.size());
     for (std::vector<void*>& argument : words) passed.push_back(static_cast<void*>(argument.data()));
-    for (unsigned block = 0; block < blocks; ++block) Block::only().run(entry, block, threads, passed.data());
+    const bool is_reversed = runs_++ % 2 == 0;
+    for (unsigned turn = 0; turn < blocks; ++turn)
+      Block::only().run(entry_, Order{blocks, is_reversed}.at(turn), {threads, is_reversed}, passed.data());
   };
 }
 

@@ -20,6 +20,7 @@ class Kernel {
 
   const Entry& entry_;
   int device_ = current_device();
+  mutable unsigned runs_ = 0;
 };
 
 }  // namespace simulated_gpu
